@@ -1,0 +1,23 @@
+# Each target sets up what it needs in .venv. For a particular torch: make test TORCH=torch==2.13.0
+PYTHON ?= python3
+TORCH ?= torch
+VENV := .venv
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test lint
+
+demo: $(INSTALLED)
+	$(VENV)/bin/python examples/demo.py
+
+test: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -n auto
+
+lint: $(INSTALLED)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@

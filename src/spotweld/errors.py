@@ -1,0 +1,26 @@
+"""The errors that spotweld raises."""
+
+
+class SpotweldError(RuntimeError):
+    """The base of all of them."""
+
+
+class OptionError(SpotweldError, ValueError):
+    """An option or mode is unknown, or has a value that it cannot take."""
+
+
+class FallbackError(SpotweldError):
+    """Something would have run through eager PyTorch, and `compile.fallback` forbids that."""
+
+
+class BuildError(SpotweldError):
+    """A compiler is missing, or could not build a kernel."""
+
+
+# Eager raises either base, depending on the operation, so handlers of both keep working.
+class IndexOutOfRange(SpotweldError, IndexError):
+    """A CPU kernel met an index outside its tensor."""
+
+
+class DivisionByZero(SpotweldError, ZeroDivisionError):
+    """A CPU kernel met an integer division by zero."""

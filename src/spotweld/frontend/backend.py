@@ -1,0 +1,62 @@
+"""The torch.compile backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from spotweld import options as settings
+from spotweld.frontend import overlap, torch_private
+from spotweld.frontend.decompositions import decompositions
+from spotweld.frontend.lowering import LOWERINGS
+from spotweld.frontend.lowering.pointwise import register_late_operators
+from spotweld.frontend.translate import translate
+from spotweld.ir.graph import Graph
+from spotweld.options import Options
+from spotweld.passes.pipeline import plan_graph
+from spotweld.runtime.devices import TargetChooser, target_for
+from spotweld.runtime.executor import Executable
+
+
+@dataclass(eq=False)
+class Backend:
+    """`choose_target` lets tests run CUDA text on the host; `observe` sees each compiled graph."""
+
+    choose_target: TargetChooser = target_for
+    observe: Callable[[Graph, Executable], None] | None = None
+    __name__ = "spotweld"
+
+    def __call__(
+        self,
+        module: torch.fx.GraphModule,
+        example_inputs: Sequence[Any],
+        mode: str | None = None,
+        options: Options | Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        resolved = settings.resolve(mode, options)
+        mutated: list[bool] = []
+
+        def compile_graph(aten_graph: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+            mutated[:] = mutated or torch_private.mutated_inputs()
+            register_late_operators()
+            graph = translate(aten_graph, resolved)
+            executable = Executable(plan_graph(graph, resolved), resolved, self.choose_target)
+            if self.observe:
+                self.observe(graph, executable)
+            return executable.run
+
+        compiled = torch_private.through_autograd(
+            module, example_inputs, compile_graph, decompositions(), LOWERINGS
+        )
+        if not any(mutated):
+            return compiled
+        with torch_private.real_tensors():
+            return overlap.guarded(
+                compiled, module.forward, example_inputs, mutated, resolved.compile.fallback
+            )
+
+
+backend = Backend()

@@ -1,0 +1,156 @@
+"""Composite operations as simpler ones.
+
+They are taken apart before the forward and backward passes are separated, so that the partitioner
+can choose which of the pieces to save and which to recompute.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from spotweld.frontend import library, torch_private
+from spotweld.frontend.lowering import LOWERINGS
+from spotweld.ir.graph import CallKind
+
+aten = torch.ops.aten
+
+# Besides torch's core set.
+_FROM_TORCH = (
+    "native_layer_norm", "native_batch_norm", "_native_batch_norm_legit",
+    "_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training",
+    "_batch_norm_with_update", "_batch_norm_with_update_functional", "_batch_norm_no_update",
+    "batch_norm_backward", "elu", "hardtanh", "linalg_vector_norm", "dist", "grid_sampler_2d",
+    "as_strided_scatter", "bucketize", "narrow_copy", "permute_copy", "view_copy", "unbind_copy",
+    "as_strided_copy", "exponential", "ldexp",
+)  # fmt: skip
+
+_OURS: dict[Any, Callable[..., Any]] = {}
+
+
+def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        _OURS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    theirs = torch_private.torch_decompositions([getattr(aten, name) for name in _FROM_TORCH])
+    return (
+        _OURS
+        | _foreach_decompositions()
+        | {
+            op: function
+            for op, function in theirs.items()
+            if op not in LOWERINGS
+            and op not in _OURS
+            and library.classify(op) is not CallKind.LIBRARY
+        }
+    )
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.element_size() < 4 else x
+
+
+def _shifted(x: Tensor, dim: int) -> Tensor:
+    wide = _widened(x.contiguous())
+    return wide if guard_or_false(x.numel() == 0) else wide - wide.amax(dim, keepdim=True)
+
+
+@_decomposes(aten._softmax.default)
+def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    weights = _shifted(x, dim).exp()
+    result = weights * weights.sum(dim, keepdim=True).reciprocal()
+    return result if half_to_float else result.to(x.dtype)
+
+
+@_decomposes(aten._log_softmax.default)
+def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted = _shifted(x, dim)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else result.to(x.dtype)
+
+
+@_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def nll_loss_backward(
+    grad: Tensor, scores: Tensor, labels: Tensor, weight: Tensor | None, reduction: int,
+    ignore_index: int, total_weight: Tensor,
+) -> Tensor:  # fmt: skip
+    """A comparison with each class, where a scatter would need the whole gradient in memory."""
+    dim = min(scores.dim() - 1, 1)
+    counted = labels != ignore_index
+    if reduction == 1:
+        grad = grad / total_weight
+    if weight is not None:
+        grad = grad * weight[torch.where(counted, labels, 0)]
+    grad, labels = torch.where(counted, -grad, 0), labels.long()
+    if dim:
+        grad, labels = grad.unsqueeze(dim), labels.unsqueeze(dim)
+    classes = torch.arange(scores.shape[dim], device=scores.device)
+    classes = classes.view([-1] + [1] * (scores.dim() - dim - 1))
+    return torch.where(classes == labels, grad, 0).contiguous()
+
+
+@_decomposes(aten.native_group_norm.default)
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int,
+    groups: int, eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """One multiply-add for each element, whose operands follow the channels of any layout."""
+    wide, members = _widened(x), channels // groups
+    grouped = wide.reshape(batch, groups, members, area)
+    variance, mean = torch.var_mean(grouped, (2, 3), correction=0)
+    inverse_std = (variance + eps).rsqrt()
+    scale = inverse_std[..., None].expand(batch, groups, members)
+    if weight is not None:
+        scale = scale * _widened(weight).view(groups, members)
+    shift = -mean[..., None] * scale
+    if bias is not None:
+        shift = shift + _widened(bias).view(groups, members)
+    per_channel = [batch, channels] + [1] * (x.dim() - 2)
+    result = wide * scale.reshape(per_channel) + shift.reshape(per_channel)
+    parameter = weight if weight is not None else bias
+    kept = x.dtype if parameter is None or x.is_cuda else parameter.dtype
+    return result.to(x.dtype), mean.to(kept), inverse_std.to(kept)
+
+
+_FOREACH_RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max", "norm": "linalg_vector_norm"}
+_FOREACH = (
+    "abs", "acos", "add", "addcdiv", "addcmul", "asin", "atan", "ceil", "clamp_max", "clamp_min",
+    "copy", "cos", "cosh", "div", "erf", "erfc", "exp", "expm1", "floor", "frac", "lerp", "lgamma",
+    "log", "log10", "log1p", "log2", "max", "mul", "neg", "pow", "reciprocal", "round", "rsqrt",
+    "sigmoid", "sign", "sin", "sinh", "sqrt", "sub", "tan", "tanh", "trunc", "zero",
+    *_FOREACH_RENAMED,
+)  # fmt: skip
+
+
+def _for_each(name: str, *args: Any, **kwargs: Any) -> Any:
+    op = getattr(aten, _FOREACH_RENAMED.get(name, name))
+    count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+    columns = [arg if isinstance(arg, list | tuple) else [arg] * count for arg in args]
+    if name not in ("addcmul", "addcdiv") or len(args) == 3:
+        if name == "norm" and len(args) == 3:
+            kwargs, columns = {"dtype": args[2]}, columns[:2]
+        return [op(*row, **kwargs) for row in zip(*columns, strict=True)]
+    if isinstance(args[3], Tensor):
+        return NotImplemented
+    return [op(*row[:3], value=row[3]) for row in zip(*columns, strict=True)]
+
+
+def _foreach_decompositions() -> dict[Any, Callable[..., Any]]:
+    table: dict[Any, Callable[..., Any]] = {}
+    for name in _FOREACH:
+        family = getattr(aten, f"_foreach_{name}")
+        for overload in (getattr(family, kind) for kind in family.overloads()):
+            if not torch_private.writes_arguments(overload):
+                table[overload] = functools.partial(_for_each, name)
+    return table

@@ -1,0 +1,43 @@
+"""Which of the operations that we do not generate are library calls, and which mere bookkeeping."""
+
+from typing import Any
+
+import torch
+
+from spotweld.frontend import torch_private
+from spotweld.ir.graph import CallKind
+
+_LIBRARY = frozenset({
+    "mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "mv", "_int_mm", "_scaled_mm",
+    "_grouped_mm", "_addmm_activation", "convolution", "_convolution", "convolution_backward",
+    "sort", "topk",
+})  # fmt: skip
+_ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_")
+_HOST = frozenset({
+    "_local_scalar_dense", "_assert_scalar", "_assert_async", "sym_constrain_range",
+    "sym_constrain_range_for_size", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset",
+    "_make_dep_token", "_sink_tokens",
+})  # fmt: skip
+
+
+def classify(op: Any) -> CallKind:
+    if not isinstance(op, torch_private.Operator):
+        return CallKind.FALLBACK
+    name = torch_private.family(op).__name__
+    if op.namespace == "aten" and (name in _LIBRARY or name.startswith(_ATTENTION)):
+        return CallKind.LIBRARY
+    return (
+        CallKind.HOST if op.namespace in ("aten", "prims") and name in _HOST else CallKind.FALLBACK
+    )
+
+
+def is_ordered(op: Any) -> bool:
+    """Whether a call must stay even if unused, and in its order among such calls."""
+    if not isinstance(op, torch_private.Operator):
+        return True
+    return (
+        op.namespace not in ("aten", "prims")
+        or torch_private.writes_arguments(op)
+        or torch_private.returns_nothing(op)
+        or torch.Tag.nondeterministic_seeded in op.tags
+    )

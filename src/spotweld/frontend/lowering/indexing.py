@@ -1,0 +1,238 @@
+"""Reads and writes at positions that a tensor gives, and writes into slices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from spotweld.frontend.lowering.context import (
+    Context,
+    Size,
+    Unsupported,
+    aten,
+    from_the_end,
+    is_tensor,
+    lowers,
+    normalized,
+)
+from spotweld.frontend.lowering.terms import Term, where
+from spotweld.frontend.lowering.views import diagonal_index, inside, slice_start
+from spotweld.ir.builder import Lookups
+from spotweld.ir.dtypes import DType
+from spotweld.ir.graph import Constant, Iota, Lookup, Node, Shape, positions
+from spotweld.ir.index import ONE, ZERO, DataAxis, Expr, as_expr, within
+from spotweld.ir.ops import identity
+
+Indices = Sequence[Node | None]
+
+
+def _look_up(c: Context, picks: Node, extent: Expr, wraps: bool) -> tuple[Expr, Lookups]:
+    """An index expression for the values of `picks`, and the lookup that it needs, if any."""
+    if picks.device != c.device:
+        raise Unsupported("indices on another device")
+    if isinstance(picks, Iota | Constant):
+        known = picks.value if isinstance(picks, Iota) else as_expr(int(picks.value))
+        if within(known, extent):
+            return known, []
+    axis = DataAxis(extent)
+    return axis.expr, [(Lookup(axis, wraps), c.builder.cast(picks, DType.I64))]
+
+
+def _placed(c: Context, x: Node, shape: Shape, end: int) -> Node:
+    """`x` broadcast to `shape`, with its last dimension just before `end`."""
+    return c.builder.broadcast(c.builder.reshape(x, x.shape + (ONE,) * (len(shape) - end)), shape)
+
+
+def _at_least_1d(c: Context, x: Node) -> Node:
+    return x if x.shape else c.builder.reshape(x, (ONE,))
+
+
+def _advanced(
+    c: Context, x: Node, indices: Indices, wraps: bool
+) -> tuple[Shape, list[Expr], Lookups]:
+    """The shape of `x[indices]`, and where each of its elements lies in `x`."""
+    picked = {dim: picks for dim, picks in enumerate(indices) if picks is not None}
+    if any(picks.dtype in (DType.BOOL, DType.U8) for picks in picked.values()):
+        raise Unsupported("a boolean mask makes a size depend on data")
+    rank = max(len(picks.shape) for picks in picked.values())
+    padded = [(ONE,) * (rank - len(picks.shape)) + picks.shape for picks in picked.values()]
+    common = tuple(next((s for s in sizes if s != 1), ONE) for sizes in zip(*padded, strict=True))
+    first = min(picked) if max(picked) - min(picked) == len(picked) - 1 else 0
+    kept = tuple(size for dim, size in enumerate(x.shape) if dim not in picked)
+    shape = kept[:first] + common + kept[first:]
+    own = positions(shape)
+    others, index = list(own[:first] + own[first + rank :]), []
+    lookups: list[tuple[Lookup, Node]] = []
+    for dim, size in enumerate(x.shape):
+        if dim not in picked:
+            index.append(others.pop(0))
+            continue
+        entry, needs = _look_up(c, _placed(c, picked[dim], shape, first + rank), size, wraps)
+        index.append(entry)
+        lookups += needs
+    return shape, index, lookups
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(c: Context, x: Node, indices: Indices, wraps: bool = True) -> Node:
+    shape, source, lookups = _advanced(c, x, indices, wraps)
+    return c.builder.reindex(x, shape, source, lookups=lookups)
+
+
+@lowers(aten.index_select.default)
+def index_select(c: Context, x: Node, dim: int, picks: Node) -> Node:
+    return index(c, _at_least_1d(c, x), [None] * normalized(dim, x) + [picks], wraps=False)
+
+
+@lowers(aten.embedding)
+def embedding(c: Context, weight: Node, picks: Node, *_: Any) -> Node:
+    return index(c, weight, [picks], wraps=False)
+
+
+def _along(c: Context, x: Node, dim: int, picks: Node) -> tuple[list[Expr], Lookups]:
+    source = list(positions(picks.shape))
+    source[dim], lookups = _look_up(c, picks, x.shape[dim], wraps=False)
+    return source, lookups
+
+
+@lowers(aten.gather.default)
+def gather(c: Context, x: Node, dim: int, picks: Node, **_: Any) -> Node:
+    if ZERO in picks.shape:
+        return c.tensor(0)
+    x, picks = _at_least_1d(c, x), _at_least_1d(c, picks)
+    source, lookups = _along(c, x, dim, picks)
+    return c.builder.reindex(x, picks.shape, source, lookups=lookups)
+
+
+def _scatter(
+    c: Context, x: Node, values: Node, at: list[Expr], lookups: Lookups, combine: str | None
+) -> Node:
+    if (lookups or combine) and c.device != "cpu" and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported("deterministic mode rules out atomics")
+    if combine and x.dtype.size < 4:
+        # Halves accumulate in float32, and atomics come in 32 and 64 bits.
+        wide = DType.F32 if x.dtype.is_float else DType.I32
+        x, values = c.builder.cast(x, wide), c.builder.cast(values, wide)
+    return c.builder.scatter(x, values, at, lookups, combine)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put)
+def index_put(c: Context, x: Node, indices: Indices, values: Node, accumulate: bool = False) -> Any:
+    picked = [(dim, picks) for dim, picks in enumerate(indices) if picks is not None]
+    if len(picked) == 1 and picked[0][1].dtype is DType.BOOL and values.numel == 1:
+        dim, mask = picked[0]
+        chosen = c.term(_placed(c, mask, x.shape, dim + len(mask.shape)), DType.BOOL)
+        old, new = c.term(x), Term(c.builder, c.tensor(c.builder.reshape(values, ())))
+        return where(chosen, old + new if accumulate else new, old)
+    shape, at, lookups = _advanced(c, x, indices, wraps=True)
+    values = c.builder.reshape(values, values.shape[max(len(values.shape) - len(shape), 0) :])
+    return _scatter(c, x, c.tensor(values, shape=shape), at, lookups, "sum" if accumulate else None)
+
+
+@lowers(aten.index_copy.default)
+def index_copy(c: Context, x: Node, dim: int, picks: Node, source: Node) -> Node:
+    x = _at_least_1d(c, x)
+    indices = [None] * normalized(dim, x) + [_at_least_1d(c, picks)]
+    shape, at, lookups = _advanced(c, x, indices, wraps=False)
+    return _scatter(c, x, c.builder.reshape(source, shape), at, lookups, None)
+
+
+def _scatter_along(
+    c: Context, x: Node, dim: int, picks: Node, source: Any, combine: str | None
+) -> Node:
+    if ZERO in picks.shape:
+        return x
+    x, picks = _at_least_1d(c, x), _at_least_1d(c, picks)
+    if is_tensor(source) and source.shape:
+        source = c.builder.reindex(source, picks.shape, positions(picks.shape))
+    at, lookups = _along(c, x, dim, picks)
+    values = c.tensor(source, x.dtype, picks.shape)
+    return c.builder.cast(_scatter(c, x, values, at, lookups, combine), x.dtype)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(c: Context, x: Node, dim: int, picks: Node, source: Any, reduce: Any = None) -> Node:
+    return _scatter_along(c, x, dim, picks, source, {"add": "sum", "multiply": "prod"}.get(reduce))
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(c: Context, x: Node, dim: int, picks: Node, source: Node) -> Node:
+    return _scatter_along(c, x, dim, picks, source, "sum")
+
+
+@lowers(aten.scatter_reduce.two)
+def scatter_reduce(
+    c: Context, x: Node, dim: int, picks: Node, source: Node, reduce: str, include_self: bool = True
+) -> Node:
+    combine = {"mean": "sum", "amax": "max", "amin": "min"}.get(reduce, reduce)
+    if not include_self:
+        x = _scatter_along(c, x, dim, picks, identity(combine, x.dtype), None)
+    result = _scatter_along(c, x, dim, picks, source, combine)
+    if reduce != "mean":
+        return result
+    start = c.builder.full_like(result, include_self, DType.I64)
+    count = Term(c.builder, _scatter_along(c, start, dim, picks, 1, "sum")).apply("max", 1)
+    divide = "div" if x.dtype.is_float else "floordiv"
+    return Term(c.builder, result).apply(divide, count.to(x.dtype.compute)).node
+
+
+def _is_written_back(c: Context) -> bool:
+    """Whether this updates a graph input, so that touching only the slice saves a whole pass."""
+    first = last = c.node
+    while first.target in _SLICE_WRITES:
+        first = first.args[0]
+    while len(last.users) == 1 and next(iter(last.users)).target in _SLICE_WRITES:
+        last = next(iter(last.users))
+    return any(user.target is aten.copy_.default and user.args[0] is first for user in last.users)
+
+
+def _overlaid(c: Context, x: Node, part: Node, dim: int, start: Expr, step: Expr) -> Node:
+    """`x`, with `part` at positions `start`, `start + step` and so on along `dim`."""
+    shape = (*x.shape[:dim], part.shape[dim], *x.shape[dim + 1 :])
+    part = c.tensor(part, shape=shape)
+    if _is_written_back(c):
+        at = list(positions(shape))
+        at[dim] = start + at[dim] * step
+        return c.builder.scatter(x, part, at)
+    source = list(positions(x.shape))
+    distance = source[dim] - start
+    source[dim] = distance // step
+    mask = [*inside([distance], ((shape[dim] - 1) * step + 1,)), -(distance % step)]
+    covered = c.builder.reindex(c.builder.full_like(part, 1, DType.BOOL), x.shape, source, mask)
+    return c.builder.map("where", covered, c.builder.reindex(part, x.shape, source, mask), x)
+
+
+@lowers(aten.slice_scatter)
+def slice_scatter(
+    c: Context,
+    x: Node,
+    part: Node,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: Size = 1,
+) -> Node:
+    dim = normalized(dim, x)
+    if part.shape == x.shape:
+        return part
+    return _overlaid(c, x, part, dim, slice_start(start, x.shape[dim]), as_expr(step))
+
+
+@lowers(aten.select_scatter)
+def select_scatter(c: Context, x: Node, part: Node, dim: int, position: Size) -> Node:
+    dim = normalized(dim, x)
+    part = c.builder.reshape(part, (*part.shape[:dim], ONE, *part.shape[dim:]))
+    return _overlaid(c, x, part, dim, from_the_end(position, x.shape[dim]), ONE)
+
+
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(
+    c: Context, x: Node, part: Node, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Node:
+    part = c.tensor(part, shape=part.shape)
+    return c.builder.scatter(x, part, diagonal_index(part.shape, offset, dim1, dim2))
+
+
+_SLICE_WRITES = (aten.slice_scatter.default, aten.select_scatter.default)

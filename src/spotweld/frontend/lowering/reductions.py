@@ -1,0 +1,93 @@
+"""Reductions and scans. Halves accumulate in float32."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from spotweld.frontend.lowering.context import Context, Unsupported, aten, lowers, prims
+from spotweld.frontend.lowering.terms import Term
+from spotweld.ir.dtypes import DType
+from spotweld.ir.graph import Node
+
+Dims = int | Sequence[int] | None
+
+
+def _dims(x: Node, dims: Dims, empty_means_all: bool = True) -> list[int]:
+    if not x.shape:
+        return []
+    if dims is None or (empty_means_all and not isinstance(dims, int) and not dims):
+        return list(range(len(x.shape)))
+    return [dim % len(x.shape) for dim in ([dims] if isinstance(dims, int) else dims)]
+
+
+def _widened(c: Context, x: Node, dtype: DType) -> Node:
+    return c.builder.cast(c.builder.cast(x, dtype), dtype.compute)
+
+
+def _fold(op: str, c: Context, x: Node, dim: Dims = None, *_: Any, **__: Any) -> Node:
+    return c.builder.reduce(op, _widened(c, x, c.dtype), _dims(x, dim))
+
+
+def _truth(op: str, c: Context, x: Node, dim: Dims = None, *_: Any) -> Node:
+    flags = c.builder.cast(x, DType.BOOL)
+    return c.builder.reduce(op, flags, _dims(x, dim, empty_means_all=False))
+
+
+def _position(op: str, c: Context, x: Node, dim: Dims = None, *_: Any, **__: Any) -> Node:
+    return c.builder.reduce(op, _widened(c, x, x.dtype), _dims(x, dim))
+
+
+def _with_position(op: str, c: Context, x: Node, dim: int, *_: Any) -> tuple[Node, Node]:
+    return _fold(op, c, x, dim), _position(f"arg{op}", c, x, dim)
+
+
+def _scan(op: str, c: Context, x: Node, dim: int, **_: Any) -> Node:
+    return c.builder.scan(op, _widened(c, x, c.dtype), dim % len(x.shape)) if x.shape else x
+
+
+lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum)(functools.partial(_fold, "sum"))
+lowers(aten.prod.default, aten.prod.dim_int)(functools.partial(_fold, "prod"))
+lowers(aten.amax, aten.max.default)(functools.partial(_fold, "max"))
+lowers(aten.amin, aten.min.default)(functools.partial(_fold, "min"))
+lowers(aten.any.default, aten.any.dim, aten.any.dims)(functools.partial(_truth, "max"))
+lowers(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_truth, "min"))
+lowers(aten.argmax)(functools.partial(_position, "argmax"))
+lowers(aten.argmin)(functools.partial(_position, "argmin"))
+lowers(aten.max.dim)(functools.partial(_with_position, "max"))
+lowers(aten.min.dim)(functools.partial(_with_position, "min"))
+lowers(aten.cumsum.default)(functools.partial(_scan, "sum"))
+lowers(aten.cumprod.default)(functools.partial(_scan, "prod"))
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def mean(c: Context, x: Node, dim: Dims = None, *_: Any, **__: Any) -> Term:
+    total = c.builder.reduce("sum", c.builder.cast(x, c.dtype.compute), _dims(x, dim))
+    return Term(c.builder, total) / Term(c.builder, c.builder.count(x, _dims(x, dim), total))
+
+
+@lowers(aten.var.correction)
+def var(c: Context, x: Node, dim: Dims = None, correction: Any = None, **_: Any) -> Term:
+    if not isinstance(correction, int | float | None):
+        raise Unsupported("a symbolic correction")
+    m2 = c.builder.reduce("m2", c.builder.cast(x, c.dtype.compute), _dims(x, dim))
+    freedom = Term(c.builder, c.builder.count(x, _dims(x, dim), m2))
+    if correction != 0:
+        freedom = (freedom - (1 if correction is None else correction)).apply("max", 0)
+    return Term(c.builder, m2) / freedom
+
+
+@lowers(aten.std.correction)
+def std(c: Context, x: Node, dim: Dims = None, **options: Any) -> Term:
+    return var(c, x, dim, **options).apply("sqrt")
+
+
+@lowers(aten.var_mean.correction)
+def var_mean(c: Context, x: Node, dim: Dims = None, **options: Any) -> tuple[Term, Term]:
+    return var(c, x, dim, **options), mean(c, x, dim)
+
+
+@lowers(aten.std_mean.correction)
+def std_mean(c: Context, x: Node, dim: Dims = None, **options: Any) -> tuple[Term, Term]:
+    return std(c, x, dim, **options), mean(c, x, dim)

@@ -1,0 +1,72 @@
+"""Guards a graph that overwrites an argument against arguments that overlap it in a new way.
+
+Neither Dynamo nor AOTAutograd checks this, and the graph would silently miss the write.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from spotweld.errors import FallbackError
+
+Overlaps = set[tuple[int, int, int]]
+
+
+def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
+
+
+def _overlaps(args: Sequence[Any], tensors: list[int], written: set[int]) -> Overlaps:
+    """Each overlapping pair that has a written member, and the bytes between their starts."""
+    storages = [args[position].untyped_storage().data_ptr() for position in tensors]
+    if len(set(storages)) == len(storages):
+        return set()
+    found: Overlaps = set()
+    earlier: list[tuple[int, int, int]] = []
+    for start, end, position in sorted((*_byte_range(args[p]), p) for p in tensors):
+        earlier = [entry for entry in earlier if entry[1] > start]
+        for other_start, _, other in earlier:
+            if end > start and (position in written or other in written):
+                found.add((other, position, start - other_start))
+        earlier.append((start, end, position))
+    return found
+
+
+def guarded(
+    compiled: Callable[..., Any],
+    eager: Callable[..., Any],
+    examples: Sequence[Any],
+    mutated: list[bool],
+    may_fall_back: bool,
+) -> Callable[..., Any]:
+    tensors = [
+        position
+        for position, example in enumerate(examples)
+        if type(example) in (torch.Tensor, torch.nn.Parameter) and example.layout is torch.strided
+    ]
+    # Where AOTAutograd merged aliased arguments, its flags no longer line up with ours.
+    lines_up = len(mutated) == len(examples)
+    written = {position for position in tensors if not lines_up or mutated[position]}
+    expected = _overlaps(examples, tensors, written)
+
+    def run(*args: Any) -> Any:
+        found = _overlaps(args, tensors, written)
+        if found == expected:
+            return compiled(*args)
+        first, second, _ = min(found ^ expected)
+        problem = (
+            f"graph inputs {first} and {second} overlap in memory differently than when the graph"
+            " was compiled, and it overwrites one of them"
+        )
+        if not may_fall_back:
+            raise FallbackError(f"{problem}; compile.fallback is False")
+        warnings.warn(f"spotweld: {problem}, so this call runs eagerly", stacklevel=2)
+        return eager(*args)
+
+    return run

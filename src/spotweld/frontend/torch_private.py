@@ -1,0 +1,147 @@
+"""Every use of torch's private interfaces. A new torch release should need changes only here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import partitioners
+from torch._guards import TracingContext
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy import functions
+
+Operator = torch._ops.OpOverload
+OperatorFamily = torch._ops.OpOverloadPacket
+Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
+
+FLOOR_DIVISIONS = (functions.FloorDiv,)
+REMAINDERS = (functions.Mod, functions.PythonMod)
+MINIMUM, MAXIMUM, IDENTITY = functions.Min, functions.Max, functions.Identity
+
+
+def through_autograd(
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compiler: Compiler,
+    decompositions: Mapping[Any, Callable[..., Any]],
+    generated: Collection[Any],
+) -> Callable[..., Any]:
+    """Trace to ATen, split into forward and backward, and give each graph to `compiler`."""
+
+    def boxed(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        with _disable_current_modes():
+            run: Any = compiler(graph, inputs)
+        run._boxed_call = True  # takes a list that it may clear, so saved tensors die early
+        return run
+
+    return aot_autograd(
+        fw_compiler=boxed,
+        decompositions=dict(decompositions),
+        partition_fn=partial(_partition, generated),
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
+
+
+def _partition(generated: Collection[Any], *args: Any, **kwargs: Any) -> Any:
+    """Min-cut, told that what we generate fuses: its own list is of what Inductor's graphs hold."""
+    kinds = partitioners.get_default_op_list()
+    for op in generated:
+        kinds.fusible_ops.add(family(op))
+        if op.is_view:
+            kinds.view_ops.add(family(op))
+        if op.is_view or torch.Tag.pointwise in op.tags:
+            kinds.recomputable_ops.add(family(op))
+    with mock.patch.object(partitioners, "get_default_op_list", lambda: kinds):
+        return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
+
+
+def mutated_inputs() -> list[bool]:
+    """Which inputs the forward graph that is being compiled overwrites."""
+    context = TracingContext.try_get()
+    metadata = context and context.fw_metadata
+    return [info.mutates_data for info in metadata.input_info] if metadata else []
+
+
+def torch_decompositions(extra: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+    return {**core_aten_decompositions(), **get_decompositions(extra)}
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Suspends tracing, so that torch's functions compute."""
+    return _disable_current_modes()
+
+
+def compile_and_call(
+    function: Callable[..., Any], backend: Any, settings: dict[str, Any], args: Any, kwargs: Any
+) -> None:
+    """Compiles backward graphs at once, and is not stopped by the limits on recompiling."""
+    limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
+    with (
+        torch._dynamo.config.patch(automatic_dynamic_shapes=False, **limits),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        torch.compile(function, backend=backend, **settings)(*args, **kwargs)
+
+
+def sympy_of(value: Any) -> Any:
+    """The sympy expression of a SymInt."""
+    return value.node.expr
+
+
+def symbol_facts(value: Any, symbol: Any) -> tuple[int | None, int | None, list[Any]]:
+    """A lower bound and an example of a symbol in `value`, and the remainders known to be zero."""
+    shapes = value.node.shape_env
+    bounds = shapes.var_to_range.get(symbol)
+    low = int(bounds.lower) if bounds is not None and bounds.lower.is_Integer else None
+    examples = getattr(shapes, "backed_var_to_val", None)
+    example = (shapes.var_to_val if examples is None else examples).get(symbol)
+    hint = int(example) if example is not None and example.is_Integer else None
+    return low, hint, list(shapes.divisible)
+
+
+def family(op: Any) -> Any:
+    """`aten.add` for `aten.add.Tensor`."""
+    return getattr(op, "_overloadpacket", op)
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def writes_arguments(op: Any) -> bool:
+    return isinstance(op, Operator) and op._schema.is_mutable
+
+
+def returns_nothing(op: Any) -> bool:
+    return isinstance(op, Operator) and not op._schema.returns
+
+
+def current_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def cuda_device_switch() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """Functions that get and set the current CUDA device."""
+    return torch._C._cuda_getDevice, torch._C._cuda_maybeExchangeDevice
+
+
+def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], torch.Tensor]:
+    """`empty_strided` without the dispatcher. On CUDA it uses the current device."""
+    guards = torch._C._dynamo.guards
+    return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
+
+
+def viewer() -> Callable[..., torch.Tensor]:
+    """`as_strided` with a relative offset, and without the dispatcher."""
+    return torch._C._dynamo.guards._reinterpret_tensor
+
+
+def direct(op: Any) -> Callable[..., Any]:
+    """An operator without its Python wrapper."""
+    return op._op if type(op) is Operator else op

@@ -1,0 +1,328 @@
+"""Turns an FX graph of ATen operations into a Graph."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from spotweld.errors import FallbackError
+from spotweld.frontend import library, torch_private
+from spotweld.frontend.lowering import LOWERINGS, Context, Layout, Transfer, Unsupported
+from spotweld.frontend.sizes import Sizes
+from spotweld.frontend.torch_types import dtype_of, is_plain
+from spotweld.ir.builder import GraphBuilder
+from spotweld.ir.dtypes import DType
+from spotweld.ir.graph import (
+    Binding,
+    Call,
+    CallKind,
+    External,
+    Graph,
+    Input,
+    Node,
+    Operand,
+    Origin,
+    Result,
+    Store,
+    Strided,
+    Update,
+    dense_strides,
+    leaves,
+    map_leaves,
+    slowest_first,
+)
+from spotweld.ir.index import Expr
+from spotweld.options import Options
+
+aten = torch.ops.aten
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def translate(module: fx.GraphModule, options: Options) -> Graph:
+    return Translator(module, options).run()
+
+
+def _example(value: Any) -> Any:
+    return value.meta.get("val") if isinstance(value, fx.Node) else value
+
+
+def _origin(node: fx.Node) -> Origin:
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside_torch = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
+    line = ":".join((outside_torch or frames)[-1]) if frames else ""
+    op = node.meta.get("original_aten") or node.target
+    name = torch_private.family(op)
+    return Origin(str(name) if name is not op else getattr(op, "__name__", str(op)), line)
+
+
+def _constant(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+class Translator:
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        self.module, self.options = module, options
+        self.builder = GraphBuilder()
+        self.sizes = Sizes(self._evaluate_size)
+        self.values: dict[fx.Node, Any] = {}
+        # What exists at run time without our kernels: inputs, and the results of calls.
+        self.externals: dict[fx.Node, Any] = {}
+        self.stores: dict[fx.Node, Node] = {}
+        self.data_dependent: set[fx.Node] = set()
+        self.draws: dict[str, tuple[Node, int]] = {}
+
+    def run(self) -> Graph:
+        nodes = list(self.module.graph.nodes)
+        placeholders = [node for node in nodes if node.op == "placeholder"]
+        self._receive(placeholders)
+        for node in nodes:
+            self.builder.origin = _origin(node)
+            if node.op == "get_attr":
+                self.values[node] = self._attribute(node)
+            elif node.op == "call_function":
+                self.values[node] = self._operation(node)
+        self.builder.origin = Origin()
+        outputs = [self._operand(value, fresh=True) for value in nodes[-1].args[0]]
+        return self.builder.finish(outputs, len(placeholders))
+
+    # Values that come from outside
+
+    def _receive(self, placeholders: list[fx.Node]) -> None:
+        # Integers first: they name the symbols that sizes such as 2*s0 + 1 are made of.
+        order = sorted(placeholders, key=lambda n: isinstance(_example(n), torch.Tensor))
+        bindings = {node: self.sizes.bind(_example(node)) for node in order}
+        for position, node in enumerate(placeholders):
+            self.externals[node] = self._external(
+                Input, _example(node), position=position, bindings=bindings[node]
+            )
+            self.values[node] = self._as_value(self.externals[node], _example(node))
+
+    def _external(self, kind: type[External], example: Any, **fields: Any) -> Node:
+        if isinstance(example, torch.Tensor) and is_plain(example):
+            layout = self._layout(example)
+            fields |= {"shape": layout.shape, "dtype": layout.dtype, "device": layout.device}
+            fields["strides"] = tuple(map(self.sizes, example.stride()))
+        return self.builder.add(kind(**fields, origin=self.builder.origin))
+
+    def _as_value(self, external: Any, example: Any) -> Any:
+        """Integers are sizes; everything else stands for itself."""
+        if isinstance(example, torch.SymInt):
+            return self.sizes(example)
+        return example if isinstance(example, int | float) else external
+
+    def _layout(self, example: torch.Tensor) -> Layout:
+        shape = tuple(map(self.sizes, example.shape))
+        return Layout(shape, dtype_of(example.dtype), str(example.device))
+
+    def _attribute(self, node: fx.Node) -> Any:
+        value = operator.attrgetter(node.target)(self.module)
+        if not isinstance(value, torch.Tensor):
+            return value
+        node.meta.setdefault("val", value)
+        if value.numel() == 1 and is_plain(value):
+            layout = self._layout(value)
+            return self.builder.constant(value.item(), layout.dtype, layout.device, layout.shape)
+        call = self.call(_constant, CallKind.HOST, (value,))
+        self.externals[node] = self._results(call, value)
+        return self.externals[node]
+
+    # Operations
+
+    def _operation(self, node: fx.Node) -> Any:
+        example = _example(node)
+        if node.target is operator.getitem:
+            source, key = node.args
+            if source in self.externals:
+                self.externals[node] = self.externals[source][key]
+                if isinstance(example, _SYMBOLIC):
+                    self.data_dependent.add(node)
+                return self._as_value(self.externals[node], example)
+            return self.values[source][key]
+        if node.target is aten.copy_.default and self._is_plain_update(node):
+            return self._update(node)
+        if isinstance(example, (*_SYMBOLIC, int, float)):
+            return self._scalar(node, example)
+        lowering = LOWERINGS.get(node.target)
+        reason = ""
+        if lowering is not None:
+            try:
+                return self._lower(node, lowering)
+            except Transfer:
+                return self._call_node(node, CallKind.HOST)
+            except Unsupported as refusal:
+                reason = str(refusal)
+        return self._call_node(node, library.classify(node.target), reason)
+
+    def _scalar(self, node: fx.Node, example: Any) -> Any:
+        # torch may have rewritten a data-dependent size by what an assert claims of it, so the
+        # asserts get the real number.
+        sources = node.all_input_nodes
+        depends_on_data = any(source in self.data_dependent for source in sources)
+        depends_on_data |= node.target is aten._local_scalar_dense.default
+        if not depends_on_data:
+            if isinstance(example, int | float):
+                return example
+            if isinstance(example, torch.SymInt) and self.sizes.knows(example):
+                return self.sizes(example)
+        self.data_dependent.add(node)
+        takes_tensors = any(isinstance(_example(source), torch.Tensor) for source in sources)
+        kind = library.classify(node.target) if takes_tensors else CallKind.HOST
+        return self._as_value(self._call_node(node, kind), example)
+
+    def _lower(self, node: fx.Node, lowering: Callable[..., Any]) -> Any:
+        results = [t for t in leaves(_example(node)) if isinstance(t, torch.Tensor)]
+        operands = [t for source in node.all_input_nodes for t in leaves(_example(source))]
+        for tensor in results + operands:
+            if isinstance(tensor, torch.Tensor) and not is_plain(tensor):
+                raise Unsupported(f"a {tensor.dtype} {tensor.layout} tensor on {tensor.device}")
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        context = Context(self, node, [self._layout(result) for result in results])
+        return context.conformed(lowering(context, *args, **kwargs))
+
+    def _is_plain_update(self, node: fx.Node) -> bool:
+        target, source = map(_example, node.args[:2])
+        return (
+            node.args[0].op == "placeholder"
+            and is_plain(target)
+            and is_plain(source)
+            and target.device == source.device
+        )
+
+    def _update(self, node: fx.Node) -> Node:
+        target, value = (self.values[arg] for arg in node.args[:2])
+        value = self.builder.broadcast(self.builder.cast(value, target.dtype), target.shape)
+        strides = dense_strides(target.shape, slowest_first([s.hint for s in target.strides]))
+        ready = self.builder.derive(Store, value, inputs=(value,), strides=strides, fresh=False)
+        self.builder.derive(Update, target, inputs=(target, ready))
+        self.externals[node] = target
+        return value
+
+    # Calls
+
+    def call(
+        self,
+        target: Callable[..., Any],
+        kind: CallKind,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+        ordered: bool = False,
+    ) -> Call:
+        inputs: list[Node] = []
+
+        def template(value: Any) -> Any:
+            if not isinstance(value, Node):
+                return value
+            inputs.append(value)
+            return Operand(len(inputs) - 1)
+
+        args = map_leaves(template, args)
+        named = tuple((key, map_leaves(template, value)) for key, value in (kwargs or {}).items())
+        call = Call(
+            target=target, kind=kind, args=args, kwargs=named, inputs=tuple(inputs),
+            ordered=ordered, origin=self.builder.origin,
+        )  # fmt: skip
+        return self.builder.add(call)
+
+    def _call_node(self, node: fx.Node, kind: CallKind, reason: str = "") -> Any:
+        if kind is CallKind.FALLBACK and not self.options.compile.fallback:
+            where = self.builder.origin.line or "an unknown line"
+            raise FallbackError(
+                f"{node.target}, from {where}, would run through ATen"
+                f"{f' ({reason})' if reason else ''}, and compile.fallback is False"
+            )
+        if kind is not CallKind.HOST:
+            self.builder.origin = Origin(str(node.target), self.builder.origin.line)
+        # A fallback may return a view of its argument, which must then belong to nobody else.
+        args, kwargs = fx.node.map_arg(
+            (node.args, node.kwargs), lambda n: self._operand(n, fresh=kind is CallKind.FALLBACK)
+        )
+        example = _example(node)
+        ordered = library.is_ordered(node.target) and not isinstance(example, _SYMBOLIC)
+        call = self.call(node.target, kind, args, dict(kwargs), ordered)
+        self.externals[node] = self._results(call, example)
+        return self.externals[node]
+
+    def _results(self, call: Call, example: Any, path: tuple[int, ...] = ()) -> Any:
+        if isinstance(example, list | tuple):
+            return [self._results(call, item, (*path, i)) for i, item in enumerate(example)]
+        bindings = self.sizes.bind(example)
+        return self._external(Result, example, inputs=(call,), path=path, bindings=bindings)
+
+    def _evaluate_size(self, function: Callable[..., int], args: list[Expr], to: Binding) -> None:
+        call = self.call(function, CallKind.HOST, tuple(args))
+        self.builder.add(Result(inputs=(call,), bindings=(to,)))
+
+    # Memory
+
+    def _operand(self, value: Any, fresh: bool) -> Any:
+        """What a call or the caller gets for an FX value: tensors are laid out as in eager."""
+        if not isinstance(value, fx.Node):
+            return value
+        if value in self.data_dependent:
+            return self.externals[value]
+        if not isinstance(_example(value), torch.Tensor):
+            return self.values[value]
+        if self._base_of(value) is value:
+            return self._memory(value, fresh)
+        return self.view_in_memory(value, fresh)
+
+    def _base_of(self, node: fx.Node) -> fx.Node:
+        """The tensor that this one is a view of, or itself."""
+        while node not in self.externals:
+            producer = node.args[0] if node.target is operator.getitem else node
+            is_view = getattr(producer.target, "is_view", False)
+            if not (is_view or producer.target is aten._unsafe_view.default):
+                break
+            if _example(producer.args[0]).dtype != _example(node).dtype:
+                break
+            node = producer.args[0]
+        return node
+
+    def _memory(self, base: fx.Node, fresh: bool) -> Node:
+        if base in self.externals:
+            return self.externals[base]
+        if base not in self.stores:
+            value, strides = self.values[base], tuple(map(self.sizes, _example(base).stride()))
+            store = self.builder.derive(Store, value, inputs=(value,), strides=strides, fresh=fresh)
+            if not fresh:
+                return store
+            self.stores[base] = store
+        return self.stores[base]
+
+    # What lowerings may ask for
+
+    def view_in_memory(self, node: fx.Node, fresh: bool = False) -> Node:
+        """A view, by its strides, of the memory of the tensor that it is a view of."""
+        base, example = self._base_of(node), _example(node)
+        memory = self._memory(base, fresh)
+        return self.builder.derive(
+            Strided,
+            memory,
+            shape=self._layout(example).shape,
+            inputs=(memory,),
+            strides=tuple(map(self.sizes, example.stride())),
+            offset=self.sizes(example.storage_offset() - _example(base).storage_offset()),
+        )
+
+    def item(self, tensor: Node) -> Node:
+        """The Python number in a 0-d tensor."""
+        if not isinstance(tensor, External):
+            tensor = self.builder.derive(Store, tensor, inputs=(tensor,), strides=(), fresh=False)
+        call = self.call(torch.Tensor.item, CallKind.HOST, (tensor,))
+        return self.builder.add(Result(inputs=(call,), origin=self.builder.origin))
+
+    def next_seed(self, device: str) -> Node:
+        """A seed for one draw. Each call of the graph takes one number from torch's generator."""
+        if device not in self.draws:
+            kwargs = {"dtype": torch.int64, "device": torch.device(device)}
+            call = self.call(torch.randint, CallKind.HOST, (-(2**63), 2**63 - 1, ()), kwargs, True)
+            seed = Result(inputs=(call,), dtype=DType.I64, device=device, strides=())
+            self.draws[device] = self.builder.add(seed), 0
+        first, count = self.draws[device]
+        self.draws[device] = first, count + 1
+        return self.builder.map("add", first, self.builder.full_like(first, count))

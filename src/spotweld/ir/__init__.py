@@ -1,0 +1,1 @@
+"""The intermediate representations. Nothing here imports the rest of spotweld, or torch."""

@@ -1,0 +1,102 @@
+"""Plan: the flat list of steps that one call of a compiled graph takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from spotweld.ir.dtypes import DType
+from spotweld.ir.graph import Binding, Call, Shape
+from spotweld.ir.index import ZERO, Expr
+from spotweld.ir.kernel import Kernel
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor that exists at run time or, with no strides, any other Python value."""
+
+    dtype: DType
+    device: str
+    shape: Shape
+    strides: Shape | None
+
+    @property
+    def span(self) -> Expr:
+        """Elements from the first to past the last, if there are any."""
+        steps = zip(self.shape, self.strides or (), strict=True)
+        return sum(((size - 1) * stride for size, stride in steps), start=ZERO) + 1
+
+
+@dataclass(frozen=True)
+class View:
+    """Another tensor on a buffer's memory."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Expr
+
+
+@dataclass(frozen=True)
+class Receive:
+    """Names an argument of the graph, or a part of a call's result, and reads sizes off it."""
+
+    buffer: Buffer
+    path: tuple[int, ...]
+    bindings: tuple[Binding, ...]
+
+
+@dataclass(frozen=True)
+class Allocate:
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class BoundKernel:
+    kernel: Kernel
+    buffers: tuple[Buffer, ...]
+    arguments: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Runs kernels that do not depend on each other, in as few launches as the target can."""
+
+    device: str
+    parts: tuple[BoundKernel, ...]
+
+
+@dataclass(frozen=True)
+class Invoke:
+    call: Call
+    operands: tuple[Buffer | View, ...]
+    results: tuple[Receive, ...]
+
+
+@dataclass(frozen=True)
+class Release:
+    buffers: tuple[Buffer, ...]
+
+
+Step = Allocate | Launch | Invoke | Release
+
+
+@dataclass(frozen=True)
+class Plan:
+    arity: int
+    inputs: tuple[Receive, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Any, ...]  # buffers, views, sizes and Python constants
+
+
+def buffer_of(operand: Buffer | View) -> Buffer:
+    return operand.buffer if isinstance(operand, View) else operand
+
+
+def buffers_used(step: Step) -> list[Buffer]:
+    """The buffers that must exist while a step runs, or that it makes."""
+    if isinstance(step, Launch):
+        return [buffer for part in step.parts for buffer in part.buffers + part.arguments]
+    if isinstance(step, Invoke):
+        return [*map(buffer_of, step.operands), *(result.buffer for result in step.results)]
+    return [step.buffer] if isinstance(step, Allocate) else list(step.buffers)

@@ -1,0 +1,1 @@
+"""Pure functions from a Graph to a Plan. pipeline.py lists them in order."""

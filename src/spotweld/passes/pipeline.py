@@ -1,0 +1,25 @@
+"""The passes, in order."""
+
+from spotweld.ir.graph import Graph
+from spotweld.ir.plan import Plan
+from spotweld.ir.verify import verify_graph, verify_plan
+from spotweld.options import Options
+from spotweld.passes.grouping import group_stages
+from spotweld.passes.planning import make_plan
+from spotweld.passes.reductions import simplify_reductions, split_interleaved_reductions
+from spotweld.passes.rounding import round_where_observed
+from spotweld.passes.staging import make_stages
+from spotweld.passes.units import order_units
+
+
+def plan_graph(graph: Graph, options: Options) -> Plan:
+    verify_graph(graph)
+    graph = round_where_observed(graph)
+    graph = simplify_reductions(graph, options.fusion)
+    graph = split_interleaved_reductions(graph)
+    verify_graph(graph)
+    program = make_stages(graph, options.fusion)
+    units = group_stages(program, options.fusion)
+    plan = make_plan(program, order_units(units, options.fusion))
+    verify_plan(plan)
+    return plan

@@ -1,0 +1,63 @@
+"""Writes the Plan. Each buffer lives from just before its first use until after its last."""
+
+from collections import defaultdict
+
+from spotweld.ir.plan import (
+    Allocate,
+    Buffer,
+    Invoke,
+    Launch,
+    Plan,
+    Release,
+    Step,
+    View,
+    buffer_of,
+    buffers_used,
+)
+from spotweld.passes.kernels import make_kernel
+from spotweld.passes.stage import Program, Role
+from spotweld.passes.units import Unit
+
+
+def make_plan(program: Program, packs: list[list[Unit]]) -> Plan:
+    returned = [buffer_of(out) for out in program.outputs if isinstance(out, Buffer | View)]
+    wanted = _leaving_their_unit([unit for pack in packs for unit in pack]) | set(returned)
+    work: list[Step] = []
+    for pack in packs:
+        if pack[0].invoke:
+            work.append(pack[0].invoke)
+        else:
+            parts = [make_kernel(unit.stages, program.homes, wanted) for unit in pack]
+            if parts := [part for part in parts if part.kernel.body]:
+                work.append(Launch(parts[0].buffers[0].device, tuple(parts)))
+
+    exists = {received.buffer for received in program.inputs}
+    last_use = {buffer: i for i, step in enumerate(work) for buffer in buffers_used(step)}
+    for buffer in returned:
+        last_use.pop(buffer, None)
+    steps: list[Step] = []
+    for i, step in enumerate(work):
+        if isinstance(step, Invoke):
+            exists.update(result.buffer for result in step.results)
+        used = list(dict.fromkeys(buffers_used(step)))
+        steps += [Allocate(buffer) for buffer in used if buffer not in exists]
+        exists.update(used)
+        steps.append(step)
+        if dead := tuple(buffer for buffer in used if last_use.get(buffer) == i):
+            steps.append(Release(dead))
+    steps += [Allocate(buffer) for buffer in dict.fromkeys(returned) if buffer not in exists]
+    return Plan(program.arity, program.inputs, tuple(steps), program.outputs)
+
+
+def _leaving_their_unit(units: list[Unit]) -> set[Buffer]:
+    touched_by: dict[Buffer, set[Unit]] = defaultdict(set)
+    leaving: set[Buffer] = set()
+    for unit in units:
+        if unit.invoke:
+            leaving.update(map(buffer_of, unit.invoke.operands))
+        for stage in unit.stages:
+            for buffer in (stage.target.buffer, *(buffer for buffer, _ in stage.reads)):
+                touched_by[buffer].add(unit)
+            if stage.role in (Role.UPDATE, Role.SCATTER):
+                leaving.add(stage.target.buffer)
+    return leaving | {buffer for buffer, users in touched_by.items() if len(users) > 1}

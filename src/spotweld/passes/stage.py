@@ -1,0 +1,93 @@
+"""Stage: one loop nest that fills a buffer. Grouping merges stages into kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+from spotweld.ir.graph import Node, Shape, dense_strides
+from spotweld.ir.index import ZERO, Axis, Expr, Symbol, dot, product
+from spotweld.ir.plan import Buffer, Invoke, Receive
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a value lies in memory."""
+
+    buffer: Buffer
+    strides: Shape
+    offset: Expr = ZERO
+
+    def at(self, index: Shape) -> Expr:
+        return self.offset + dot(index, self.strides)
+
+
+class Role(Enum):
+    DEFINE = "define"  # computes `node` and gives it its home
+    COPY = "copy"  # fills a whole buffer with `node`, wherever that is from
+    PART = "part"  # the same, but other stages write to the buffer too
+    SCATTER = "scatter"  # makes the writes of the Scatter `node`
+    UPDATE = "update"  # overwrites an input of the graph
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    node: Node
+    role: Role
+    target: Home
+    index: Shape  # the position in what is looped over: for a reduction, its input
+    axes: tuple[Axis, ...]  # from slowest to fastest in memory
+    reduced: frozenset[Axis] = frozenset()
+    offset: Expr = ZERO  # of the write
+    reads: tuple[tuple[Buffer, Expr], ...] = ()
+    computed: frozenset[Node] = frozenset()
+    symbols: frozenset[Symbol] = frozenset()
+    pinned: bool = False  # the target's layout is not ours to choose
+    order: int = 0
+
+    @property
+    def points(self) -> int:
+        return product(axis.extent for axis in self.axes).hint
+
+    def split(self, pieces: Mapping[Axis, list[Axis]]) -> Stage:
+        """The same stage with each given axis replaced by the digits in `pieces`."""
+        if not any(axis in pieces for axis in self.axes):
+            return self
+        values = {axis: flattened(digits) for axis, digits in pieces.items()}
+
+        def digits(axes: Iterable[Axis]) -> list[Axis]:
+            return [digit for axis in axes for digit in pieces.get(axis, [axis])]
+
+        return replace(
+            self,
+            index=tuple(entry.substitute(values) for entry in self.index),
+            axes=tuple(digits(self.axes)),
+            reduced=frozenset(digits(self.reduced)),
+            offset=self.offset.substitute(values),
+            reads=tuple((buffer, offset.substitute(values)) for buffer, offset in self.reads),
+        )
+
+
+def flattened(axes: Iterable[Axis]) -> Expr:
+    """The position among all points of some axes, slowest first."""
+    axes = list(axes)
+    return dot((axis.expr for axis in axes), dense_strides(tuple(axis.extent for axis in axes)))
+
+
+def bytes_touched(buffer: Buffer, offset: Expr) -> int:
+    return min(product(axis.extent for axis in offset.axes).hint, buffer.span.hint) * (
+        buffer.dtype.size
+    )
+
+
+@dataclass(frozen=True)
+class Program:
+    """A graph as stages and calls, in an order in which they could run."""
+
+    arity: int
+    inputs: tuple[Receive, ...]
+    work: tuple[Stage | Invoke, ...]
+    homes: Mapping[Node, Home]
+    outputs: tuple[Any, ...]

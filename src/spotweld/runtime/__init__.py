@@ -1,0 +1,1 @@
+"""Runs Plans: building, caching, and the executor."""

@@ -1,0 +1,57 @@
+"""Builds kernels in parallel, each distinct one once."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from spotweld.options import Options
+from spotweld.runtime.cache import cache_folder, read_entry, write_entry
+
+
+class _Workshop:
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)  # threads do not survive a fork
+
+    def reset(self) -> None:
+        self.lock = threading.Lock()
+        self.pools: dict[int, ThreadPoolExecutor] = {}
+        self.builds: dict[tuple[Path | None, str], Future[bytes]] = {}
+
+
+_workshop = _Workshop()
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class CachingBuilder:
+    def __init__(self, options: Options) -> None:
+        self.folder = cache_folder(options.cache) / "kernels" if options.cache.enabled else None
+        self.jobs = options.build.jobs or min(_usable_cores(), 32)
+
+    def __call__(self, key: Sequence[str], compile_: Callable[[], bytes]) -> Future[bytes]:
+        name = hashlib.sha256("\0".join(key).encode()).hexdigest()
+        with _workshop.lock:
+            build = _workshop.builds.get((self.folder, name))
+            if build is None or (build.done() and build.exception()):
+                if self.jobs not in _workshop.pools:
+                    _workshop.pools[self.jobs] = ThreadPoolExecutor(self.jobs, "spotweld-build")
+                build = _workshop.pools[self.jobs].submit(self._obtain, name, compile_)
+                _workshop.builds[self.folder, name] = build
+        return build
+
+    def _obtain(self, name: str, compile_: Callable[[], bytes]) -> bytes:
+        if self.folder is None:
+            return compile_()
+        binary = read_entry(self.folder / name)
+        if binary is None:
+            binary = compile_()
+            write_entry(self.folder / name, binary)
+        return binary

@@ -1,0 +1,33 @@
+"""Which target serves which of torch's devices."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from spotweld.frontend import torch_private
+from spotweld.options import Options
+from spotweld.runtime.building import CachingBuilder
+from spotweld.targets.interface import Target
+
+TargetChooser = Callable[[torch.device, Options], Target]
+
+
+def target_for(device: torch.device, options: Options) -> Target:
+    # Each target is imported only if needed: a CPU machine may have no CUDA bindings.
+    if device.type == "cuda":
+        from spotweld.targets.cuda.driver import Driver
+        from spotweld.targets.cuda.target import CudaTarget
+
+        allocate = torch_private.allocator(device)
+        driver = Driver(
+            device.index,
+            partial(torch_private.current_stream, device.index),
+            lambda size: allocate((size,), (1,), torch.uint8),
+        )
+        return CudaTarget(driver, CachingBuilder(options), options)
+
+    from spotweld.targets.cpu.target import CpuTarget
+
+    capability = torch.backends.cpu.get_cpu_capability()
+    return CpuTarget(capability, torch.get_num_threads, CachingBuilder(options), options)

@@ -1,0 +1,1 @@
+"""From Kernels to machine code. What both targets share is at this level."""

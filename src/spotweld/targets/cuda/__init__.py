@@ -1,0 +1,1 @@
+"""The CUDA target: three schedulers, and kernels built by NVRTC."""

@@ -1,0 +1,112 @@
+"""Loads and launches kernels on a real GPU, through the CUDA driver."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from spotweld.errors import BuildError, SpotweldError
+from spotweld.targets.cuda import nvrtc
+from spotweld.targets.cuda.form import Gpu
+from spotweld.targets.cuda.packing import Grid
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise SpotweldError(
+            f"CUDA error {result[0].name}: {cu.cuGetErrorString(result[0])[1].decode()}"
+        )
+    return result[1] if len(result) > 1 else None
+
+
+@cache
+def _open(index: int) -> tuple[Gpu, Any]:
+    _checked(cu.cuInit(0))
+    device = _checked(cu.cuDeviceGet(index))
+
+    def attribute(name: str) -> int:
+        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _checked(cu.cuDeviceGetAttribute(key, device))
+
+    gpu = Gpu(
+        name=_checked(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode(),
+        arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+    )
+    if gpu.arch < 80:
+        raise BuildError(f"{gpu.name} is sm_{gpu.arch}; spotweld needs sm_80 or later")
+    return gpu, _checked(cu.cuDevicePrimaryCtxRetain(device))
+
+
+@contextmanager
+def _current(context: Any) -> Iterator[None]:
+    _checked(cu.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        cu.cuCtxPopCurrent()
+
+
+@cache
+def _function(index: int, binary: bytes) -> Any:
+    gpu, context = _open(index)
+    with _current(context):
+        module = _checked(cu.cuModuleLoadData(binary))
+        function = _checked(cu.cuModuleGetFunction(module, b"spotweld_kernel"))
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(cu.cuFuncSetAttribute(function, limit, gpu.shared_bytes))
+    return function
+
+
+class _Slot(threading.local):
+    """The driver takes the address of a pointer to the parameters. Each thread has its own."""
+
+    def __init__(self) -> None:
+        self.pointer = ctypes.c_char_p()
+        self.address = ctypes.addressof(self.pointer)
+
+
+_slot = _Slot()
+
+
+class Driver:
+    def __init__(
+        self, index: int, stream: Callable[[], int], allocate: Callable[[int], Any]
+    ) -> None:
+        self.index, self.stream, self.allocate = index, stream, allocate
+        self.gpu, self.context = _open(index)
+
+    def build_key(self, source: str) -> Sequence[str]:
+        return [nvrtc.version(), *nvrtc.flags_for(self.gpu.arch), nvrtc.prelude(), source]
+
+    def compile(self, source: str) -> bytes:
+        return nvrtc.compile_cubin(nvrtc.prelude() + source, nvrtc.flags_for(self.gpu.arch))[0]
+
+    def load(self, binary: bytes, grid: Grid) -> Callable[[bytes], None]:
+        shape = (
+            _function(self.index, binary),
+            grid.blocks,
+            1,
+            1,
+            grid.threads,
+            1,
+            1,
+            grid.shared_bytes,
+        )
+        stream, context, launch_kernel = self.stream, self.context, cu.cuLaunchKernel
+
+        def launch(parameters: bytes) -> None:
+            _slot.pointer.value = parameters
+            if launch_kernel(*shape, stream(), _slot.address, 0)[0]:
+                # A thread that has made no CUDA call yet has no current context.
+                _checked(cu.cuCtxSetCurrent(context))
+                _checked(launch_kernel(*shape, stream(), _slot.address, 0))
+
+        return launch

@@ -1,0 +1,84 @@
+"""The records that pass between the schedulers, the emitters and the launcher."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from spotweld.ir.index import Expr
+from spotweld.targets.cuda.lanes import LaneFacts
+from spotweld.targets.printer import Recipe
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    arch: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may ask for
+
+    @property
+    def max_cluster(self) -> int:
+        return 8 if self.arch >= 90 else 1
+
+
+class Method(Enum):
+    TILE = "tile"
+    TRANSPOSE = "transpose"
+    REGISTERS = "registers"  # rows, held there between passes
+    SHARED = "shared"  # rows, held in shared memory
+    STREAMED = "streamed"  # rows, read again in each pass
+    COLUMN = "column"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A scheduler's choices for one kernel at one size."""
+
+    method: Method
+    vector: int  # neighbouring columns that a thread takes
+    unroll: int  # vectors that a thread has in flight
+    threads_x: int  # along the columns
+    threads_y: int = 1  # along the rows
+    column_parts: int = 1  # blocks that share a row: a cluster or, if streamed, any number
+    row_parts: int = 1  # blocks that share a column reduction
+    peel: bool = False  # start each row's vectors at an aligned address
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that the generated text depends on. Sizes that share a form share a binary."""
+
+    method: Method
+    unroll: int
+    lanes: LaneFacts
+    crosswise: LaneFacts | None  # for a transpose, the same along the other axis of its tiles
+    wide: bool  # 64-bit positions
+    within_warp: bool  # a row has at most 32 threads
+    cluster: int
+    split: bool  # blocks meet through global memory, between launches
+    max_threads: int
+    # Constants if the kernel's sizes are, else symbols.
+    threads_x: Expr
+    threads_y: Expr
+    column_parts: Expr
+    row_parts: Expr
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A device function, and how to launch it."""
+
+    body: str
+    recipe: Recipe
+    blocks: Expr
+    threads: Expr
+    max_threads: int
+    shared_bytes: Expr
+    cluster: int = 1
+
+
+@dataclass(frozen=True)
+class Emitted:
+    passes: tuple[Pass, ...]  # run one after the other
+    workspace_bytes: Expr

@@ -1,0 +1,69 @@
+"""One device function under construction: its text, its coordinates and its scratch memory."""
+
+from __future__ import annotations
+
+from spotweld.ir.index import ZERO, Expr, as_expr
+from spotweld.ir.kernel import Kernel
+from spotweld.targets.cuda.form import Form, Pass
+from spotweld.targets.cuda.lanes import Digits
+from spotweld.targets.printer import Code, Printer
+
+UNROLLED = "SW_UNROLL for (int {0} = 0; {0} < {1}; ++{0})"
+
+
+def ceil_div(value: Expr, divisor: Expr | int) -> Expr:
+    return (value + divisor - 1) // divisor
+
+
+class Arena:
+    """Hands out 16-byte aligned offsets."""
+
+    def __init__(self) -> None:
+        self.size = ZERO
+
+    def take(self, size: Expr | int) -> Expr:
+        start, self.size = self.size, self.size + ceil_div(as_expr(size), 16) * 16
+        return start
+
+
+class Function:
+    """Its parameters are `p` and `s` (see Printer), `workspace`, and `block`, counted from zero."""
+
+    def __init__(self, kernel: Kernel, form: Form) -> None:
+        self.form = form
+        self.printer, self.code, self.shared = Printer(kernel, form.wide), Code(), Arena()
+        self.size = self.printer.size
+
+    def split(self, value: str, divisor: Expr, quotient: str, rest: str, kind: str = "int") -> None:
+        self.code(
+            f"const {kind} {quotient} = {self.printer.divide(value, divisor)};",
+            f"const {kind} {rest} = {value} - {quotient} * {self.size(divisor)};",
+        )
+
+    def coordinates(self, digits: Digits, flat: str, levels: int | None = None) -> None:
+        """Name the positions that follow from `flat`. `levels` limits the divisions redone."""
+        atoms = self.printer.atoms
+        atoms |= {count: count.name for count in digits.counts}
+        count = len(digits.axes)
+        lowest = 0 if levels is None else max(count - 1 - levels, 0)
+        for k in reversed(range(lowest, count)):
+            value = flat
+            if k + 1 < count:
+                value = self.printer.divide(digits.counts[k + 1].name, digits.axes[k + 1].extent)
+            self.code(f"const I {digits.counts[k].name} = {value};")
+        for k in range(lowest, count):
+            atoms[digits.axes[k]] = self.printer.index(digits.axis_value(k))
+
+    def shared_array(self, name: str, kind: str, size: Expr | int) -> None:
+        start = self.size(self.shared.take(size))
+        self.code(f"auto* const {name} = ({kind}*)(sw::shared_memory() + {start});")
+
+    def workspace_array(self, name: str, kind: str, start: Expr) -> None:
+        offset = self.printer.index(start, exact=True)
+        self.code(f"auto* const {name} = ({kind}*)(workspace + {offset});")
+
+    def finish(self, blocks: Expr, threads: Expr, max_threads: int, cluster: int = 1) -> Pass:
+        body = "\n".join([*self.printer.declarations(), *self.code.lines])
+        return Pass(
+            body, self.printer.recipe, blocks, threads, max_threads, self.shared.size, cluster
+        )

@@ -1,0 +1,109 @@
+// Everything that only a GPU can do. The tests' host shim has a twin of each function here.
+
+#define SW_FN __device__ __forceinline__
+#define SW_LIBM(name) ::name
+#define SW_MEMCPY memcpy
+#define SW_UNROLL _Pragma("unroll")
+#define SW_ENTRY(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks)
+#define SW_CLUSTER(blocks) __cluster_dims__(blocks, 1, 1)
+#define SW_PARAMETER __grid_constant__
+
+namespace sw {
+
+SW_FN int thread_index() { return threadIdx.x; }
+SW_FN int block_index() { return blockIdx.x; }
+SW_FN char* shared_memory() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+SW_FN void sync_block() { __syncthreads(); }
+SW_FN u32 shuffle(u32 x, int from_lane) { return __shfl_sync(~0u, x, from_lane); }
+SW_FN u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+SW_FN void fail_on_index() {
+  __assertfail("index out of bounds", "spotweld", 0, "a generated kernel", 1);
+}
+
+// Global memory, in 1, 2, 4, 8 or 16 aligned bytes.
+#define SW_LOAD(path) \
+  if constexpr (Bytes == 16) \
+    asm volatile("ld.global" path ".v4.u32 {%0,%1,%2,%3}, [%4];" \
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from)); \
+  else if constexpr (Bytes == 8) \
+    asm volatile("ld.global" path ".v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from)); \
+  else if constexpr (Bytes == 4) asm volatile("ld.global" path ".u32 %0, [%1];" : "=r"(*to) : "l"(from)); \
+  else if constexpr (Bytes == 2) asm volatile("ld.global" path ".u16 %0, [%1];" : "=r"(*to) : "l"(from)); \
+  else asm volatile("ld.global" path ".u8 %0, [%1];" : "=r"(*to) : "l"(from));
+template <int Bytes, bool ReadOnly> SW_FN void load_words(u32* to, const void* from) {
+  if constexpr (ReadOnly) { SW_LOAD(".nc") } else { SW_LOAD("") }
+}
+template <int Bytes> SW_FN void store_words(void* to, const u32* from) {
+  if constexpr (Bytes == 16)
+    asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};"
+                 :: "l"(to), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]));
+  else if constexpr (Bytes == 8)
+    asm volatile("st.global.v2.u32 [%0], {%1,%2};" :: "l"(to), "r"(from[0]), "r"(from[1]));
+  else if constexpr (Bytes == 4) asm volatile("st.global.u32 [%0], %1;" :: "l"(to), "r"(*from));
+  else if constexpr (Bytes == 2) asm volatile("st.global.u16 [%0], %1;" :: "l"(to), "r"(*from));
+  else asm volatile("st.global.u8 [%0], %1;" :: "l"(to), "r"(*from));
+}
+
+// From global to shared memory, in 4, 8 or 16 bytes, without passing through registers.
+template <int Bytes> SW_FN void copy_async(void* to, const void* from) {
+  const u32 address = u32(__cvta_generic_to_shared(to));
+  if constexpr (Bytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(address), "l"(from));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" :: "r"(address), "l"(from), "n"(Bytes));
+}
+SW_FN void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+#if __CUDA_ARCH__ >= 900
+SW_FN void cluster_started() { asm volatile("barrier.cluster.arrive.relaxed.aligned;"); }
+SW_FN void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+SW_FN void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+// Writes to the place in block `rank` of the cluster that `to` is in this one.
+SW_FN void store_in_block(void* to, int rank, u32 word) {
+  asm volatile("{ .reg .u32 a; mapa.shared::cluster.u32 a, %0, %1; st.shared::cluster.u32 [a], %2; }"
+               :: "r"(u32(__cvta_generic_to_shared(to))), "r"(rank), "r"(word) : "memory");
+}
+#else
+__device__ void store_in_block(void* to, int rank, u32 word);
+#endif
+
+template <class T> SW_FN T compare_and_swap(T* at, T expected, T value) {
+  return atomicCAS(at, expected, value);
+}
+template <class T> SW_FN void atomic_add(T* at, T value) { atomicAdd(at, value); }
+
+#define SW_PTX_UNARY(name, instruction) \
+  SW_FN f32 name(f32 x) { asm(instruction " %0, %0;" : "+f"(x)); return x; }
+#define SW_PTX_BINARY(name, instruction) \
+  SW_FN f32 name(f32 x, f32 y) { asm(instruction " %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+SW_PTX_UNARY(approximate_exp2, "ex2.approx.ftz.f32")
+SW_PTX_UNARY(approximate_reciprocal, "rcp.approx.ftz.f32")
+SW_PTX_BINARY(approximate_quotient, "div.full.f32")
+SW_PTX_BINARY(max, "max.NaN.f32")
+SW_PTX_BINARY(min, "min.NaN.f32")
+// These never become part of a fused multiply-add.
+SW_FN f32 mul(f32 x, f32 y) { return __fmul_rn(x, y); }
+SW_FN f64 mul(f64 x, f64 y) { return __dmul_rn(x, y); }
+SW_FN f32 rsqrt(f32 x) { return rsqrtf(x); }
+SW_FN u32 multiply_high(u32 x, u32 y) { return __umulhi(x, y); }
+
+SW_FN f32 from_f16(u16 bits) {
+  f32 x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+SW_FN u32 to_f16_pair(f32 low, f32 high) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+SW_FN u32 to_bf16_pair(f32 low, f32 high) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+}  // namespace sw

@@ -1,0 +1,251 @@
+"""Works out, from the real sizes and pointers, how each value varies across a thread's vector.
+
+A thread takes `vector` neighbouring columns. The generated code is right for all sizes that give
+the same answers here, so it needs to prove nothing about divisibility itself.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from spotweld.ir.index import ZERO, Apply, Atom, Axis, Expr, Monomial, product
+from spotweld.ir.kernel import (
+    Access,
+    Bind,
+    Indexed,
+    Kernel,
+    Level,
+    Load,
+    Prefix,
+    Random,
+    Reduction,
+    Test,
+    Value,
+    Write,
+)
+from spotweld.targets.interface import Sizes
+
+
+class Spread(Enum):
+    UNIFORM = "uniform"  # the same in every lane
+    PACKED = "packed"  # neighbouring, aligned elements: one wide access
+    LANES = "lanes"  # anything else
+
+
+@dataclass(frozen=True)
+class Digits:
+    """Some axes counted as one: `counts[k]` is the flat position over `axes[: k + 1]`."""
+
+    axes: tuple[Axis, ...]
+    counts: tuple[Axis, ...]
+
+    @staticmethod
+    def of(axes: tuple[Axis, ...], name: str) -> Digits:
+        counts = (
+            Axis(product(a.extent for a in axes[: k + 1]), f"{name}{len(axes) - 1 - k or ''}")
+            for k in range(len(axes))
+        )
+        return Digits(axes, tuple(counts))
+
+    def axis_value(self, k: int) -> Expr:
+        return self.counts[k].expr - (self.counts[k - 1].expr * self.axes[k].extent if k else 0)
+
+
+class FlatKernel:
+    """A kernel whose indices are written in flat positions, so that contiguous axes cancel."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.batch, self.rows, self.columns = parts = (
+            Digits.of(kernel.batch, "b"),
+            Digits.of(kernel.rows, "r"),
+            Digits.of(kernel.columns, "c"),
+        )
+        values = {axis: part.axis_value(k) for part in parts for k, axis in enumerate(part.axes)}
+        self.index: dict[Value, Expr] = {}
+        for value in kernel.body:
+            if isinstance(value, Indexed):
+                plain = {a: s for a, s in value.index.strides().items() if a in values}
+                moves = (stride * (values[axis] - axis.expr) for axis, stride in plain.items())
+                self.index[value] = sum(moves, start=value.index)
+        self.terms = {value: index.by_axes() for value, index in self.index.items()}
+
+
+@dataclass(frozen=True)
+class LaneFacts:
+    vector: int
+    spreads: tuple[Spread, ...]  # of each value in the body
+    moving_levels: int  # how many of the flat column's quotients differ between lanes
+    ragged: bool  # a vector may lie partly outside its row
+    anchor: int | None = None  # the access, by its place in the body, that peeling aligns
+
+
+class _Lanes(NamedTuple):
+    """Lane l holds `start + l * step`, where `start` is `base` plus a multiple of `period`."""
+
+    step: int
+    period: int
+    base: int = 0
+
+    def starts_at_multiple_of(self, n: int, shift: int = 0) -> bool:
+        return self.period % n == 0 and (self.base + shift) % n == 0
+
+
+_ANY_UNIFORM = _Lanes(0, 1)
+
+
+class LaneAnalysis:
+    """With `anchor`, each row's vectors start where that access is aligned, not at column zero."""
+
+    def __init__(
+        self,
+        flat: FlatKernel,
+        sizes: Sizes,
+        residues: Sequence[int],
+        vector: int,
+        anchor: Access | None = None,
+    ) -> None:
+        self.flat, self.sizes, self.residues = flat, sizes, residues
+        self.vector, self.anchor = vector, anchor
+        self.atoms: dict[Atom, _Lanes | None] = {}
+        columns, inner = flat.columns, 1
+        for axis, count in zip(reversed(columns.axes), reversed(columns.counts), strict=True):
+            if count is columns.counts[-1]:
+                self.atoms[count] = _Lanes(int(vector > 1), 1 if anchor else vector)
+            else:
+                whole = vector == 1 or (inner % vector == 0 and not anchor)
+                self.atoms[count] = _ANY_UNIFORM if whole else None
+            inner *= axis.extent.evaluate(sizes)
+        for k, axis in enumerate(columns.axes):
+            self.atoms[axis] = self._of(columns.axis_value(k).by_axes())
+        self.spreads: dict[Value, Spread] = {}
+        for value in flat.kernel.body:
+            self.spreads[value] = spread = self._spread(value)
+            if isinstance(value, Bind) and spread is not Spread.UNIFORM:
+                self.atoms[value.axis] = None
+
+    def facts(self) -> LaneFacts:
+        kernel = self.flat.kernel
+        moving = sum(self.atoms[count] is None for count in self.flat.columns.counts)
+        ragged = bool(self.anchor or kernel.extents[2].evaluate(self.sizes) % self.vector)
+        anchor = kernel.body.index(self.anchor) if self.anchor else None
+        return LaneFacts(self.vector, tuple(self.spreads.values()), moving, ragged, anchor)
+
+    def _spread(self, value: Value) -> Spread:
+        if self.vector == 1:
+            return Spread.UNIFORM
+        if isinstance(value, Reduction):
+            return Spread.LANES if value.level is Level.COLUMN else Spread.UNIFORM
+        operands = value.args[isinstance(value, Write) :]
+        if isinstance(value, Prefix) or any(
+            self.spreads[x] is not Spread.UNIFORM for x in operands
+        ):
+            return Spread.LANES
+        if not isinstance(value, Indexed):
+            return Spread.UNIFORM
+        lanes = self._of(self.flat.terms[value])
+        if lanes is None:
+            return Spread.LANES
+        if lanes.step == 0:
+            return Spread.UNIFORM
+        if isinstance(value, Test) and abs(lanes.step) == 1:
+            aligned = lanes.starts_at_multiple_of(self.vector, int(lanes.step < 0))
+            return Spread.UNIFORM if aligned else Spread.LANES
+        if lanes.step != 1 or (isinstance(value, Write) and value.combine):
+            return Spread.LANES
+        if isinstance(value, Random):
+            aligned = self.vector % 4 == 0 and lanes.starts_at_multiple_of(4)
+        else:
+            aligned = isinstance(value, Load | Write) and self._is_aligned(value, lanes)
+        return Spread.PACKED if aligned else Spread.LANES
+
+    def _is_aligned(self, access: Access, lanes: _Lanes) -> bool:
+        buffers = self.flat.kernel.buffers
+        size = buffers[access.slot].dtype.size
+        shift = self.residues[access.slot] // size
+        if self.anchor:
+            gap = self._of((self.flat.index[access] - self.flat.index[self.anchor]).by_axes())
+            if gap is None:
+                return False
+            lanes = gap
+            shift -= self.residues[self.anchor.slot] // buffers[self.anchor.slot].dtype.size
+        return lanes.starts_at_multiple_of(min(self.vector, 16 // size), shift)
+
+    def is_contiguous(self, access: Access) -> bool:
+        """Whether an access steps through memory with the flat column, in any row."""
+        columns = self.flat.columns
+        moving = {*columns.axes, *columns.counts[:-1]}
+        terms = {
+            atoms: factor
+            for atoms, size in self.flat.terms[access].items()
+            if (factor := size.evaluate(self.sizes))
+        }
+        return (
+            terms.get(columns.counts[-1:]) == 1
+            and not access.args[isinstance(access, Write) :]
+            and all(moving.isdisjoint(atom.axes) for atoms in terms for atom in atoms)
+        )
+
+    def _of(self, terms: dict[Monomial, Expr]) -> _Lanes | None:
+        step = period = base = 0
+        for atoms, size in terms.items():
+            factor = size.evaluate(self.sizes)
+            if not atoms or not factor:
+                base += factor
+                continue
+            parts = [self._of_atom(atom) for atom in atoms]
+            lanes = parts[0]
+            if len(parts) > 1:
+                lanes = _ANY_UNIFORM if all(p and p.step == 0 for p in parts) else None
+            if lanes is None:
+                return None
+            step += factor * lanes.step
+            period = math.gcd(period, factor * lanes.period)
+            base += factor * lanes.base
+        return _Lanes(step, period, base)
+
+    def _of_atom(self, atom: Atom) -> _Lanes | None:
+        if not isinstance(atom, Apply):
+            return self.atoms.get(atom, _ANY_UNIFORM)
+        left, right = self._of(atom.left.by_axes()), self._of(atom.right.by_axes())
+        if left is None or right is None or right.step:
+            return None
+        divides = atom.op in ("floordiv", "mod") and not right.period
+        whole = left.step == 1 and left.starts_at_multiple_of(self.vector)
+        if left.step and not (divides and whole and right.base % self.vector == 0):
+            return None
+        if divides and atom.op == "mod":
+            return _Lanes(left.step, math.gcd(left.period, right.base), left.base)
+        return _ANY_UNIFORM
+
+
+def needs_wide_indices(kernel: Kernel, sizes: Sizes) -> bool:
+    """Whether a position, or a step on the way to one, may not fit in 31 bits."""
+
+    def bound(expr: Expr) -> int:
+        return sum(
+            abs(size.evaluate(sizes)) * math.prod(map(atom_bound, atoms))
+            for atoms, size in expr.by_axes().items()
+        )
+
+    def atom_bound(atom: Atom) -> int:
+        if isinstance(atom, Apply):
+            if atom.op == "floordiv" and not atom.right.axes:
+                return bound(atom.left) // max(atom.right.evaluate(sizes), 1) + 1
+            return (
+                bound(atom.right) if atom.op == "mod" else max(bound(atom.left), bound(atom.right))
+            )
+        assert isinstance(atom, Axis)
+        return max(atom.extent.evaluate(sizes) - 1, 0)
+
+    exprs = list(kernel.extents)
+    for value in kernel.body:
+        if isinstance(value, Indexed):
+            exprs.append(value.index if isinstance(value, Access | Test | Random) else ZERO)
+            exprs += [side for a in value.index.applications() for side in (a.left, a.right)]
+    # Threads past the end still compute a position, up to a whole grid's step further on.
+    return max(map(bound, exprs)) >= 2**31 - 2**26

@@ -1,0 +1,119 @@
+// Accesses to global memory, of V neighbouring elements at a time.
+
+namespace sw {
+
+// V elements as they lie in memory. They stay packed until a lane is asked for.
+template <class T, int V> struct alignas(V * sizeof(T) >= 16 ? 16 : V * sizeof(T) == 8 ? 8 : 4) Pack {
+  static constexpr int bytes = V * sizeof(T), chunk = bytes < 16 ? bytes : 16;
+  u32 words[(bytes + 3) / 4];
+
+  SW_FN Compute<T> operator[](int lane) const {
+    const u32 word = words[lane * sizeof(T) / 4];
+    if constexpr (sizeof(T) == 8) return bitcast<T>(u64(words[2 * lane + 1]) << 32 | word);
+    else if constexpr (same<T, bf16>) return bitcast<f32>(lane & 1 ? word & 0xffff0000u : word << 16);
+    else if constexpr (same<T, bool>) return word & 0xffu << shift(lane);
+    else return widen(bitcast<T>(Bits<T>(word >> shift(lane))));
+  }
+  // Into a lane that is still zero.
+  SW_FN void insert(int lane, const u32* element) {
+    words[lane * sizeof(T) / 4] |= element[0] << shift(lane);
+    if constexpr (sizeof(T) == 8) words[2 * lane + 1] = element[1];
+  }
+  static SW_FN int shift(int lane) { return lane * sizeof(T) % 4 * 8; }
+};
+
+template <class T, int V> SW_FN Pack<T, V> pack(const Compute<T> (&lanes)[V]) {
+  Pack<T, V> result{};
+  SW_UNROLL for (int lane = 0; lane < V; ++lane) {
+    const Compute<T> x = lanes[lane], next = lanes[(lane + 1) % V];
+    if constexpr (same<T, bf16> || same<T, f16>) {
+      if (lane % 2 == 0) result.words[lane / 2] = same<T, f16> ? to_f16_pair(x, next) : to_bf16_pair(x, next);
+    } else {
+      const u64 bits = bitcast<Bits<T>>(narrow<T>(x));
+      const u32 element[2] = {u32(bits), u32(bits >> 32)};
+      result.insert(lane, element);
+    }
+  }
+  return result;
+}
+
+// A pointer to const is one that this kernel never writes through.
+template <int Bytes, class T> SW_FN void fetch(u32* to, const T* from) { load_words<Bytes, true>(to, from); }
+template <int Bytes, class T> SW_FN void fetch(u32* to, T* from) { load_words<Bytes, false>(to, from); }
+template <class T> struct Mutable { using type = T; };
+template <class T> struct Mutable<const T> { using type = T; };
+template <class T, int V> using PackOf = Pack<typename Mutable<T>::type, V>;
+
+template <int V, class T> SW_FN PackOf<T, V> load(T* from, bool wanted) {
+  using P = PackOf<T, V>;
+  P result{};
+  if (wanted) {
+    SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)
+      fetch<P::chunk>(result.words + at / 4, from + at / sizeof(T));
+  }
+  return result;
+}
+template <int V, class T> SW_FN void store(T* to, const Compute<T> (&lanes)[V], bool wanted) {
+  using P = Pack<T, V>;
+  const P packed = pack<T, V>(lanes);
+  if (wanted) {
+    SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)
+      store_words<P::chunk>(to + at / sizeof(T), packed.words + at / 4);
+  }
+}
+template <class T> SW_FN void store_one(T* to, Compute<T> x, bool wanted) {
+  const Compute<T> lanes[1] = {x};
+  store<1>(to, lanes, wanted);
+}
+
+// At the ends of a row, only some lanes lie inside it: those whose bit is set.
+template <int V, class I> SW_FN u32 lanes_inside(I first, I size, bool wanted) {
+  const I low = max(I(-first), I(0)), high = min(I(size - first), I(V));
+  return wanted && high > low ? (1u << high) - (1u << low) : 0;
+}
+template <int V> SW_FN bool is_whole(u32 lanes) { return lanes == (1u << V) - 1; }
+template <int V, class T> SW_FN PackOf<T, V> load_lanes(T* from, u32 lanes) {
+  PackOf<T, V> result = load<V>(from, is_whole<V>(lanes));
+  if (lanes && !is_whole<V>(lanes)) {
+    SW_UNROLL for (int lane = 0; lane < V; ++lane)
+      result.insert(lane, load<1>(from + lane, lanes >> lane & 1).words);
+  }
+  return result;
+}
+template <int V, class T> SW_FN void store_lanes(T* to, const Compute<T> (&values)[V], u32 lanes) {
+  store<V>(to, values, is_whole<V>(lanes));
+  if (lanes && !is_whole<V>(lanes)) {
+    SW_UNROLL for (int lane = 0; lane < V; ++lane) store_one(to + lane, values[lane], lanes >> lane & 1);
+  }
+}
+
+// Into shared memory. The copy is complete after `wait_for_copies`.
+template <int V, class T> SW_FN void stage(PackOf<T, V>* to, T* from, u32 lanes) {
+  using P = PackOf<T, V>;
+  if constexpr (P::chunk >= 4) {
+    if (is_whole<V>(lanes)) {
+      SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)
+        copy_async<P::chunk>(to->words + at / 4, from + at / sizeof(T));
+      return;
+    }
+  }
+  *to = load_lanes<V>(from, lanes);
+}
+
+// Combines into an element that other threads may be combining into.
+template <class R, class T> SW_FN void combine(T* at, T x, bool wanted) {
+  if (!wanted) return;
+  if constexpr (same<R, Sum<T>> && is_float<T>) {
+    atomic_add(at, x);
+  } else if constexpr (same<R, Sum<T>>) {
+    atomic_add((Bits<T>*)at, Bits<T>(x));
+  } else {
+    for (Bits<T> seen = 0, expected = 1; seen != expected;) {
+      R total{bitcast<T>(expected = seen)};
+      total.add(x);
+      seen = compare_and_swap((Bits<T>*)at, expected, bitcast<Bits<T>>(total.result()));
+    }
+  }
+}
+
+}  // namespace sw

@@ -1,0 +1,66 @@
+"""Compiles CUDA text to machine code. This needs no GPU."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from spotweld.errors import BuildError
+from spotweld.targets.printer import read_header
+
+_HEADERS = (
+    ("cuda", "platform.h"), ("", "scalar.h"), ("", "reducers.h"), ("cuda", "relaxed.h"),
+    ("cuda", "memory.h"), ("cuda", "collectives.h"),
+)  # fmt: skip
+
+
+def prelude(intrinsics: str | None = None) -> str:
+    """All that a kernel's text relies on. The host shim brings intrinsics of its own."""
+    macros, marker, functions = (
+        intrinsics or read_header("spotweld.targets.cuda", "intrinsics.h")
+    ).partition("namespace sw {")
+    rest = (read_header(f"spotweld.targets.{p}".rstrip("."), name) for p, name in _HEADERS)
+    return "".join([macros, read_header("spotweld.targets", "types.h"), marker, functions, *rest])
+
+
+@cache
+def _bindings() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise BuildError(
+            f"CUDA kernels need cuda-bindings and NVRTC: install spotweld[cuda] ({error})"
+        ) from error
+    return nvrtc
+
+
+def version() -> str:
+    return "nvrtc {}.{}".format(*_bindings().nvrtcVersion()[1:])
+
+
+def flags_for(arch: int) -> list[str]:
+    return [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--disable-warnings"]
+
+
+def compile_cubin(source: str, flags: list[str]) -> tuple[bytes, str]:
+    """The binary, and what the compiler had to say."""
+    nvrtc = _bindings()
+    status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    if status:
+        raise BuildError(f"NVRTC could not take a kernel: {status.name}")
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(
+            program, len(flags), [flag.encode() for flag in flags]
+        )
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        text = log.decode(errors="replace").rstrip("\0")
+        if status:
+            raise BuildError(f"NVRTC failed with {status.name}:\n{text}")
+        binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, binary)
+        return bytes(binary), text
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

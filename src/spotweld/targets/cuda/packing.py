@@ -1,0 +1,99 @@
+"""Joins the passes of independent kernels into launches, each with one entry point.
+
+A launch's only parameter is an array of 8-byte words: first those that change with every call
+(pointers and arguments, then the workspace), then those that depend on sizes alone.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spotweld.targets.cuda.form import Emitted, Pass
+from spotweld.targets.interface import Sizes
+from spotweld.targets.printer import evaluate_recipe, pack_words
+
+_PARAMETERS = "const sw::Word* p, const sw::Word* s, char* workspace, int block"
+_ROW = 5  # words for each part in a pack's table
+
+
+@dataclass(frozen=True)
+class Piece:
+    emitted: Emitted
+    values: Sizes
+    first_word: int  # of its pointers
+
+
+@dataclass(frozen=True)
+class Grid:
+    source: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    constants: bytes
+
+
+@dataclass(frozen=True)
+class _Part:
+    function: Pass
+    piece: Piece
+    workspace: int
+    blocks: int
+
+
+def pack_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Grid], int]:
+    """The launches, in order, and the bytes of workspace that they share."""
+    workspace = 0
+    launches: dict[tuple[int, int, int], list[_Part]] = defaultdict(list)
+    for piece in pieces:
+        for turn, function in enumerate(piece.emitted.passes):
+            if blocks := function.blocks.evaluate(piece.values):
+                key = turn, function.threads.evaluate(piece.values), function.cluster
+                launches[key].append(_Part(function, piece, workspace, blocks))
+        workspace += piece.emitted.workspace_bytes.evaluate(piece.values)
+    grids = [_grid(parts, key[1], changing_words) for key, parts in sorted(launches.items())]
+    return grids, workspace
+
+
+def _grid(parts: list[_Part], threads: int, changing: int) -> Grid:
+    bodies = list(dict.fromkeys(part.function.body for part in parts))
+    lines = [f"SW_FN void body{n}({_PARAMETERS}) {{\n{body}\n}}\n" for n, body in enumerate(bodies)]
+    sizes = [evaluate_recipe(part.function.recipe, part.piece.values) for part in parts]
+    workspace, table = f"(char*)w[{changing}].pointer", changing + 1
+    if len(parts) == 1:
+        words = [parts[0].workspace, *sizes[0]]
+        arguments = f"w + {parts[0].piece.first_word}, w + {table + 1}"
+        dispatch = [f"body0({arguments}, {workspace} + w[{table}].integer, sw::block_index());"]
+    else:
+        words, first_block, first_size = [], 0, table + _ROW * len(parts)
+        for part, own in zip(parts, sizes, strict=True):
+            body = bodies.index(part.function.body)
+            words += [first_block, body, part.piece.first_word, first_size, part.workspace]
+            first_block, first_size = first_block + part.blocks, first_size + len(own)
+        words += [word for own in sizes for word in own]
+        arguments = f"w + row[2].integer, w + row[3].integer, {workspace} + row[4].integer, block"
+        dispatch = [
+            "int part = 0;",
+            f"SW_UNROLL for (int step = {1 << (len(parts) - 1).bit_length() - 1}; step; step /= 2)",
+            f"  if (part + step < {len(parts)} &&",
+            f"      int(w[{table} + {_ROW} * (part + step)].integer) <= sw::block_index()) part += step;",
+            f"const sw::Word* const row = w + {table} + {_ROW} * part;",
+            "const int block = sw::block_index() - int(row[0].integer);",
+            "switch (int(row[1].integer)) {",
+            *(f"  case {n}: return body{n}({arguments});" for n in range(len(bodies))),
+            "}",
+        ]
+    function = parts[0].function
+    cluster = f" SW_CLUSTER({function.cluster})" if function.cluster > 1 else ""
+    lines += [
+        f"struct Parameters {{ sw::Word words[{table + len(words)}]; }};",
+        f"SW_ENTRY({max(part.function.max_threads for part in parts)}, 1){cluster}",
+        "void spotweld_kernel(const SW_PARAMETER Parameters parameters) {",
+        "  const sw::Word* const w = parameters.words;",
+        *(f"  {line}" for line in dispatch),
+        "}\n",
+    ]
+    shared = max(part.function.shared_bytes.evaluate(part.piece.values) for part in parts)
+    blocks = sum(part.blocks for part in parts)
+    return Grid("\n".join(lines), blocks, threads, shared, pack_words(words))

@@ -1,0 +1,22 @@
+// What scalar.h and reducers.h ask of a target, in terms of the intrinsics.
+
+namespace sw {
+
+SW_FN u16 to_f16(f32 x) { return u16(to_f16_pair(x, 0.0f)); }
+SW_FN u16 to_bf16(f32 x) { return u16(to_bf16_pair(x, 0.0f)); }
+SW_FN f32 round_to_bf16(f32 x) { return bitcast<f32>(to_bf16_pair(0.0f, x)); }
+
+template <class T> using Element = T;
+template <class T, class U> using Like = U;
+template <class T> SW_FN T splat(T x) { return x; }
+SW_FN f32 weight_of(f32 count) { return approximate_reciprocal(count); }
+SW_FN f64 weight_of(f64 count) { return 1.0 / count; }
+
+// Divides a number in [0, 2^31) by one that is known at launch.
+struct Divisor {
+  u32 multiplier, shift;
+  SW_FN explicit Divisor(i64 word) : multiplier(u32(word)), shift(u32(word >> 32)) {}
+  SW_FN i32 operator()(i32 x) const { return i32((multiply_high(x, multiplier) + x) >> shift); }
+};
+
+}  // namespace sw

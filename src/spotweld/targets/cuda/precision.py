@@ -1,0 +1,36 @@
+"""Finds the operations that may use relaxed.h, because only 16 bits of their results survive."""
+
+from spotweld.ir.dtypes import DType
+from spotweld.ir.kernel import Kernel, Op, Prefix, Reduction, Value, Write
+from spotweld.ir.ops import PRIMITIVES
+
+_RELAXED_FORMS = frozenset({"mul", "div", "exp", "sigmoid", "tanh", "normal_cdf"})
+# What a value's users need of it. Rounding to 16 bits ends PRECISE, but not EXACT.
+_RELAXED, _PRECISE, _EXACT = range(3)
+
+
+def relaxed_values(kernel: Kernel) -> frozenset[Value]:
+    need = dict.fromkeys(kernel.body, _RELAXED)
+    only_summed = dict.fromkeys(kernel.body, True)
+    for value in reversed(kernel.body):
+        asks = need[value]
+        if isinstance(value, Write):
+            asks = _RELAXED if kernel.buffers[value.slot].dtype.size == 2 else _PRECISE
+        if isinstance(value, Op) and value.narrow and value.narrow.size == 2 and asks == _PRECISE:
+            asks = _RELAXED
+        if (
+            not value.dtype.is_float
+            or (isinstance(value, Op) and PRIMITIVES[value.op].jumps)
+            or (isinstance(value, Reduction | Prefix) and value.op in ("max", "min"))
+        ):
+            asks = _EXACT
+        for arg in value.args:
+            need[arg] = max(need[arg], asks)
+            only_summed[arg] &= isinstance(value, Reduction) and value.op == "sum"
+    return frozenset(
+        value
+        for value in kernel.body
+        if isinstance(value, Op) and value.op in _RELAXED_FORMS and value.dtype is DType.F32
+        # Fusing a product into the sum that takes it changes no more than the order of summing does.
+        if need[value] == _RELAXED or (value.op == "mul" and only_summed[value])
+    )

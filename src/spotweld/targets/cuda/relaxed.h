@@ -1,0 +1,25 @@
+// Cheaper float32 functions, for values that end up in 16 bits. Their errors stay under a third of
+// a unit in the last place of a float16.
+
+namespace sw::relaxed {
+
+constexpr f32 log2_e = 1.4426950408889634f;
+
+template <class T> SW_FN T mul(T x, T y) { return x * y; }
+SW_FN f32 div(f32 x, f32 y) { return approximate_quotient(x, y); }
+SW_FN f32 exp(f32 x) { return approximate_exp2(x * log2_e); }
+SW_FN f32 sigmoid(f32 x) { return approximate_reciprocal(1.0f + approximate_exp2(x * -log2_e)); }
+SW_FN f32 tanh(f32 x) {
+  // Near zero the formula cancels, and x itself is closer.
+  return abs(x) < 0.004f ? x : fma(sigmoid(-2.0f * x), -2.0f, 1.0f);
+}
+SW_FN f32 normal_cdf(f32 x) {
+  // A minimax fit of log2 of the tail. It falls without bound, so no input needs clamping.
+  const f32 t = abs(x);
+  f32 p = fma(-0.000383724966f, t, 0.0064234348f);
+  p = fma(fma(fma(p, t, -0.0501928536f), t, -0.461502933f), t, -1.15043398f);
+  const f32 tail = approximate_exp2(fma(p, t, -1.0f));
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+}  // namespace sw::relaxed

@@ -1,0 +1,348 @@
+"""Emits reductions and scans along rows.
+
+A *team* of threads works on a row: part of a warp, several warps, a cluster of blocks or, with a
+launch for each pass, any number of blocks. Between passes the row stays in registers or in shared
+memory, or is read again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from spotweld.ir.index import ONE, ZERO, Expr
+from spotweld.ir.kernel import Access, Indexed, Kernel, Level, Load, Prefix, Reduction, Value
+from spotweld.targets.cuda.column import ColumnTotals
+from spotweld.targets.cuda.form import Emitted, Form, Method, Pass
+from spotweld.targets.cuda.function import Arena, Function, ceil_div
+from spotweld.targets.cuda.lanes import FlatKernel, Spread
+from spotweld.targets.cuda.sites import Batch, Known, Sites
+from spotweld.targets.printer import reducer, reducer_size
+
+Collective = Reduction | Prefix
+
+
+def pass_roots(kernel: Kernel, phase: int) -> tuple[list[Value], list[Collective]]:
+    """What one pass over a row writes, and what it accumulates."""
+    looped = (Level.ELEMENT, Level.SEGMENT)
+    goals: list[Value] = [
+        w for w in kernel.writes if w.level in looped and kernel.phases[w] == phase
+    ]
+    sums = [v for v in kernel.reductions(Level.COLUMN) if kernel.phases[v] == phase]
+    return goals, [*sums, *(v for v in _collectives(kernel) if kernel.phases[v] == phase + 1)]
+
+
+def _collectives(kernel: Kernel) -> list[Collective]:
+    return [*kernel.reductions(Level.ROW), *(v for v in kernel.body if isinstance(v, Prefix))]
+
+
+def reread_loads(kernel: Kernel) -> list[Load]:
+    """The loads of whole elements that more than one pass needs."""
+    passes: dict[Value, int] = {}
+    for phase in range(max(kernel.phases.values()) + 1):
+        goals, sums = pass_roots(kernel, phase)
+        roots = [*goals, *(arg for value in sums for arg in value.args)]
+        for value in kernel.needed(roots, kernel.reductions(Level.ROW)):
+            passes[value] = passes.get(value, 0) + 1
+    return [
+        v
+        for v in kernel.body
+        if isinstance(v, Load) and passes.get(v, 0) > 1 and is_bulk(kernel, v)
+    ]
+
+
+def is_bulk(kernel: Kernel, access: Access) -> bool:
+    """Whether an access brings other data for each row and column, and so comes from far."""
+    axes = kernel.varies_with[access]
+    by_row = not kernel.rows or kernel.rows[-1] in axes
+    return by_row and not axes.isdisjoint(kernel.columns[-1:])
+
+
+def emit_row(flat: FlatKernel, form: Form) -> Emitted:
+    kernel, workspace = flat.kernel, Arena()
+    totals = ColumnTotals(flat, form, workspace)
+    phases = range(max(kernel.phases.values()) + 1)
+    if not form.split:
+        passes = [_RowWriter(flat, form, totals, {}).write(phases)]
+    else:
+        # A scan needs the total before each warp, a reduction only each block's.
+        warps = form.threads_x // 32
+        partials = {}
+        for value in _collectives(kernel):
+            count = form.column_parts * (warps if isinstance(value, Prefix) else 1)
+            partials[value] = workspace.take(kernel.extents[1] * count * reducer_size(value)), count
+        passes = [_RowWriter(flat, form, totals, partials).write([phase]) for phase in phases]
+    if totals.values:
+        passes.append(totals.second_stage())
+    return Emitted(tuple(passes), workspace.size)
+
+
+class _RowWriter:
+    def __init__(
+        self,
+        flat: FlatKernel,
+        form: Form,
+        totals: ColumnTotals,
+        partials: dict[Collective, tuple[Expr, Expr]],
+    ) -> None:
+        self.flat, self.kernel, self.form = flat, flat.kernel, form
+        self.totals, self.partials = totals, partials
+        self.function = Function(self.kernel, form)
+        self.sites = Sites(self.function, flat, form.lanes)
+        self.code, self.size, self.names = self.function.code, self.function.size, self.sites.names
+        self.vector, self.ragged = form.lanes.vector, form.lanes.ragged
+        self.scans = any(isinstance(value, Prefix) for value in self.kernel.body)
+        self.threads = form.threads_x * form.threads_y
+        self.team = form.threads_x * form.column_parts
+        slack = self.vector - 1 if form.lanes.anchor is not None else 0
+        self.steps = ceil_div(ceil_div(self.kernel.extents[2] + slack, self.vector), self.team)
+        self.known: Known = {}
+        self.staged: dict[Value, str] = {}
+        self.awaits_cluster = form.cluster > 1
+
+    def write(self, phases: Sequence[int]) -> Pass:
+        kernel, form, code, size = self.kernel, self.form, self.code, self.size
+        batch, rows, _ = kernel.extents
+        # The launch after the last pass over a split row may only have results to write.
+        parts = form.column_parts if any(any(pass_roots(kernel, n)) for n in phases) else ONE
+        self.function.split("sw::thread_index()", form.threads_x, "y", "x")
+        self.function.split("block", parts, "group", "part")
+        self._spread_team()
+        if self.awaits_cluster:
+            code("sw::cluster_started();")
+        if not self.totals.values:
+            code(f"const I row = I(group) * {size(form.threads_y)} + y;", "const int turn = 0;")
+            self._row(phases)
+            groups = ceil_div(rows, form.threads_y)
+        else:
+            self._rows_with_column_totals(phases)
+            groups = batch * form.row_parts
+        return self.function.finish(groups * parts, self.threads, form.max_threads, form.cluster)
+
+    def _spread_team(self) -> None:
+        """Define `own` and `pitch`: the thread's k-th vector is `own + k * pitch`."""
+        form, code, size = self.form, self.code, self.size
+        code(f"const int member = part * {size(form.threads_x)} + x;")
+        self.sites.scan_width = size(form.threads_x) if form.within_warp else "32"
+        if self.scans and not form.within_warp:
+            # Each warp takes one stretch of the row, so that a scan needs no barrier within it.
+            steps = form.unroll if form.method is Method.REGISTERS else size(self.steps)
+            code(f"const I own = I(member / 32) * 32 * {steps} + member % 32, pitch = 32;")
+        else:
+            code(f"const I own = member, pitch = {size(self.team)};")
+
+    def _rows_with_column_totals(self, phases: Sequence[int]) -> None:
+        form, code, size = self.form, self.code, self.size
+        batch, rows, columns = self.kernel.extents
+        self.function.split("group", form.row_parts, "plane", "row_part")
+        self.function.coordinates(self.flat.batch, "plane")
+        self.totals.declare(self.sites, form.unroll)
+        self._await_cluster()
+        # Rows take turns at two sets of slots, so a fast warp cannot overwrite a slow one's.
+        code("int turn = 0;", '_Pragma("unroll 1")')
+        start, step = f"I(row_part) * {size(form.threads_y)}", size(form.row_parts * form.threads_y)
+        with code.block(f"for (I top = {start}; top < {size(rows)}; top += {step}, turn ^= 1)"):
+            code("const I row = top + y;")
+            self._row(phases)
+        self.totals.merge_block(self.sites, form.unroll, form.threads_x, form.threads_y)
+
+        def place() -> None:
+            code(f"const I first = (own + u * pitch) * {self.vector};")
+            code(f"const bool ok = y == 0 && first < {size(columns)};")
+
+        self.totals.save(self.sites, form.unroll, place, f"row_part * {size(batch)} + plane")
+
+    def _row(self, phases: Sequence[int]) -> None:
+        kernel, code = self.kernel, self.code
+        code(f"const bool live = row < {self.size(kernel.extents[1])};")
+        self.function.coordinates(self.flat.rows, "row")
+        self._define_shift()
+        for value, (start, count) in self.partials.items():
+            name = f"parts_{self.names[value]}"
+            self.function.workspace_array(name, reducer(value), start)
+            if kernel.phases[value] <= phases[0]:
+                self._collect(value, f"{name} + i64(row) * {self.size(count)}", self.size(count))
+        if self.form.method is Method.REGISTERS:
+            self._load_into_registers()
+        elif self.form.method is Method.SHARED:
+            self._load_into_shared_memory()
+        for phase in phases:
+            self._pass(phase)
+
+    def _define_shift(self) -> None:
+        if self.form.lanes.anchor is None:
+            self.code("const I shift = 0;")
+            return
+        anchor = self.kernel.body[self.form.lanes.anchor]
+        assert isinstance(anchor, Access)
+        start = anchor.index.substitute(dict.fromkeys(self.kernel.columns, ZERO))
+        elements = f"u64(p{anchor.slot}) % 16 / sizeof(*p{anchor.slot})"
+        self.code(
+            f"const I shift = ({elements} + {self.function.printer.index(start)}) % {self.vector};"
+        )
+
+    def _place(self, step: str = "u", bounded: bool = False) -> None:
+        self.code(f"const I first = (own + ({step}) * pitch) * {self.vector} - shift;")
+        inside = f"first < {self.size(self.kernel.extents[2])}"
+        inside += f" && {step} < {self.size(self.steps)}" if bounded else ""
+        self.code(f"const bool ok = live && {inside};")
+
+    def _load_into_registers(self) -> None:
+        kernel = self.kernel
+        needed = set(self._needed_from(0))
+        early = (load for load in self.sites.early_loads(kernel.body) if load in needed)
+        loads = [load for load in early if isinstance(load, Load) and is_bulk(kernel, load)]
+        self.sites.scalars(loads, self.known, kernel.columns, "live")
+        self.sites.run(
+            Batch(self.form.unroll, self._place, self.ragged, loads, keep=loads), self.known
+        )
+
+    def _load_into_shared_memory(self) -> None:
+        code, size = self.code, self.size
+        whole = (Spread.PACKED,) if self.vector > 1 else (Spread.UNIFORM,)
+        loads = [
+            v for v in reread_loads(self.kernel) if not v.args and self.sites.spread[v] in whole
+        ]
+        slot = f"{size(self.threads)} + sw::thread_index()"
+        for load in loads:
+            bytes_ = max(self.vector * self.kernel.buffers[load.slot].dtype.size, 4)
+            name = f"held_{self.names[load]}"
+            self.function.shared_array(
+                name, self.sites.pack_type(load), self.steps * self.threads * bytes_
+            )
+            self.staged[load] = f"{name}[sw::min(I(k + u), I({size(self.steps)} - 1)) * {slot}]"
+        code('_Pragma("unroll 4")')
+        with code.block(f"for (I k = 0; k < {size(self.steps)}; ++k)"):
+            self._place("k")
+            self.function.coordinates(self.flat.columns, "first")
+            code(f"const u32 lanes = {self.sites.lane_mask(self.ragged)};")
+            for load in loads:
+                to = f"held_{self.names[load]} + k * {slot}"
+                code(
+                    f"sw::stage<{self.vector}>({to}, {self.sites.address(load, self.known)}, lanes);"
+                )
+        # Each thread reads back only what it copied, so there is no barrier.
+        code("sw::wait_for_copies();")
+
+    def _needed_from(self, phase: int, known: Sequence[Value] = ()) -> list[Value]:
+        roots: list[Value] = []
+        for later in range(phase, max(self.kernel.phases.values()) + 1):
+            goals, sums = pass_roots(self.kernel, later)
+            roots += [*goals, *(arg for value in sums for arg in value.args)]
+        needed = self.kernel.needed(roots, {*known, *self.kernel.reductions(Level.ROW)})
+        return [*needed, *roots, *(arg for value in needed for arg in value.args)]
+
+    def _pass(self, phase: int) -> None:
+        kernel, code, sites = self.kernel, self.code, self.sites
+        goals, sums = pass_roots(kernel, phase)
+        if self.form.within_warp:
+            sums = [value for value in sums if not isinstance(value, Prefix)]
+        writes = [w for w in kernel.writes if w.level is Level.ROW and kernel.phases[w] == phase]
+        inputs = [arg for value in sums for arg in value.args]
+        sites.scalars([*goals, *inputs, *writes], self.known, kernel.columns, "live")
+        for write in writes:
+            sites.write_scalar(write, self.known, "live && member == 0")
+        if not goals and not sums:
+            return
+        along = [value for value in sums if value not in self.totals.values]
+        targets: dict[Value, str] = {v: f"down_{self.names[v]}[u].lane[l]" for v in sums}
+        targets |= {value: f"along_{self.names[value]}" for value in along}
+        code(*(f"auto {targets[value]} = {reducer(value)}::empty();" for value in along))
+        batch = Batch(
+            self.form.unroll, self._place, self.ragged, goals, targets, staged=self.staged
+        )
+        todo = sites.needs(batch, self.known)
+        carries = [
+            f"auto carry_{self.names[v]} = "
+            + (f"{reducer(v)}::empty();" if self.form.within_warp else f"before_{self.names[v]};")
+            for v in todo
+            if isinstance(v, Prefix)
+        ]
+        if self.form.method is Method.REGISTERS:
+            code(*carries)
+            # Positions, and loads that the caches hold, are cheaper to redo than to keep.
+            computed = [value for value in todo if value.args or not isinstance(value, Indexed)]
+            keep = set(self._needed_from(phase + 1, [*self.known, *computed])).intersection(
+                computed
+            )
+            sites.run(replace(batch, keep=keep), self.known)
+        else:
+            with code.block():
+                code(*carries)
+                self._loop(batch, any(isinstance(value, Collective) for value in todo))
+        self._merge_team(along)
+
+    def _loop(self, batch: Batch, in_step: bool) -> None:
+        """With `in_step`, a warp's threads meet at each site, and so must take the same path."""
+        code, size, unroll = self.code, self.size, self.form.unroll
+        batch = replace(batch, place=lambda: self._place("k + u", bounded=self.scans))
+        code('_Pragma("unroll 1")')
+        with code.block(f"for (I k = 0; k < {size(self.steps)}; k += {unroll})"):
+            if not self.ragged or in_step:
+                self.sites.run_loads_first(batch, self.known)
+                return
+            code("bool meets_end = false;")
+            with code.block(f"SW_UNROLL for (int u = 0; u < {unroll}; ++u)"):
+                batch.place()
+                code(
+                    f"meets_end |= ok && (first < 0 || first + {self.vector} > {size(self.kernel.extents[2])});"
+                )
+            with code.block("if (meets_end)"):
+                self.sites.run_loads_first(batch, self.known)
+            with code.block("else"):
+                self.sites.run_loads_first(replace(batch, ragged=False), self.known)
+
+    # Collectives
+
+    def _await_cluster(self) -> None:
+        """No block may write to another before that one has started."""
+        if self.awaits_cluster:
+            self.code("sw::cluster_wait();")
+            self.awaits_cluster = False
+
+    def _merge_team(self, values: list[Collective]) -> None:
+        form, code, size = self.form, self.code, self.size
+        if form.within_warp:
+            for value in values:
+                total = f"sw::across_lanes(along_{self.names[value]}, {size(form.threads_x)})"
+                self._define(value, total)
+            return
+        warps = form.threads_x // 32 * form.cluster
+        own = "x / 32" if form.split else "member / 32"
+        self._await_cluster()
+        for value in values:
+            name = self.names[value]
+            if form.split and isinstance(value, Prefix):
+                slot = f"parts_{name} + i64(row) * {size(self.partials[value][1])} + member / 32"
+                code(f"sw::publish(along_{name}, {slot});")
+                continue
+            count = 2 * form.threads_y * warps
+            self.function.shared_array(f"every_{name}", reducer(value), count * reducer_size(value))
+            code(f"auto* const slots_{name} = every_{name} + (2 * y + turn) * {size(warps)};")
+            if form.cluster > 1:
+                code(f"sw::publish_to_cluster(along_{name}, slots_{name} + {own}, {form.cluster});")
+            else:
+                code(f"sw::publish(along_{name}, slots_{name} + {own});")
+        if values:
+            code(
+                "sw::cluster_arrive(), sw::cluster_wait();"
+                if form.cluster > 1
+                else "sw::sync_block();"
+            )
+        for value in values:
+            name = self.names[value]
+            if not form.split:
+                self._collect(value, f"slots_{name}", size(warps))
+            elif isinstance(value, Reduction):
+                code(f"const auto block_{name} = sw::collect(slots_{name}, {size(warps)});")
+                code(f"if (x == 0) parts_{name}[block] = block_{name};")
+
+    def _collect(self, value: Collective, slots: str, count: str) -> None:
+        if isinstance(value, Prefix):
+            self.code(f"const auto before_{self.names[value]} = sw::collect({slots}, member / 32);")
+        else:
+            self._define(value, f"sw::collect({slots}, {count})")
+
+    def _define(self, value: Value, total: str) -> None:
+        self.known[value] = self.names[value]
+        self.code(f"const {value.dtype} {self.names[value]} = {total}.result();")

@@ -1,0 +1,278 @@
+"""Prints a Kernel's values for a thread's *sites*: the vectors of columns that it works on at once.
+
+Sites are numbered `u` and lanes `l`. Nothing branches around a site that lies outside the domain:
+its accesses and accumulations are predicated instead, so all threads reach every collective.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from spotweld.ir.index import Axis
+from spotweld.ir.kernel import (
+    Access,
+    Bind,
+    Guard,
+    Indexed,
+    Level,
+    Load,
+    Prefix,
+    Random,
+    Reduction,
+    Value,
+    Write,
+)
+from spotweld.ir.ops import identity
+from spotweld.targets.cuda.function import UNROLLED, Function
+from spotweld.targets.cuda.lanes import FlatKernel, LaneFacts, Spread
+from spotweld.targets.cuda.precision import relaxed_values
+from spotweld.targets.printer import fold_type, literal, reducer
+
+Known = dict[Value, str]  # the text of each value that is at hand
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some sites, and what to do at each."""
+
+    count: int
+    place: Callable[[], None]  # defines `first`, the site's first column, and `ok`
+    ragged: bool = False
+    goals: Sequence[Value] = ()
+    sums: Mapping[Value, str] = field(default_factory=dict)  # the accumulator that each feeds
+    keep: Collection[Value] = ()  # stay known afterwards
+    staged: Mapping[Value, str] = field(default_factory=dict)  # loads that come from elsewhere
+    each_lane: Callable[[Known], None] | None = None
+
+
+class Sites:
+    def __init__(self, function: Function, flat: FlatKernel, facts: LaneFacts) -> None:
+        self.function, self.flat, self.kernel = function, flat, flat.kernel
+        self.vector, self.moving_levels = facts.vector, facts.moving_levels
+        self.code, self.printer = function.code, function.printer
+        self.spread = dict(zip(self.kernel.body, facts.spreads, strict=True))
+        self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
+        self.relaxed = relaxed_values(self.kernel)
+        self.scan_width = "32"
+
+    def scalars(self, roots: Sequence[Value], known: Known, axes: Sequence[Axis], ok: str) -> None:
+        """Compute whatever `roots` need that does not vary with `axes`."""
+        for value in self.kernel.needed(roots, known):
+            if self.kernel.varies_with[value].isdisjoint(axes) and not isinstance(value, Write):
+                self._define(value, known, ok)
+
+    def write_scalar(self, write: Write, known: Known, ok: str) -> None:
+        address, value = self.address(write, known), known[write.args[0]]
+        if write.combine:
+            kind = fold_type(write.combine, write.dtype)
+            self.code(f"sw::combine<{kind}>({address}, {value}, {ok});")
+        else:
+            self.code(f"sw::store_one({address}, {value}, {ok});")
+
+    def address(self, access: Access, known: Known) -> str:
+        return f"p{access.slot} + {self._position(access, known)}"
+
+    def lane_mask(self, ragged: bool) -> str:
+        if not ragged:
+            return f"ok ? {2**self.vector - 1}u : 0u"
+        columns = self.function.size(self.kernel.extents[2])
+        return f"sw::lanes_inside<{self.vector}>(first, I({columns}), ok)"
+
+    def needs(self, batch: Batch, known: Collection[Value]) -> list[Value]:
+        return self.kernel.needed([*batch.goals, *(x for v in batch.sums for x in v.args)], known)
+
+    def early_loads(self, values: Sequence[Value]) -> list[Value]:
+        """The loads that wait for no collective, so that they can all be in flight together."""
+        late: set[Value] = set()
+        for value in values:
+            if isinstance(value, Reduction | Prefix) or not late.isdisjoint(value.args):
+                late.add(value)
+        return [value for value in values if isinstance(value, Load) and value not in late]
+
+    def run_loads_first(self, batch: Batch, known: Known) -> None:
+        known = dict(known)
+        loads = [v for v in self.early_loads(self.needs(batch, known)) if v not in batch.staged]
+        if batch.count > 1 and loads:
+            self.run(Batch(batch.count, batch.place, batch.ragged, loads, keep=loads), known)
+        self.run(batch, known)
+
+    def run(self, batch: Batch, known: Known) -> None:
+        todo = self.needs(batch, known)
+        kept = {
+            value: self._declare_kept(value, batch.count) for value in todo if value in batch.keep
+        }
+        steps: dict[Value, int] = {}
+        for value in todo:
+            waits = isinstance(value, Reduction | Prefix)
+            steps[value] = max((steps.get(arg, 0) for arg in value.args), default=0) + waits
+        with self.code.block(UNROLLED.format("u", batch.count)):
+            batch.place()
+            self.function.coordinates(self.flat.columns, "first")
+            if batch.ragged:
+                self.code(f"const u32 lanes = {self.lane_mask(True)};")
+            local = dict(known)
+            for step in range(max(steps.values(), default=0) + 1):
+                self._step(batch, local, steps, step)
+        known |= kept
+
+    def _is_packed_load(self, value: Value) -> bool:
+        return isinstance(value, Load) and self.spread[value] is Spread.PACKED
+
+    def _declare_kept(self, value: Value, count: int) -> str:
+        name = f"kept_{self.names[value]}"
+        if self.spread[value] is Spread.UNIFORM:
+            self.code(f"{value.dtype} {name}[{count}];")
+            return f"{name}[u]"
+        if isinstance(value, Load) and self._is_packed_load(value):
+            self.code(f"{self.pack_type(value)} {name}[{count}];")
+        else:
+            self.code(f"{value.dtype} {name}[{count}][{self.vector}];")
+        return f"{name}[u][l]"
+
+    def pack_type(self, load: Load) -> str:
+        return f"sw::Pack<{self.kernel.buffers[load.slot].dtype}, {self.vector}>"
+
+    def _step(self, batch: Batch, known: Known, steps: dict[Value, int], step: int) -> None:
+        """What can be done at a site before its next segment reduction or scan."""
+        code, vector = self.code, self.vector
+        now = [v for v, s in steps.items() if s == step and not isinstance(v, Reduction | Prefix)]
+        collectives = [
+            v for v, s in steps.items() if s == step + 1 and isinstance(v, Reduction | Prefix)
+        ]
+        writes = [value for value in now if isinstance(value, Write)]
+        site_ok, lane_ok = ("lanes != 0", "bool(lanes >> l & 1)") if batch.ragged else ("ok", "ok")
+        per_lane = []
+        for value in (value for value in now if value not in writes):
+            if self.spread[value] is Spread.LANES:
+                per_lane.append(value)
+            else:
+                self._define_for_site(value, known, batch, site_ok)
+        packed = [write for write in writes if self.spread[write] is Spread.PACKED]
+        later = {arg for value, s in steps.items() if s > step for arg in value.args}
+        is_last = step == max(steps.values(), default=0)
+        later.update(arg for value in batch.sums for arg in value.args if not is_last)
+        lasting = [value for value in per_lane if value in later]
+        for value in [*packed, *lasting, *(v for v in collectives if isinstance(v, Prefix))]:
+            code(f"{value.dtype} all_{self.names[value]}[{vector}];")
+        for value in (value for value in collectives if isinstance(value, Reduction)):
+            code(f"auto part_{self.names[value]} = {reducer(value)}::empty();")
+
+        start = len(code.lines)
+        with code.block(UNROLLED.format("l", vector)):
+            outer, own = dict(self.printer.atoms), dict(known)
+            singly = [w for w in writes if w not in packed and w.level is not Level.SEGMENT]
+            if vector > 1 and any(isinstance(value, Indexed) for value in per_lane + singly):
+                self.function.coordinates(self.flat.columns, "first + l", self.moving_levels)
+            for value in per_lane:
+                self._define(value, own, lane_ok)
+                if value in batch.keep:
+                    code(f"kept_{self.names[value]}[u][l] = {own[value]};")
+            code(*(f"all_{self.names[value]}[l] = {own[value]};" for value in lasting))
+            code(*(f"all_{self.names[write]}[l] = {own[write.args[0]]};" for write in packed))
+            for write in singly:
+                self.write_scalar(write, own, lane_ok)
+            for value in collectives:
+                self._feed_collective(value, own[value.args[0]], lane_ok)
+            if is_last:
+                for value, total in batch.sums.items():
+                    code(f"if ({lane_ok}) {total}.add({', '.join(own[x] for x in value.args)});")
+                if batch.each_lane:
+                    batch.each_lane(own)
+            self.printer.atoms = outer
+        if len(code.lines) == start + 2:
+            del code.lines[start:]
+        known |= {value: f"all_{self.names[value]}[l]" for value in lasting}
+
+        for write in writes:
+            if write in packed:
+                store, where = ("store_lanes", "lanes") if batch.ragged else ("store", "ok")
+                address = self.address(write, known)
+                code(f"sw::{store}<{vector}>({address}, all_{self.names[write]}, {where});")
+            elif write.level is Level.SEGMENT:
+                self.write_scalar(write, known, f"ok && first % {self.kernel.segment} == 0")
+        for value in collectives:
+            self._finish_collective(value, known, value in batch.keep)
+
+    def _feed_collective(self, value: Value, operand: str, ok: str) -> None:
+        name = self.names[value]
+        if isinstance(value, Prefix):
+            nothing = literal(identity(value.op, value.dtype), value.dtype)
+            self.code(f"all_{name}[l] = {ok} ? {operand} : {nothing};")
+        else:
+            self.code(f"part_{name}.add({operand});")
+
+    def _finish_collective(self, value: Value, known: Known, keep: bool) -> None:
+        name = self.names[value]
+        if isinstance(value, Prefix):
+            self.code(f"sw::scan(carry_{name}, all_{name}, {self.scan_width});")
+            known[value] = f"all_{name}[l]" if self.vector > 1 else f"all_{name}[0]"
+        else:
+            total = f"sw::across_lanes(part_{name}, {self.kernel.segment // self.vector})"
+            self.code(f"const {value.dtype} {name} = {total}.result();")
+            known[value] = name
+        if keep and self.spread[value] is Spread.UNIFORM:
+            self.code(f"kept_{name}[u] = {known[value]};")
+        elif keep:
+            self.code(f"{UNROLLED.format('l', self.vector)} kept_{name}[u][l] = {known[value]};")
+
+    def _define_for_site(self, value: Value, known: Known, batch: Batch, ok: str) -> None:
+        name, vector = self.names[value], self.vector
+        if value in batch.staged:
+            self.code(f"const auto {name} = {batch.staged[value]};")
+            known[value] = f"{name}[{'l' if vector > 1 else 0}]"
+        elif self.spread[value] is Spread.UNIFORM:
+            self._define(value, known, ok)
+        elif isinstance(value, Load):
+            mask, address = known[value.args[0]] if value.masked else "", self.address(value, known)
+            if batch.ragged:
+                loaded = (
+                    f"load_lanes<{vector}>({address}, {f'{mask} ? lanes : 0' if mask else 'lanes'})"
+                )
+            else:
+                loaded = f"load<{vector}>({address}, ok{f' && {mask}' if mask else ''})"
+            self.code(f"const auto {name} = sw::{loaded};")
+            known[value] = f"{name}[l]"
+        else:
+            assert isinstance(value, Random)
+            seed, position = known[value.args[0]], self._position(value, known)
+            blocks = (f"sw::philox({seed}, u64({position}) / 4 + {n})" for n in range(vector // 4))
+            self.code(f"const sw::RandomBlock {name}[] = {{{', '.join(blocks)}}};")
+            known[value] = f"i32({name}[l / 4].words[l % 4])"
+        if (
+            value in batch.keep
+            and isinstance(value, Random)
+            and self.spread[value] is Spread.PACKED
+        ):
+            self.code(f"{UNROLLED.format('l', vector)} kept_{name}[u][l] = {known[value]};")
+        elif value in batch.keep:
+            self.code(f"kept_{name}[u] = {name};")
+
+    def _define(self, value: Value, known: Known, ok: str) -> None:
+        """One scalar. Unless `ok` holds, it touches no memory and raises no fault."""
+        operands = [known[arg] for arg in value.args]
+        if isinstance(value, Guard):
+            self.code(f"if ({ok} && !{operands[1]}) sw::fail_on_index();")
+            text = operands[0]
+        elif isinstance(value, Bind):
+            text = operands[0]
+        elif isinstance(value, Load):
+            wanted = f"{ok} && {operands[0]}" if value.masked else ok
+            text = f"sw::load<1>({self.address(value, known)}, {wanted})[0]"
+        elif isinstance(value, Random):
+            text = f"sw::random({operands[0]}, I({self._position(value, known)}))"
+        elif isinstance(value, Indexed):
+            self._name_lookups(value, known)
+            text = self.printer.scalar(replace(value, index=self.flat.index[value]), operands)
+        else:
+            namespace = "sw::relaxed" if value in self.relaxed else "sw"
+            text = self.printer.scalar(value, operands, namespace)
+        known[value] = self.names[value]
+        self.code(f"const {value.dtype} {known[value]} = {text};")
+
+    def _name_lookups(self, value: Value, known: Known) -> None:
+        self.printer.atoms |= {x.axis: f"I({known[x]})" for x in value.args if isinstance(x, Bind)}
+
+    def _position(self, value: Value, known: Known) -> str:
+        self._name_lookups(value, known)
+        return self.printer.index(self.flat.index[value])

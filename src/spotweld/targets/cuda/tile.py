@@ -1,0 +1,116 @@
+"""Emits kernels without reductions: flat, or in tiles where some input lies transposed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from spotweld.ir.index import ZERO, Axis, as_expr
+from spotweld.ir.kernel import Kernel, Load, Value, stride_along
+from spotweld.targets.cuda.form import Emitted, Form
+from spotweld.targets.cuda.function import Function, ceil_div
+from spotweld.targets.cuda.lanes import FlatKernel
+from spotweld.targets.cuda.sites import Batch, Known, Sites
+
+TILE_SIDE = 64
+_TILE_BUDGET = 12  # bytes of shared memory for each element of a tile
+
+
+def emit_tile(flat: FlatKernel, form: Form) -> Emitted:
+    kernel, function = flat.kernel, Function(flat.kernel, form)
+    sites, code, size = Sites(function, flat, form.lanes), function.code, function.size
+    columns, vector = kernel.extents[2], form.lanes.vector
+    span = form.threads_x * form.unroll * vector
+    known: Known = {}
+    sites.scalars(kernel.writes, known, kernel.columns, "true")
+    code(f"const I start = I(block) * {size(span)};")
+
+    def place() -> None:
+        code(
+            f"const I first = start + (u * {size(form.threads_x)} + sw::thread_index()) * {vector};"
+        )
+        code(f"const bool ok = first < {size(columns)};")
+
+    batch = Batch(form.unroll, place, goals=kernel.writes)
+    if form.lanes.ragged:
+        with code.block(f"if (start + {size(span)} > {size(columns)})"):
+            sites.run(replace(batch, ragged=True), dict(known))
+            code("return;")
+    sites.run_loads_first(batch, known)
+    return Emitted(
+        (function.finish(ceil_div(columns, span), form.threads_x, form.max_threads),), ZERO
+    )
+
+
+def crosswise_loads(kernel: Kernel, axis: Axis) -> list[Load]:
+    """The loads to pass through shared memory: contiguous along `axis`, but not along the last."""
+    chosen: list[Load] = []
+    loads = [value for value in kernel.body if isinstance(value, Load) and not value.args]
+    for load in sorted(loads, key=lambda load: -kernel.footprint(load)):
+        across = stride_along(load.index, kernel.columns[-1])
+        is_crosswise = stride_along(load.index, axis) == 1 and across not in (None, 0, 1)
+        used = sum(max(x.dtype.size, 4) for x in (*chosen, load))
+        if is_crosswise and used <= _TILE_BUDGET and load.slot not in kernel.overwritten:
+            chosen.append(load)
+    return chosen
+
+
+def as_tiles(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
+    """The kernel as batches of 2-d tiles, and the same with the tiles' axes swapped."""
+    options = [(crosswise_loads(kernel, axis), axis) for axis in kernel.columns[:-1]]
+    loads, axis = max(options, key=lambda o: sum(map(kernel.footprint, o[0])), default=([], None))
+    if not loads or axis is None or 8 * kernel.footprint(loads[0]) < kernel.extents[2].hint:
+        return None
+    batch = tuple(other for other in kernel.columns[:-1] if other is not axis)
+    tiled = replace(kernel, batch=batch, rows=(axis,), columns=kernel.columns[-1:])
+    return tiled, replace(tiled, rows=tiled.columns, columns=tiled.rows)
+
+
+def emit_transpose(flat: FlatKernel, swapped: FlatKernel, form: Form) -> Emitted:
+    kernel, function = flat.kernel, Function(flat.kernel, form)
+    code, size = function.code, function.size
+    batch, rows, columns = kernel.extents
+    down, across = ceil_div(rows, TILE_SIDE), ceil_div(columns, TILE_SIDE)
+    threads = form.threads_x.hint
+    function.split("block", across, "band", "tile_x")
+    function.split("band", down, "plane", "tile_y")
+    function.coordinates(flat.batch, "plane")
+    loads = crosswise_loads(kernel, kernel.rows[0])
+    assert form.crosswise is not None
+    reading, writing = Sites(function, swapped, form.crosswise), Sites(function, flat, form.lanes)
+    tiles: dict[Value, str] = {load: f"tile_{reading.names[load]}" for load in loads}
+    for load, name in tiles.items():
+        # The odd pitch spreads a column of the tile over the banks.
+        function.shared_array(name, str(load.dtype), TILE_SIDE * (TILE_SIDE + 1) * load.dtype.size)
+
+    def batch_of(sites: Sites, slow: str, fast: str, ragged: bool) -> Batch:
+        _, height, width = sites.kernel.extents
+        per_line = TILE_SIDE // sites.vector
+
+        def place() -> None:
+            code(
+                f"const int site = u * {threads} + sw::thread_index();",
+                f"const int y = site / {per_line}, x = site % {per_line} * {sites.vector};",
+                f"const I line = I({slow}) * {TILE_SIDE} + y, first = I({fast}) * {TILE_SIDE} + x;",
+                f"const bool ok = line < {size(height)} && first < {size(width)};",
+            )
+            function.coordinates(sites.flat.rows, "line")
+
+        return Batch(TILE_SIDE * per_line // threads, place, ragged)
+
+    def put(known: Known) -> None:
+        code(*(f"{name}[y * {TILE_SIDE + 1} + x + l] = {known[v]};" for v, name in tiles.items()))
+
+    known: Known = {}
+    writing.scalars(kernel.writes, known, kernel.rows + kernel.columns, "true")
+    main = replace(batch_of(writing, "tile_y", "tile_x", form.lanes.ragged), goals=kernel.writes)
+    known |= {v: f"{name}[(x + l) * {TILE_SIDE + 1} + y]" for v, name in tiles.items()}
+    direct = [v for v in kernel.body if isinstance(v, Load) and not v.args and v not in known]
+    if direct:
+        writing.run(replace(main, goals=direct, keep=direct), known)
+    staging = batch_of(reading, "tile_x", "tile_y", form.crosswise.ragged)
+    reading.run_loads_first(replace(staging, goals=loads, each_lane=put), {})
+    code("sw::sync_block();")
+    if writing.vector == 1:
+        known |= {value: known[value].replace("(x + l)", "x") for value in tiles}
+    writing.run(main, known)
+    return Emitted((function.finish(batch * down * across, as_expr(threads), threads),), ZERO)

@@ -1,0 +1,1 @@
+"""Tools for people who want to see what the compiler did."""

@@ -1,0 +1,42 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import PLATFORMS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+def _platform(name):
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return PLATFORMS[name]()
+
+
+@pytest.fixture(params=["cpu", "shim", "cuda"])
+def platform(request):
+    """Each place where kernels run."""
+    return _platform(request.param)
+
+
+@pytest.fixture(params=["shim", "cuda"])
+def gpu_platform(request):
+    """The CUDA target, on the host shim and on hardware."""
+    return _platform(request.param)
+
+
+@pytest.fixture
+def cpu():
+    return _platform("cpu")

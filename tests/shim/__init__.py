@@ -1,0 +1,100 @@
+"""Runs the emitted CUDA text on CPU tensors, so that the CUDA target is tested without a GPU."""
+
+import ctypes
+import functools
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+from spotweld.frontend.backend import Backend
+from spotweld.runtime.building import CachingBuilder
+from spotweld.targets.cpu.toolchain import compile_library, load_library
+from spotweld.targets.cuda import nvrtc
+from spotweld.targets.cuda.form import Gpu
+from spotweld.targets.cuda.target import CudaTarget
+
+HERE = Path(__file__).parent
+# Few multiprocessors, so that small tensors reach the schedules that large ones get on hardware.
+HOPPER = Gpu("shim", arch=90, multiprocessors=4, shared_bytes=227 << 10)
+AMPERE = Gpu("shim", arch=80, multiprocessors=4, shared_bytes=99 << 10)
+FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-contract=off"]
+PROBLEMS = [None, "index out of bounds", "misaligned", "foreign memory", "deadlock", "early write"]
+ENTRY = """
+extern "C" void enter(const void* parameters) { spotweld_kernel(*(const Parameters*)parameters); }
+extern "C" int limits(int which) { return which ? sizeof(Parameters) : max_threads; }
+"""
+
+
+class DeviceFault(RuntimeError):
+    pass
+
+
+@functools.cache
+def machine(build):
+    source = (HERE / "machine.cpp").read_text()
+    binary = build([source], lambda: compile_library(source, [*FLAGS, "-O2"], None)).result()
+    library = load_library(binary)
+    ctypes.CDLL(library._name, mode=ctypes.RTLD_GLOBAL)
+    return library
+
+
+def tensors_in_use():
+    """The tensors that the running plan and its launch hold."""
+    frame = sys._getframe()
+    while frame:
+        if frame.f_code.co_name == "run":
+            yield from (x for x in frame.f_locals.values() if isinstance(x, torch.Tensor))
+        frame = None if frame.f_code.co_filename == "<spotweld plan>" else frame.f_back
+
+
+class Shim:
+    """A Device for CudaTarget. `counts` has the bytes accessed and the sectors touched."""
+
+    def __init__(self, gpu=HOPPER, count_sectors=False, target=CudaTarget):
+        self.gpu, self.target = gpu, target
+        self.counts = (ctypes.c_long * 3)(0, 0, count_sectors)
+        self.launched = []
+        self.prelude = nvrtc.prelude((HERE / "intrinsics.h").read_text())
+        self.backend = Backend(self.choose_target)
+
+    def choose_target(self, device, options):
+        self.machine = machine(default_builder())
+        return self.target(self, CachingBuilder(options), options)
+
+    def allocate(self, size):
+        return torch.full((size,), 255, dtype=torch.uint8)
+
+    def build_key(self, source):
+        return [self.prelude, source]
+
+    def compile(self, source):
+        return compile_library(self.prelude + source + ENTRY, [*FLAGS, "-O0"], None)
+
+    def load(self, binary, grid):
+        library = load_library(binary)
+        cluster = int((re.findall(r"SW_CLUSTER\((\d+)\)", grid.source) or [1])[0])
+        assert grid.threads % 32 == 0 and grid.threads <= min(library.limits(0), 1024)
+        assert grid.shared_bytes <= self.gpu.shared_bytes and cluster <= self.gpu.max_cluster
+
+        def launch(parameters):
+            assert len(parameters) == library.limits(1) <= 32764
+            storages = [t.untyped_storage() for t in tensors_in_use() if t.layout is torch.strided]
+            ends = [end for s in storages for end in (s.data_ptr(), s.data_ptr() + s.nbytes())]
+            self.launched.append(grid)
+            status = self.machine.launch(
+                library.enter, parameters, grid.blocks, grid.threads, cluster, grid.shared_bytes,
+                (ctypes.c_size_t * len(ends))(*ends), len(storages), self.counts,
+            )  # fmt: skip
+            if status:
+                raise DeviceFault(PROBLEMS[status])
+
+        return launch
+
+
+@functools.cache
+def default_builder():
+    from spotweld import Options
+
+    return CachingBuilder(Options())

@@ -1,0 +1,219 @@
+// Runs a CUDA grid on the host: clusters one after the other, in shuffled order, threads as fibres.
+// Global accesses must be aligned and inside a known tensor; shared memory ends at a guard page.
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#if !defined(__x86_64__)
+#include <ucontext.h>
+#endif
+
+namespace {
+
+enum Status { DONE, BAD_INDEX, MISALIGNED, OUT_OF_BOUNDS, DEADLOCK, EARLY_REMOTE_WRITE };
+
+#if defined(__x86_64__)
+// swapcontext makes a system call on each switch, which would be most of the running time.
+struct Context { void* stack; };
+extern "C" void switch_context(Context* from, Context* to);
+asm(R"(
+.text
+switch_context:
+  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+  mov %rsp, (%rdi)
+  mov (%rsi), %rsp
+  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+  ret
+)");
+void prepare(Context& context, char* stack, size_t size, void (*start)()) {
+  void** top = (void**)(stack + size) - 8;
+  top[6] = (void*)start;
+  context.stack = top;
+}
+#else
+using Context = ucontext_t;
+void switch_context(Context* from, Context* to) { swapcontext(from, to); }
+void prepare(Context& context, char* stack, size_t size, void (*start)()) {
+  getcontext(&context);
+  context.uc_stack = {stack, 0, size};
+  makecontext(&context, start, 0);
+}
+#endif
+
+struct Barrier {
+  int waiting = 0;
+  long generation = 0;
+  long arrive(int members) {
+    const long own = generation;
+    if (++waiting == members) waiting = 0, ++generation;
+    return own;
+  }
+};
+struct Copy { void* to; const void* from; int bytes; };
+struct Fibre {
+  Context context;
+  int thread, rank;
+  bool done = false;
+  Barrier* blocked_on = nullptr;
+  long until_after = 0, cluster_generation = 0, cluster_waits = 0, accesses = 0;
+  std::vector<Copy> copies;
+};
+struct Warp { Barrier barrier; uint32_t words[2][32]; };
+struct Range { uintptr_t begin, end; };
+
+constexpr size_t STACK = 256 << 10, SHARED = 256 << 10, PAGE = 64 << 10;
+
+struct Machine {
+  void (*kernel)(const void*);
+  const void* parameters;
+  int threads, cluster, first_block;
+  const Range* ranges;
+  int range_count;
+  std::vector<Fibre> fibres;
+  std::vector<Warp> warps;
+  std::vector<Barrier> blocks;
+  std::vector<char*> shared;
+  Barrier whole_cluster;
+  Context scheduler;
+  Fibre* current;
+  Status status = DONE;
+  long *counts, recorded = 0;
+  std::set<std::tuple<int, long, uintptr_t>> sectors;  // by warp and by the access's number
+};
+thread_local Machine* m;
+
+void yield() { switch_context(&m->current->context, &m->scheduler); }
+void stop(Status status) { m->status = status, yield(); }
+void wait(Barrier& barrier, long generation) {
+  m->current->blocked_on = &barrier, m->current->until_after = generation;
+  yield();
+}
+void start() {
+  m->kernel(m->parameters);
+  m->current->done = true;
+  yield();
+}
+
+void run_cluster(std::mt19937& random, char* stacks) {
+  const int count = m->threads * m->cluster;
+  m->fibres.assign(count, {});
+  m->warps.assign(count / 32, {});
+  m->blocks.assign(m->cluster, {});
+  m->whole_cluster = {};
+  std::vector<Fibre*> alive;
+  for (int i = 0; i < count; ++i) {
+    Fibre& fibre = m->fibres[i];
+    fibre.thread = i % m->threads, fibre.rank = i / m->threads;
+    prepare(fibre.context, stacks + i * STACK, STACK, start);
+    alive.push_back(&fibre);
+  }
+  while (!alive.empty()) {
+    // One warp at a time runs as far as it can, so warps drift as far apart as barriers allow.
+    std::vector<int> order(count / 32);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), random);
+    bool progress = false;
+    for (const int warp : order) {
+      for (bool moved = true; moved;) {
+        moved = false;
+        const int scramble = random() % 32;
+        for (int lane = 0; lane < 32; ++lane) {
+          Fibre& fibre = m->fibres[warp * 32 + (lane ^ scramble)];
+          if (fibre.done || (fibre.blocked_on && fibre.blocked_on->generation <= fibre.until_after)) continue;
+          fibre.blocked_on = nullptr, m->current = &fibre, moved = progress = true;
+          switch_context(&m->scheduler, &fibre.context);
+          if (m->status) return;
+        }
+      }
+    }
+    alive.erase(std::remove_if(alive.begin(), alive.end(), [](Fibre* f) { return f->done; }), alive.end());
+    if (!progress) return void(m->status = DEADLOCK);
+  }
+  m->counts[1] += m->sectors.size();
+  m->sectors.clear();
+}
+
+}  // namespace
+
+extern "C" {
+
+int thread_index() { return m->current->thread; }
+int block_index() { return m->first_block + m->current->rank; }
+char* shared_memory() { return m->shared[m->current->rank]; }
+void fail_on_index() { stop(BAD_INDEX); }
+
+void sync_block() {
+  Barrier& barrier = m->blocks[m->current->rank];
+  wait(barrier, barrier.arrive(m->threads));
+}
+uint32_t shuffle(uint32_t x, int from_lane) {
+  Warp& warp = m->warps[(m->current - m->fibres.data()) / 32];
+  uint32_t* words = warp.words[warp.barrier.generation % 2];
+  words[thread_index() % 32] = x;
+  wait(warp.barrier, warp.barrier.arrive(32));
+  return words[from_lane];
+}
+void cluster_arrive() { m->current->cluster_generation = m->whole_cluster.arrive(m->fibres.size()); }
+void cluster_wait() { ++m->current->cluster_waits, wait(m->whole_cluster, m->current->cluster_generation); }
+void store_in_block(void* to, int rank, uint32_t word) {
+  if (!m->current->cluster_waits) stop(EARLY_REMOTE_WRITE);
+  std::memcpy(m->shared[rank] + ((char*)to - shared_memory()), &word, 4);
+}
+
+void check_access(const void* at, int bytes) {
+  const uintptr_t begin = uintptr_t(at);
+  if (begin % bytes) stop(MISALIGNED);
+  const auto holds = [&](Range r) { return r.begin <= begin && begin + bytes <= r.end; };
+  if (std::none_of(m->ranges, m->ranges + m->range_count, holds)) stop(OUT_OF_BOUNDS);
+  if (m->counts[2]) {
+    m->counts[0] += bytes;
+    m->sectors.insert({(m->current - m->fibres.data()) / 32, m->current->accesses++, begin / 32});
+  }
+}
+void copy_later(void* to, const void* from, int bytes) {
+  if (uintptr_t(to) % bytes) stop(MISALIGNED);
+  m->current->copies.push_back({to, from, bytes});
+}
+void wait_for_copies() {
+  for (const Copy& copy : m->current->copies) std::memcpy(copy.to, copy.from, copy.bytes);
+  m->current->copies.clear();
+}
+
+// `counts` gets the bytes accessed and the 32-byte sectors touched, if its third entry is set.
+int launch(void (*kernel)(const void*), const void* parameters, int blocks, int threads, int cluster,
+           int shared_bytes, const Range* ranges, int range_count, long* counts) {
+  const auto map = [](size_t size) {
+    return (char*)mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  };
+  static thread_local char* const stacks = map(8 * 1024 * STACK);
+  Machine machine{kernel, parameters, threads, cluster, 0, ranges, range_count};
+  machine.counts = counts;
+  m = &machine;
+  char* const shared = map(cluster * (SHARED + PAGE));
+  for (int rank = 0; rank < cluster; ++rank) {
+    char* const end = shared + rank * (SHARED + PAGE) + SHARED;
+    mprotect(end, PAGE, PROT_NONE);
+    machine.shared.push_back(end - shared_bytes);
+  }
+  std::mt19937 random(blocks * 1000003u + threads);
+  std::vector<int> order(blocks / cluster);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random);
+  for (const int index : order) {
+    for (char* memory : machine.shared) std::memset(memory, 0xff, shared_bytes);
+    machine.first_block = index * cluster;
+    if (!machine.status) run_cluster(random, stacks);
+  }
+  munmap(shared, cluster * (SHARED + PAGE));
+  return machine.status;
+}
+
+}
