@@ -17,6 +17,10 @@ class BuildError(SpotweldError):
     """A compiler is missing, or could not build a kernel."""
 
 
+class TuningError(SpotweldError):
+    """`cache.tuning` is "require", and a kernel has no usable tuning record."""
+
+
 # Eager raises either base, depending on the operation, so handlers of both keep working.
 class IndexOutOfRange(SpotweldError, IndexError):
     """A CPU kernel met an index outside its tensor."""

@@ -49,6 +49,22 @@ class CompileOptions(_Group):
 class CacheOptions(_Group):
     enabled: bool = True
     dir: str | None = None
+    tuning: Literal["keep", "read", "require", "retime", "off"] = "keep"
+
+
+@dataclass(frozen=True)
+class TuneOptions(_Group):
+    kernels: bool = False
+    descent: bool = False
+    radius: int = _at_least(1, 1)
+    joint_moves: bool = False
+    max_spills: int = _at_least(0, 16)
+
+
+@dataclass(frozen=True)
+class NumericsOptions(_Group):
+    fast_math: bool = False
+    tanh_sigmoid: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,7 +96,9 @@ class Options:
 
     compile: CompileOptions = CompileOptions()
     cache: CacheOptions = CacheOptions()
+    tune: TuneOptions = TuneOptions()
     fusion: FusionOptions = FusionOptions()
+    numerics: NumericsOptions = NumericsOptions()
     build: BuildOptions = BuildOptions()
     cpu: CpuOptions = CpuOptions()
 
@@ -105,7 +123,10 @@ class Options:
         }
 
 
-MODES: dict[str, dict[str, Any]] = {"default": {}}
+MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "max-autotune-no-cudagraphs": {"tune.kernels": True, "tune.descent": True},
+}
 
 
 def resolve(mode: str | None, options: Options | Mapping[str, Any] | None) -> Options:

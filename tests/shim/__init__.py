@@ -23,7 +23,7 @@ FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-c
 PROBLEMS = [None, "index out of bounds", "misaligned", "foreign memory", "deadlock", "early write"]
 ENTRY = """
 extern "C" void enter(const void* parameters) { spotweld_kernel(*(const Parameters*)parameters); }
-extern "C" int limits(int which) { return which ? sizeof(Parameters) : max_threads; }
+extern "C" int parameter_bytes() { return sizeof(Parameters); }
 """
 
 
@@ -46,6 +46,8 @@ def tensors_in_use():
     while frame:
         if frame.f_code.co_name == "run":
             yield from (x for x in frame.f_locals.values() if isinstance(x, torch.Tensor))
+        if trials := frame.f_locals.get("self"):
+            yield from getattr(trials, "outputs", ())
         frame = None if frame.f_code.co_filename == "<spotweld plan>" else frame.f_back
 
 
@@ -72,14 +74,19 @@ class Shim:
     def compile(self, source):
         return compile_library(self.prelude + source + ENTRY, [*FLAGS, "-O0"], None)
 
+    def spilled_bytes(self, binary):
+        return 0
+
     def load(self, binary, grid):
         library = load_library(binary)
-        cluster = int((re.findall(r"SW_CLUSTER\((\d+)\)", grid.source) or [1])[0])
-        assert grid.threads % 32 == 0 and grid.threads <= min(library.limits(0), 1024)
+        limits = dict(re.findall(r"SW_(CLUSTER|MAX_THREADS|MAX_REGISTERS)\((\d+)\)", grid.source))
+        cluster = int(limits.get("CLUSTER", 1))
+        assert grid.threads % 32 == 0 and grid.threads <= int(limits.get("MAX_THREADS", 1024))
+        assert grid.threads * int(limits.get("MAX_REGISTERS", 0)) <= 65536
         assert grid.shared_bytes <= self.gpu.shared_bytes and cluster <= self.gpu.max_cluster
 
         def launch(parameters):
-            assert len(parameters) == library.limits(1) <= 32764
+            assert len(parameters) == library.parameter_bytes() <= 32764
             storages = [t.untyped_storage() for t in tensors_in_use() if t.layout is torch.strided]
             ends = [end for s in storages for end in (s.data_ptr(), s.data_ptr() + s.nbytes())]
             self.launched.append(grid)

@@ -5,7 +5,9 @@
 #define SW_LIBM(name) __builtin_##name
 #define SW_MEMCPY __builtin_memcpy
 #define SW_UNROLL
-#define SW_ENTRY(threads, blocks) constexpr int max_threads = threads;
+#define SW_ENTRY
+#define SW_MAX_THREADS(count)
+#define SW_MAX_REGISTERS(count)
 #define SW_CLUSTER(blocks)
 #define SW_PARAMETER
 
@@ -27,10 +29,12 @@ void copy_later(void* to, const void* from, int bytes);
 void wait_for_copies();
 }
 
+SW_FN void await_previous_launch() {}
+SW_FN void prefetch(const void* at) { check_access(at, 1); }
 SW_FN void cluster_started() { cluster_arrive(); }
 SW_FN u32 shuffle_xor(u32 x, int mask) { return shuffle(x, (thread_index() ^ mask) & 31); }
 
-template <int Bytes, bool ReadOnly> SW_FN void load_words(u32* to, const void* from) {
+template <int Bytes> SW_FN void load_words(u32* to, const void* from) {
   check_access(from, Bytes);
   *to = 0;
   __builtin_memcpy(to, from, Bytes);
@@ -58,6 +62,9 @@ template <class T> SW_FN void atomic_add(T* at, T value) {
 SW_FN f32 flushed(f32 x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0.0f : x; }
 SW_FN f32 approximate_exp2(f32 x) { return flushed(__builtin_exp2f(x)); }
 SW_FN f32 approximate_reciprocal(f32 x) { return flushed(1.0f / flushed(x)); }
+SW_FN f32 approximate_log2(f32 x) { return __builtin_log2f(flushed(x)); }
+SW_FN f32 approximate_sqrt(f32 x) { return __builtin_sqrtf(x); }
+SW_FN f32 approximate_tanh(f32 x) { return __builtin_tanhf(x); }
 SW_FN f32 approximate_quotient(f32 x, f32 y) { return x / y; }
 SW_FN u32 multiply_high(u32 x, u32 y) { return u32(u64(x) * y >> 32); }
 

@@ -131,6 +131,10 @@ def cuda_device_switch() -> tuple[Callable[[], int], Callable[[int], int]]:
     return torch._C._cuda_getDevice, torch._C._cuda_maybeExchangeDevice
 
 
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
 def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], torch.Tensor]:
     """`empty_strided` without the dispatcher. On CUDA it uses the current device."""
     guards = torch._C._dynamo.guards

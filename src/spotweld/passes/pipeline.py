@@ -4,6 +4,7 @@ from spotweld.ir.graph import Graph
 from spotweld.ir.plan import Plan
 from spotweld.ir.verify import verify_graph, verify_plan
 from spotweld.options import Options
+from spotweld.passes.concats import concats_as_views
 from spotweld.passes.grouping import group_stages
 from spotweld.passes.planning import make_plan
 from spotweld.passes.reductions import simplify_reductions, split_interleaved_reductions
@@ -15,6 +16,7 @@ from spotweld.passes.units import order_units
 def plan_graph(graph: Graph, options: Options) -> Plan:
     verify_graph(graph)
     graph = round_where_observed(graph)
+    graph = concats_as_views(graph)
     graph = simplify_reductions(graph, options.fusion)
     graph = split_interleaved_reductions(graph)
     verify_graph(graph)

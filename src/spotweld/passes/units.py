@@ -30,13 +30,17 @@ class Unit:
     @property
     def traffic(self) -> int:
         touched = {b: bytes_touched(b, offset) for s in self.stages for b, offset in s.reads}
-        return sum(touched.values()) + self.bytes_written()
+        touched |= {s.target.buffer: bytes_touched(s.target.buffer, s.offset) for s in self.stages}
+        return sum(touched.values())
 
-    def bytes_written(self, new_only: bool = False) -> int:
+    @property
+    def new_bytes(self) -> int:
+        """Roughly what running it allocates: the results that it does not use up itself."""
+        used = {buffer for stage in self.stages for buffer, _ in stage.reads}
         return sum(
             bytes_touched(stage.target.buffer, stage.offset)
             for stage in self.stages
-            if not new_only or (stage.pinned and stage.role in (Role.DEFINE, Role.COPY, Role.PART))
+            if stage.role not in (Role.SCATTER, Role.UPDATE) and stage.target.buffer not in used
         )
 
     @property
@@ -121,7 +125,7 @@ def _fill_pack(pack: list[Unit], candidates: list[Unit]) -> None:
     operations, early = pack[0].operations, 0
     for unit in candidates[: _PACK_PARTS - 1]:
         operations += unit.operations
-        early += unit.bytes_written(new_only=True)
+        early += unit.new_bytes
         if operations > _PACK_OPERATIONS or early > _PACK_EARLY_MEMORY:
             return
         pack.append(unit)

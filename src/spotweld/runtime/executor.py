@@ -63,7 +63,7 @@ class Executable:
             if isinstance(step, Launch):
                 if step.device not in targets:
                     targets[step.device] = choose_target(torch.device(step.device), options)
-                self.launchers.append(Launcher(step, targets[step.device]))
+                self.launchers.append(Launcher(step, targets[step.device], options))
         self.run = _Writer(plan, self.launchers).function()
 
 

@@ -10,6 +10,7 @@ from spotweld.ir.index import Symbol
 from spotweld.ir.kernel import Kernel
 
 Sizes = Mapping[Symbol, int]
+Choice = Mapping[str, int | str]  # the parameters of a schedule, as they are stored
 
 
 class Builder(Protocol):
@@ -27,7 +28,33 @@ class Variant(Protocol):
         """A function of each kernel's pointers, then its arguments, kernel after kernel."""
 
 
+class TunableVariant(Variant, Protocol):
+    def spilled_bytes(self) -> int:
+        """Of each thread's registers."""
+
+
+class SearchSpace(Protocol):
+    """The ways to run one kernel at one size."""
+
+    machine: str  # names the hardware, for records
+    default: Choice
+    others: list[Choice]  # further starting points, not fitted yet
+
+    def moves(self, choice: Choice, radius: int) -> dict[str, list[dict[str, int]]]:
+        """For each parameter, the changes to try."""
+
+    def fit(self, choice: Choice) -> Choice | None:
+        """The choice made right for this size, or None if it cannot be."""
+
+    def variant(self, choice: Choice) -> TunableVariant: ...
+
+
 class Target(Protocol):
+    def search_space(
+        self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
+    ) -> SearchSpace | None:
+        """None if there is nothing to choose."""
+
     def specialize(
         self, kernels: Sequence[Kernel], sizes: Sizes, residues: Sequence[Sequence[int]]
     ) -> Variant:

@@ -100,8 +100,7 @@ class ColumnTotals:
             )
 
         self.write_results(sites, place, ragged=False)
-        threads = _FINISH_X * _FINISH_Y
-        return function.finish(ceil_div(batch * columns, _FINISH_X), as_expr(threads), threads)
+        return function.finish(ceil_div(batch * columns, _FINISH_X), _FINISH_X * _FINISH_Y)
 
 
 def emit_column(flat: FlatKernel, form: Form) -> Emitted:
@@ -110,7 +109,7 @@ def emit_column(flat: FlatKernel, form: Form) -> Emitted:
     totals = ColumnTotals(flat, form, workspace)
     _, rows, columns = kernel.extents
     tiles, ragged = ceil_div(totals.vectors, form.threads_x), form.lanes.ragged
-    step = size(form.row_parts * form.threads_y)
+    band = form.threads_y * form.unroll
     function.split("sw::thread_index()", form.threads_x, "y", "x")
     function.split("block", tiles, "part", "tile")
     code(f"const I column = (I(tile) * {size(form.threads_x)} + x) * {sites.vector};")
@@ -119,7 +118,7 @@ def emit_column(flat: FlatKernel, form: Form) -> Emitted:
         code("const I first = column;", f"const bool ok = first < {size(columns)} && {condition};")
 
     def place_in_row() -> None:
-        code(f"const I row = top + u * {step};")
+        code(f"const I row = top + u * {size(form.threads_y)};")
         place(f"row < {size(rows)}")
         function.coordinates(flat.rows, "row")
 
@@ -137,17 +136,17 @@ def emit_column(flat: FlatKernel, form: Form) -> Emitted:
         sites.run(Batch(1, lambda: place(f"0 < {size(rows)}"), ragged, kept, keep=kept), known)
         known |= {value: known[value].replace("[u]", "[0]") for value in kept}
     totals.declare(sites, 1)
-    top = f"I(part) * {size(form.threads_y)} + y"
+    top, step = f"I(part) * {size(band)} + y", size(band * form.row_parts)
     code('_Pragma("unroll 1")')
-    with code.block(f"for (I top = {top}; top < {size(rows)}; top += {form.unroll} * {step})"):
+    with code.block(f"for (I top = {top}; top < {size(rows)}; top += {step})"):
         sites.run_loads_first(batch, known)
-    totals.merge_block(sites, 1, form.threads_x, form.threads_y)
-    if form.split:
-        totals.save(sites, 1, lambda: place("y == 0"), "part")
-    else:
-        totals.write_results(sites, lambda: place("y == 0"), ragged)
-    threads = form.threads_x * form.threads_y
-    passes = [function.finish(tiles * form.row_parts, threads, form.max_threads)]
-    if form.split:
+    if totals.values:
+        totals.merge_block(sites, 1, form.threads_x, form.threads_y)
+        if form.split:
+            totals.save(sites, 1, lambda: place("y == 0"), "part")
+        else:
+            totals.write_results(sites, lambda: place("y == 0"), ragged)
+    passes = [function.finish(tiles * form.row_parts)]
+    if totals.values and form.split:
         passes.append(totals.second_stage())
     return Emitted(tuple(passes), workspace.size)

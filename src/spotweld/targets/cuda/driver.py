@@ -6,7 +6,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -89,24 +89,35 @@ class Driver:
     def compile(self, source: str) -> bytes:
         return nvrtc.compile_cubin(nvrtc.prelude() + source, nvrtc.flags_for(self.gpu.arch))[0]
 
+    def spilled_bytes(self, binary: bytes) -> int:
+        local = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+        return _checked(cu.cuFuncGetAttribute(local, _function(self.index, binary)))
+
+    def _config(self, grid: Grid, stream: int) -> Any:
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = grid.threads, 1, 1
+        config.sharedMemBytes, config.hStream = grid.shared_bytes, stream
+        if self.gpu.arch >= 90:
+            # Lets the launch overlap the end of the one before: see await_previous_launch.
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        return config
+
     def load(self, binary: bytes, grid: Grid) -> Callable[[bytes], None]:
-        shape = (
+        function, config_for = (
             _function(self.index, binary),
-            grid.blocks,
-            1,
-            1,
-            grid.threads,
-            1,
-            1,
-            grid.shared_bytes,
+            lru_cache(8)(partial(self._config, grid)),
         )
-        stream, context, launch_kernel = self.stream, self.context, cu.cuLaunchKernel
+        stream, context, launch_kernel = self.stream, self.context, cu.cuLaunchKernelEx
 
         def launch(parameters: bytes) -> None:
-            _slot.pointer.value = parameters
-            if launch_kernel(*shape, stream(), _slot.address, 0)[0]:
+            config, _slot.pointer.value = config_for(stream()), parameters
+            if launch_kernel(config, function, _slot.address, 0)[0]:
                 # A thread that has made no CUDA call yet has no current context.
                 _checked(cu.cuCtxSetCurrent(context))
-                _checked(launch_kernel(*shape, stream(), _slot.address, 0))
+                _checked(launch_kernel(config, function, _slot.address, 0))
 
         return launch

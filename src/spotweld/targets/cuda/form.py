@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from spotweld.ir.index import Expr
+from spotweld.options import NumericsOptions
 from spotweld.targets.cuda.lanes import LaneFacts
 from spotweld.targets.printer import Recipe
 
@@ -31,6 +32,9 @@ class Method(Enum):
     COLUMN = "column"
 
 
+ROW_METHODS = (Method.REGISTERS, Method.SHARED, Method.STREAMED)
+
+
 @dataclass(frozen=True)
 class Schedule:
     """A scheduler's choices for one kernel at one size."""
@@ -43,6 +47,8 @@ class Schedule:
     column_parts: int = 1  # blocks that share a row: a cluster or, if streamed, any number
     row_parts: int = 1  # blocks that share a column reduction
     peel: bool = False  # start each row's vectors at an aligned address
+    prefetch: bool = False  # ask for the next row while working on this one
+    max_registers: int = 0  # for each thread; with zero, the compiler chooses
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,10 @@ class Form:
     within_warp: bool  # a row has at most 32 threads
     cluster: int
     split: bool  # blocks meet through global memory, between launches
+    prefetch: bool
     max_threads: int
+    max_registers: int
+    numerics: NumericsOptions
     # Constants if the kernel's sizes are, else symbols.
     threads_x: Expr
     threads_y: Expr
@@ -73,8 +82,9 @@ class Pass:
     recipe: Recipe
     blocks: Expr
     threads: Expr
-    max_threads: int
     shared_bytes: Expr
+    max_threads: int
+    max_registers: int = 0
     cluster: int = 1
 
 

@@ -62,8 +62,13 @@ class Function:
         offset = self.printer.index(start, exact=True)
         self.code(f"auto* const {name} = ({kind}*)(workspace + {offset});")
 
-    def finish(self, blocks: Expr, threads: Expr, max_threads: int, cluster: int = 1) -> Pass:
+    def finish(self, blocks: Expr, threads: int | None = None) -> Pass:
+        """With `threads`, the launch has nothing in common with the form's."""
+        form, recipe = self.form, self.printer.recipe
         body = "\n".join([*self.printer.declarations(), *self.code.lines])
+        if threads:
+            return Pass(body, recipe, blocks, as_expr(threads), self.shared.size, threads)
+        limits = form.max_threads, form.max_registers, form.cluster
         return Pass(
-            body, self.printer.recipe, blocks, threads, max_threads, self.shared.size, cluster
+            body, recipe, blocks, form.threads_x * form.threads_y, self.shared.size, *limits
         )

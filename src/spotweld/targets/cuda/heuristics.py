@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
+from dataclasses import dataclass
 
 from spotweld.ir.kernel import Level, Load
 from spotweld.options import FusionOptions
 from spotweld.targets.cuda.form import Gpu, Method, Schedule
 from spotweld.targets.cuda.problem import Problem
 from spotweld.targets.cuda.row import is_bulk, reread_loads
+from spotweld.targets.cuda.space import (
+    ceil_div,
+    completed,
+    power_of_two_above,
+    power_of_two_below,
+    team_size,
+    vectors_in_row,
+)
 
 _THREADS = 256
-_RESIDENT_THREADS = 1024  # on one multiprocessor, at about 64 registers each
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _power_of_two_above(n: int) -> int:
-    return 1 << (max(n, 1) - 1).bit_length()
-
-
-def _power_of_two_below(n: int) -> int:
-    return 1 << max(n, 1).bit_length() - 1
-
-
-def team_size(threads: int) -> int:
-    """The smallest team of at least this many threads: a power of two, or whole warps."""
-    return _power_of_two_above(threads) if threads <= 32 else _ceil_div(threads, 32) * 32
+_RESIDENT_THREADS = 1024  # on one multiprocessor, at 64 registers each
 
 
 def _bytes_per_column(problem: Problem) -> int:
@@ -38,104 +28,165 @@ def _bytes_per_column(problem: Problem) -> int:
     return max(sum(kernel.buffers[slot].dtype.size for slot in slots), 1)
 
 
-def schedule_tile(problem: Problem, gpu: Gpu) -> Schedule:
-    if problem.transposes:
-        return Schedule(Method.TRANSPOSE, problem.widest_vector, 1, _THREADS)
-    vector, _ = problem.best_vector(may_peel=False)
-    vectors = _ceil_div(problem.columns, vector)
-    wave = gpu.multiprocessors * 2 * _RESIDENT_THREADS
-    if vectors <= wave:
-        return Schedule(Method.TILE, vector, 1, _THREADS // 2)
-    in_flight = _power_of_two_above(_ceil_div(32, vector * _bytes_per_column(problem)))
-    return Schedule(Method.TILE, vector, min(in_flight, 8), _THREADS)
-
-
-def schedule_column(problem: Problem, gpu: Gpu, options: FusionOptions) -> Schedule:
-    vector, _ = problem.best_vector(may_peel=False)
-    vectors = max(_ceil_div(problem.columns, vector), 1)
-    width = min(
-        _power_of_two_above(vectors), max(32, _THREADS // _power_of_two_above(problem.rows))
+def _unroll_for(problem: Problem, vector: int, bytes_in_flight: int) -> int:
+    return min(
+        power_of_two_above(ceil_div(bytes_in_flight, vector * _bytes_per_column(problem))), 8
     )
-    height = _THREADS // width
-    unroll = min(_power_of_two_above(_ceil_div(64, vector * _bytes_per_column(problem))), 8)
-    blocks = gpu.multiprocessors * _RESIDENT_THREADS // _THREADS
-    parts = min(blocks // _ceil_div(vectors, width), problem.rows // (2 * height * unroll))
-    parts = parts if parts > 2 and options.split_reductions else 1
-    return Schedule(Method.COLUMN, vector, unroll, width, height, row_parts=parts)
 
 
-def schedule_row(problem: Problem, gpu: Gpu, options: FusionOptions) -> Schedule:
-    kernel, rows = problem.kernel, problem.rows
-    vector, peel = problem.best_vector(may_peel=not kernel.segment)
-    vectors = max(_ceil_div(problem.columns + peel * (vector - 1), vector), 1)
-    fewest = max(kernel.segment // vector, 1)
-    machine = gpu.multiprocessors * _RESIDENT_THREADS
-    # A thread holds about 64 bytes of its row, or less if the rows are too few to fill the chip.
-    most = max(min(64 // (vector * _bytes_per_column(problem)), 32 // vector, 16), 1)
-    held = reread_loads(kernel)
-    may_hold = options.persistent or not held
+@dataclass(frozen=True)
+class Scheduler:
+    gpu: Gpu
+    options: FusionOptions
+    packed: bool  # the kernel shares a launch, and so a block size, with others
 
-    def in_registers(unroll: int, blocks: int = 1) -> Schedule:
-        width = team_size(max(_ceil_div(vectors, unroll * blocks), fewest))
-        height = max(_THREADS // 2 // width, 1) if width <= 32 else 1
-        return Schedule(Method.REGISTERS, vector, unroll, width, height, blocks, peel=peel)
+    @property
+    def machine(self) -> int:
+        """The threads that fill the GPU."""
+        return self.gpu.multiprocessors * _RESIDENT_THREADS
 
-    if may_hold and vectors <= 512 * most:
-        least = _ceil_div(vectors, 512)
-        most = max(min(most, rows * vectors // machine), least)
-        unrolls = [n for n in problem.unrolls if least <= n <= most] or [_power_of_two_above(least)]
-        choices = [in_registers(unroll) for unroll in unrolls]
-        # Idle lanes cost instructions, and teams of a few threads waste memory transactions.
-        return min(
-            choices,
-            key=lambda s: (
-                (s.threads_x * s.unroll + 24 * s.threads_x / most**2)
-                * (1 + (s.threads_x * vector < 64))
-            ),
+    def __call__(self, problem: Problem) -> list[tuple[Problem, Schedule]]:
+        kernel = problem.kernel
+        if kernel.schedule == "tile":
+            return [(problem, self.tile(problem))]
+        if kernel.schedule == "column":
+            return [(problem, self.column(problem))]
+        if not kernel.reductions(Level.COLUMN):
+            return [(problem, self.row(problem))]
+        if together := self.rows_with_columns(problem):
+            return [(problem, together)]
+        return [choice for half in problem.template.halves for choice in self(problem.on(half))]
+
+    def tile(self, problem: Problem) -> Schedule:
+        if problem.transposes:
+            return Schedule(Method.TRANSPOSE, problem.widest_vector, 1, _THREADS)
+        vector, _ = problem.best_vector(may_peel=False)
+        if ceil_div(problem.columns, vector) <= 2 * self.machine:
+            return Schedule(Method.TILE, vector, 1, _THREADS if self.packed else _THREADS // 2)
+        narrow = problem.narrow_accesses(problem.widest_vector)
+        if narrow and (by_rows := problem.seen_by(Method.STREAMED)) and by_rows.columns >= 512:
+            wide, peel = by_rows.best_vector(may_peel=True)
+            if wide >= vector and len(by_rows.narrow_accesses(wide, peel)) < len(narrow):
+                return self._pointwise_by_rows(by_rows, wide, peel)
+        if (by_columns := problem.seen_by(Method.COLUMN)) and by_columns.rows >= 64:
+            kernel = by_columns.kernel
+            shared = [
+                a for a in by_columns.traffic if kernel.varies_with[a].isdisjoint(kernel.rows)
+            ]
+            shared_bytes = sum(kernel.buffers[access.slot].dtype.size for access in shared)
+            if shared_bytes >= 2 * _bytes_per_column(by_columns):
+                return self._pointwise_by_columns(by_columns)
+        return Schedule(Method.TILE, vector, _unroll_for(problem, vector, 32), _THREADS)
+
+    def _pointwise_by_rows(self, problem: Problem, vector: int, peel: bool) -> Schedule:
+        vectors, unroll = vectors_in_row(problem, vector, peel), _unroll_for(problem, vector, 32)
+        parts = ceil_div(vectors, _THREADS * unroll)
+        width = team_size(ceil_div(vectors, parts * unroll))
+        height = max(_THREADS // width, 1)
+        return completed(
+            problem, Schedule(Method.STREAMED, vector, unroll, width, height, parts, peel=peel)
         )
 
-    unroll = _power_of_two_below(most)
-    row_bytes = vectors * sum(max(vector * kernel.buffers[v.slot].dtype.size, 4) for v in held)
-    if held and options.persistent:
-        blocks = _power_of_two_above(_ceil_div(row_bytes, 64 << 10))
-        blocks = max(
-            blocks, _power_of_two_below(min(gpu.multiprocessors // max(rows, 1), vectors // 512))
+    def _column_block(self, problem: Problem, vector: int) -> tuple[int, int]:
+        vectors = vectors_in_row(problem, vector, peel=False)
+        widest = max(32, _THREADS // power_of_two_above(problem.rows))
+        width = min(power_of_two_above(vectors), widest)
+        return width, _THREADS // width
+
+    def _pointwise_by_columns(self, problem: Problem) -> Schedule:
+        vector, _ = problem.best_vector(may_peel=False)
+        width, height = self._column_block(problem, vector)
+        unroll = _unroll_for(problem, vector, 64)
+        parts = ceil_div(problem.rows, 8 * height)
+        return Schedule(Method.COLUMN, vector, unroll, width, height, row_parts=parts)
+
+    def column(self, problem: Problem) -> Schedule:
+        vector, _ = problem.best_vector(may_peel=False)
+        width, height = self._column_block(problem, vector)
+        unroll = _unroll_for(problem, vector, 64)
+        tiles = ceil_div(vectors_in_row(problem, vector, peel=False), width)
+        parts = min(self.machine // _THREADS // tiles, problem.rows // (2 * height * unroll))
+        parts = parts if parts > 2 and self.options.split_reductions else 1
+        return Schedule(Method.COLUMN, vector, unroll, width, height, 1, parts, max_registers=64)
+
+    def row(self, problem: Problem) -> Schedule:
+        kernel = problem.kernel
+        vector, peel = problem.best_vector(may_peel=not kernel.segment)
+        vectors = vectors_in_row(problem, vector, peel)
+        # A thread holds about 64 bytes of its row.
+        most = max(min(64 // (vector * _bytes_per_column(problem)), 32 // vector, 16), 1)
+        held = reread_loads(kernel)
+        widest = _THREADS if self.packed else 2 * _THREADS
+        if (self.options.persistent or not held) and vectors <= widest * most:
+            return self._row_in_registers(problem, vector, peel, most)
+        if held and self.options.persistent:
+            size = sum(max(vector * kernel.buffers[load.slot].dtype.size, 4) for load in held)
+            if schedule := self._row_in_shared_memory(problem, vector, peel, vectors * size):
+                return schedule
+        unroll = power_of_two_below(most)
+        parts = min(
+            self.machine // _THREADS // max(problem.rows, 1), vectors // (_THREADS * unroll)
         )
+        if parts > 1 and self.options.split_reductions:
+            return Schedule(Method.STREAMED, vector, unroll, _THREADS, 1, parts, peel=peel)
+        width = min(_THREADS if problem.rows * _THREADS >= self.machine else widest, vectors)
+        return completed(problem, Schedule(Method.STREAMED, vector, unroll, width, peel=peel))
+
+    def _row_in_registers(self, problem: Problem, vector: int, peel: bool, most: int) -> Schedule:
+        vectors = vectors_in_row(problem, vector, peel)
+        least = ceil_div(vectors, _THREADS if self.packed else 2 * _THREADS)
+        most = max(min(most, problem.rows * vectors // self.machine), least)
+        # With symbolic sizes, fewer choices mean fewer builds.
+        unrolls = [n for n in range(least, most + 1) if problem.is_fixed or n.bit_count() == 1]
+
+        def schedule(unroll: int) -> Schedule:
+            width = team_size(max(ceil_div(vectors, unroll), problem.kernel.segment // vector))
+            width = power_of_two_above(width) if self.packed else width
+            height = max((_THREADS if self.packed else _THREADS // 2) // width, 1)
+            return Schedule(Method.REGISTERS, vector, unroll, width, height, peel=peel)
+
+        def cost(s: Schedule) -> float:
+            # Each thread has its overhead, and teams of a few threads waste memory transactions.
+            return s.threads_x * (s.unroll + 1.5) * (1 + (s.threads_x * vector < 64))
+
+        return min(map(schedule, unrolls or [power_of_two_above(least)]), key=cost)
+
+    def _row_in_shared_memory(
+        self, problem: Problem, vector: int, peel: bool, row_bytes: int
+    ) -> Schedule | None:
+        gpu, rows = self.gpu, max(problem.rows, 1)
+        to_fill = min(gpu.multiprocessors // rows, vectors_in_row(problem, vector, peel) // 512)
+        blocks = max(power_of_two_above(ceil_div(row_bytes, 64 << 10)), power_of_two_below(to_fill))
         blocks = min(blocks, gpu.max_cluster)
-        fits = row_bytes / blocks <= 0.8 * gpu.shared_bytes
-        if fits and (rows * blocks >= gpu.multiprocessors // 4 or row_bytes / blocks <= 96 << 10):
-            width = 512 if row_bytes / blocks > 40 << 10 else _THREADS
-            return Schedule(Method.SHARED, vector, min(unroll, 2), width, 1, blocks, peel=peel)
+        share = row_bytes // blocks
+        if share > 0.8 * gpu.shared_bytes or (
+            4 * rows * blocks < gpu.multiprocessors and share > 96 << 10
+        ):
+            return None
+        width = 2 * _THREADS if share > 40 << 10 else _THREADS
+        return Schedule(Method.SHARED, vector, 2, width, 1, blocks, peel=peel)
 
-    parts = min(machine // _THREADS // max(rows, 1), vectors // (_THREADS * unroll))
-    if parts > 1 and options.split_reductions:
-        return Schedule(Method.STREAMED, vector, unroll, _THREADS, 1, parts, peel=peel)
-    width = _THREADS if rows * _THREADS >= machine else 2 * _THREADS
-    width = max(min(width, team_size(vectors)), fewest)
-    height = max(32 // width, 1)
-    return Schedule(Method.STREAMED, vector, unroll, width, height, peel=peel)
-
-
-def schedule_rows_with_columns(
-    problem: Problem, gpu: Gpu, options: FusionOptions
-) -> Schedule | None:
-    """None where the row and the column reductions are better off as two kernels."""
-    kernel = problem.kernel
-    vector, _ = problem.best_vector(may_peel=False)
-    vectors = max(_ceil_div(problem.columns, vector), 1)
-    separable = not any(kernel.phases[value] for value in kernel.reductions(Level.COLUMN))
-    unroll = max(8 // vector, 1)
-    blocks = min(_power_of_two_above(_ceil_div(vectors, 1024 * unroll)), gpu.max_cluster)
-    if separable and (vectors > 1024 * unroll * blocks or not options.persistent):
-        return None
-    unroll = min(
-        max(unroll, _ceil_div(vectors, 512 * blocks)), 2 * unroll, _power_of_two_above(vectors)
-    )
-    width = team_size(_ceil_div(vectors, unroll * blocks))
-    height = max(_THREADS // width, 1) if blocks == 1 else 1
-    resident = max(_RESIDENT_THREADS // (width * height * math.ceil(unroll * vector / 8)), 1)
-    parts = gpu.multiprocessors * resident // (blocks * max(problem.batch, 1))
-    parts = max(min(parts, _ceil_div(problem.rows, height)), 1)
-    return replace(
-        Schedule(Method.REGISTERS, vector, unroll, width, height, blocks), row_parts=parts
-    )
+    def rows_with_columns(self, problem: Problem) -> Schedule | None:
+        """None where the row and the column reductions are better off as two kernels."""
+        kernel, gpu = problem.kernel, self.gpu
+        vector, _ = problem.best_vector(may_peel=False)
+        vectors = vectors_in_row(problem, vector, peel=False)
+        separable = not any(kernel.phases[value] for value in kernel.reductions(Level.COLUMN))
+        unroll = min(max(8 // vector, 1), power_of_two_above(vectors))
+        blocks = min(power_of_two_above(ceil_div(vectors, 1024 * unroll)), gpu.max_cluster)
+        if separable and (vectors > 1024 * unroll * blocks or not self.options.persistent):
+            return None
+        unroll *= 2 if vectors > 512 * unroll * blocks else 1
+        width = team_size(ceil_div(vectors, unroll * blocks))
+        height = max(_THREADS // width, 1) if blocks == 1 else 1
+        # Accumulators and the row's own values need about this many registers.
+        registers = 32 + unroll * vector * (len(kernel.reductions(Level.COLUMN)) + 2)
+        registers = next((n for n in (64, 80, 96) if registers <= n), 128)
+        resident = max(65536 // (registers * width * height), 1)
+        parts = gpu.multiprocessors * resident // (blocks * max(problem.batch, 1))
+        return Schedule(
+            Method.REGISTERS, vector, unroll, width, height, blocks,
+            row_parts=max(min(parts, ceil_div(problem.rows, height)), 1),
+            max_registers=registers if registers * width * height <= 65536 else 0,
+            prefetch=True,
+        )  # fmt: skip

@@ -4,7 +4,9 @@
 #define SW_LIBM(name) ::name
 #define SW_MEMCPY memcpy
 #define SW_UNROLL _Pragma("unroll")
-#define SW_ENTRY(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks)
+#define SW_ENTRY extern "C" __global__
+#define SW_MAX_THREADS(count) __launch_bounds__(count)
+#define SW_MAX_REGISTERS(count) __maxnreg__(count)
 #define SW_CLUSTER(blocks) __cluster_dims__(blocks, 1, 1)
 #define SW_PARAMETER __grid_constant__
 
@@ -23,18 +25,17 @@ SW_FN void fail_on_index() {
   __assertfail("index out of bounds", "spotweld", 0, "a generated kernel", 1);
 }
 
-// Global memory, in 1, 2, 4, 8 or 16 aligned bytes.
-#define SW_LOAD(path) \
-  if constexpr (Bytes == 16) \
-    asm volatile("ld.global" path ".v4.u32 {%0,%1,%2,%3}, [%4];" \
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from)); \
-  else if constexpr (Bytes == 8) \
-    asm volatile("ld.global" path ".v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from)); \
-  else if constexpr (Bytes == 4) asm volatile("ld.global" path ".u32 %0, [%1];" : "=r"(*to) : "l"(from)); \
-  else if constexpr (Bytes == 2) asm volatile("ld.global" path ".u16 %0, [%1];" : "=r"(*to) : "l"(from)); \
-  else asm volatile("ld.global" path ".u8 %0, [%1];" : "=r"(*to) : "l"(from));
-template <int Bytes, bool ReadOnly> SW_FN void load_words(u32* to, const void* from) {
-  if constexpr (ReadOnly) { SW_LOAD(".nc") } else { SW_LOAD("") }
+// Global memory, in 1, 2, 4, 8 or 16 aligned bytes. Loads avoid the read-only path, since the
+// compiler may move those in front of await_previous_launch.
+template <int Bytes> SW_FN void load_words(u32* to, const void* from) {
+  if constexpr (Bytes == 16)
+    asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
+  else if constexpr (Bytes == 8)
+    asm volatile("ld.global.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
+  else if constexpr (Bytes == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(*to) : "l"(from));
+  else if constexpr (Bytes == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(*to) : "l"(from));
+  else asm volatile("ld.global.u8 %0, [%1];" : "=r"(*to) : "l"(from));
 }
 template <int Bytes> SW_FN void store_words(void* to, const u32* from) {
   if constexpr (Bytes == 16)
@@ -47,6 +48,8 @@ template <int Bytes> SW_FN void store_words(void* to, const u32* from) {
   else asm volatile("st.global.u8 [%0], %1;" :: "l"(to), "r"(*from));
 }
 
+SW_FN void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
+
 // From global to shared memory, in 4, 8 or 16 bytes, without passing through registers.
 template <int Bytes> SW_FN void copy_async(void* to, const void* from) {
   const u32 address = u32(__cvta_generic_to_shared(to));
@@ -58,6 +61,11 @@ template <int Bytes> SW_FN void copy_async(void* to, const void* from) {
 SW_FN void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 #if __CUDA_ARCH__ >= 900
+// A launch may begin before the one in front of it ends. It waits here, before touching memory.
+SW_FN void await_previous_launch() {
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 SW_FN void cluster_started() { asm volatile("barrier.cluster.arrive.relaxed.aligned;"); }
 SW_FN void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 SW_FN void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
@@ -67,6 +75,7 @@ SW_FN void store_in_block(void* to, int rank, u32 word) {
                :: "r"(u32(__cvta_generic_to_shared(to))), "r"(rank), "r"(word) : "memory");
 }
 #else
+SW_FN void await_previous_launch() {}
 __device__ void store_in_block(void* to, int rank, u32 word);
 #endif
 
@@ -81,6 +90,9 @@ template <class T> SW_FN void atomic_add(T* at, T value) { atomicAdd(at, value);
   SW_FN f32 name(f32 x, f32 y) { asm(instruction " %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
 SW_PTX_UNARY(approximate_exp2, "ex2.approx.ftz.f32")
 SW_PTX_UNARY(approximate_reciprocal, "rcp.approx.ftz.f32")
+SW_PTX_UNARY(approximate_log2, "lg2.approx.ftz.f32")
+SW_PTX_UNARY(approximate_sqrt, "sqrt.approx.f32")
+SW_PTX_UNARY(approximate_tanh, "tanh.approx.f32")
 SW_PTX_BINARY(approximate_quotient, "div.full.f32")
 SW_PTX_BINARY(max, "max.NaN.f32")
 SW_PTX_BINARY(min, "min.NaN.f32")

@@ -37,19 +37,12 @@ template <class T, int V> SW_FN Pack<T, V> pack(const Compute<T> (&lanes)[V]) {
   return result;
 }
 
-// A pointer to const is one that this kernel never writes through.
-template <int Bytes, class T> SW_FN void fetch(u32* to, const T* from) { load_words<Bytes, true>(to, from); }
-template <int Bytes, class T> SW_FN void fetch(u32* to, T* from) { load_words<Bytes, false>(to, from); }
-template <class T> struct Mutable { using type = T; };
-template <class T> struct Mutable<const T> { using type = T; };
-template <class T, int V> using PackOf = Pack<typename Mutable<T>::type, V>;
-
-template <int V, class T> SW_FN PackOf<T, V> load(T* from, bool wanted) {
-  using P = PackOf<T, V>;
+template <int V, class T> SW_FN Pack<T, V> load(const T* from, bool wanted) {
+  using P = Pack<T, V>;
   P result{};
   if (wanted) {
     SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)
-      fetch<P::chunk>(result.words + at / 4, from + at / sizeof(T));
+      load_words<P::chunk>(result.words + at / 4, from + at / sizeof(T));
   }
   return result;
 }
@@ -72,8 +65,8 @@ template <int V, class I> SW_FN u32 lanes_inside(I first, I size, bool wanted) {
   return wanted && high > low ? (1u << high) - (1u << low) : 0;
 }
 template <int V> SW_FN bool is_whole(u32 lanes) { return lanes == (1u << V) - 1; }
-template <int V, class T> SW_FN PackOf<T, V> load_lanes(T* from, u32 lanes) {
-  PackOf<T, V> result = load<V>(from, is_whole<V>(lanes));
+template <int V, class T> SW_FN Pack<T, V> load_lanes(const T* from, u32 lanes) {
+  Pack<T, V> result = load<V>(from, is_whole<V>(lanes));
   if (lanes && !is_whole<V>(lanes)) {
     SW_UNROLL for (int lane = 0; lane < V; ++lane)
       result.insert(lane, load<1>(from + lane, lanes >> lane & 1).words);
@@ -88,8 +81,8 @@ template <int V, class T> SW_FN void store_lanes(T* to, const Compute<T> (&value
 }
 
 // Into shared memory. The copy is complete after `wait_for_copies`.
-template <int V, class T> SW_FN void stage(PackOf<T, V>* to, T* from, u32 lanes) {
-  using P = PackOf<T, V>;
+template <int V, class T> SW_FN void stage(Pack<T, V>* to, const T* from, u32 lanes) {
+  using P = Pack<T, V>;
   if constexpr (P::chunk >= 4) {
     if (is_whole<V>(lanes)) {
       SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)

@@ -76,8 +76,8 @@ def _grid(parts: list[_Part], threads: int, changing: int) -> Grid:
         dispatch = [
             "int part = 0;",
             f"SW_UNROLL for (int step = {1 << (len(parts) - 1).bit_length() - 1}; step; step /= 2)",
-            f"  if (part + step < {len(parts)} &&",
-            f"      int(w[{table} + {_ROW} * (part + step)].integer) <= sw::block_index()) part += step;",
+            f"  if (const int next = part + step; next < {len(parts)})",
+            f"    if (int(w[{table} + {_ROW} * next].integer) <= sw::block_index()) part = next;",
             f"const sw::Word* const row = w + {table} + {_ROW} * part;",
             "const int block = sw::block_index() - int(row[0].integer);",
             "switch (int(row[1].integer)) {",
@@ -85,12 +85,15 @@ def _grid(parts: list[_Part], threads: int, changing: int) -> Grid:
             "}",
         ]
     function = parts[0].function
-    cluster = f" SW_CLUSTER({function.cluster})" if function.cluster > 1 else ""
+    limits = f"SW_MAX_THREADS({max(part.function.max_threads for part in parts)})"
+    if all(part.function.max_registers for part in parts):
+        limits = f"SW_MAX_REGISTERS({max(part.function.max_registers for part in parts)})"
+    limits += f" SW_CLUSTER({function.cluster})" if function.cluster > 1 else ""
     lines += [
         f"struct Parameters {{ sw::Word words[{table + len(words)}]; }};",
-        f"SW_ENTRY({max(part.function.max_threads for part in parts)}, 1){cluster}",
-        "void spotweld_kernel(const SW_PARAMETER Parameters parameters) {",
+        f"SW_ENTRY void {limits} spotweld_kernel(const SW_PARAMETER Parameters parameters) {{",
         "  const sw::Word* const w = parameters.words;",
+        "  sw::await_previous_launch();",
         *(f"  {line}" for line in dispatch),
         "}\n",
     ]

@@ -1,15 +1,27 @@
-"""Finds the operations that may use relaxed.h, because only 16 bits of their results survive."""
+"""Chooses the operations that use the cheaper functions of relaxed.h."""
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.kernel import Kernel, Op, Prefix, Reduction, Value, Write
 from spotweld.ir.ops import PRIMITIVES
+from spotweld.options import NumericsOptions
 
 _RELAXED_FORMS = frozenset({"mul", "div", "exp", "sigmoid", "tanh", "normal_cdf"})
 # What a value's users need of it. Rounding to 16 bits ends PRECISE, but not EXACT.
 _RELAXED, _PRECISE, _EXACT = range(3)
 
 
-def relaxed_values(kernel: Kernel) -> frozenset[Value]:
+def namespaces(kernel: Kernel, options: NumericsOptions) -> dict[Value, str]:
+    """Where each operation's function comes from, if that is not the precise one."""
+    fast = {"log", "log2", "sqrt", "tanh"} if options.fast_math else set()
+    fast |= {"sigmoid"} if options.tanh_sigmoid else set()
+    found = dict.fromkeys(
+        _relaxed(kernel, _PRECISE if options.fast_math else _RELAXED), "sw::relaxed"
+    )
+    operations = (v for v in kernel.body if isinstance(v, Op) and v.dtype is DType.F32)
+    return found | {value: "sw::fast" for value in operations if value.op in fast}
+
+
+def _relaxed(kernel: Kernel, limit: int) -> frozenset[Value]:
     need = dict.fromkeys(kernel.body, _RELAXED)
     only_summed = dict.fromkeys(kernel.body, True)
     for value in reversed(kernel.body):
@@ -31,6 +43,6 @@ def relaxed_values(kernel: Kernel) -> frozenset[Value]:
         value
         for value in kernel.body
         if isinstance(value, Op) and value.op in _RELAXED_FORMS and value.dtype is DType.F32
-        # Fusing a product into the sum that takes it changes no more than the order of summing does.
-        if need[value] == _RELAXED or (value.op == "mul" and only_summed[value])
+        # Fusing a product into the sum that takes it matters less than the order of summing.
+        if need[value] <= limit or (value.op == "mul" and only_summed[value])
     )

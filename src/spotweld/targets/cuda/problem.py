@@ -1,4 +1,4 @@
-"""A kernel at given sizes and pointers: what the schedulers ask of it, and the text for a choice."""
+"""A kernel at given sizes and pointers: what the schedulers ask of it, and a choice's text."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from spotweld.ir.index import Expr, Symbol, as_expr
-from spotweld.ir.kernel import Access, Kernel, Level, with_two_pass_moments
+from spotweld.ir.kernel import Access, Kernel, Level, Load, with_two_pass_moments
+from spotweld.options import NumericsOptions
 from spotweld.targets.cuda.column import emit_column
-from spotweld.targets.cuda.form import Emitted, Form, Method, Schedule
+from spotweld.targets.cuda.form import ROW_METHODS, Emitted, Form, Method, Schedule
 from spotweld.targets.cuda.lanes import FlatKernel, LaneAnalysis, Spread, needs_wide_indices
 from spotweld.targets.cuda.row import emit_row
 from spotweld.targets.cuda.tile import TILE_SIDE, as_tiles, emit_tile, emit_transpose
@@ -23,24 +24,24 @@ _LAUNCH_SYMBOLS = {
 class Template:
     """All about a kernel that holds for every size. It remembers the text of each form."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, numerics: NumericsOptions) -> None:
+        self.kernel, self.flat, self.numerics = kernel, FlatKernel(kernel), numerics
+        self.emitted: dict[Form, Emitted] = {}
+
+    @staticmethod
+    def of(kernel: Kernel, numerics: NumericsOptions) -> Template:
+        """Only a kernel with both kinds of reduction has a use for batch axes."""
         if kernel.schedule == "tile":
             kernel = replace(kernel, batch=(), rows=(), columns=kernel.axes)
         elif kernel.schedule == "column":
             kernel = replace(kernel, batch=(), columns=kernel.batch + kernel.columns)
         elif not kernel.reductions(Level.COLUMN):
             kernel = replace(kernel, batch=(), rows=kernel.batch + kernel.rows)
-        self.kernel, self.flat = kernel, FlatKernel(kernel)
-        self.emitted: dict[Form, Emitted] = {}
+        return Template(kernel, numerics)
 
     @cached_property
     def two_pass(self) -> FlatKernel:
         return FlatKernel(with_two_pass_moments(self.kernel))
-
-    @cached_property
-    def tiles(self) -> tuple[FlatKernel, FlatKernel] | None:
-        pair = as_tiles(self.kernel) if self.kernel.schedule == "tile" else None
-        return pair and (FlatKernel(pair[0]), FlatKernel(pair[1]))
 
     @cached_property
     def halves(self) -> tuple[Template, ...]:
@@ -48,7 +49,38 @@ class Template:
         kernel = self.kernel
         down = [write for write in kernel.writes if write.level is Level.COLUMN]
         along = [write for write in kernel.writes if write not in down]
-        return tuple(Template(kernel.only(writes)) for writes in (along, down) if writes)
+        return tuple(
+            Template.of(kernel.only(part), self.numerics) for part in (along, down) if part
+        )
+
+    # A kernel without reductions is free to walk its axes in other ways than flat.
+
+    @cached_property
+    def tiles(self) -> tuple[FlatKernel, FlatKernel] | None:
+        pair = as_tiles(self.kernel) if self.kernel.schedule == "tile" else None
+        return pair and (FlatKernel(pair[0]), FlatKernel(pair[1]))
+
+    @cached_property
+    def by_rows(self) -> Template | None:
+        """A row at a time, so that each row can be aligned, and its own values are found once."""
+        axes = self.kernel.columns
+        if len(axes) < 2:
+            return None
+        return Template(replace(self.kernel, rows=axes[:-1], columns=axes[-1:]), self.numerics)
+
+    @cached_property
+    def by_columns(self) -> Template | None:
+        """Down the columns, so that a thread loads what they share once for many rows."""
+        kernel = self.kernel
+        spans = (kernel.varies_with[v] for v in kernel.body if isinstance(v, Load))
+        shared = [
+            s for s in spans if s.issuperset(kernel.columns[-1:]) and len(s) < len(kernel.axes)
+        ]
+        rows = tuple(axis for axis in kernel.columns if not any(axis in span for span in shared))
+        if not shared or not rows:
+            return None
+        columns = tuple(axis for axis in kernel.columns if axis not in rows)
+        return Template(replace(kernel, rows=rows, columns=columns), self.numerics)
 
 
 class Problem:
@@ -57,8 +89,22 @@ class Problem:
         self.sizes, self.residues = sizes, residues
         self.batch, self.rows, self.columns = (n.evaluate(sizes) for n in self.kernel.extents)
         self.is_fixed = not self.kernel.symbols
-        # With symbolic sizes, fewer choices mean fewer builds.
-        self.unrolls = tuple(range(1, 17)) if self.is_fixed else (1, 2, 4, 8, 16)
+
+    def on(self, template: Template) -> Problem:
+        return Problem(template, self.sizes, self.residues)
+
+    def seen_by(self, method: Method) -> Problem | None:
+        """The problem with the rows and columns that a method would use, if it applies."""
+        kind, template = self.kernel.schedule, self.template
+        if kind == "column":
+            return self if method is Method.COLUMN else None
+        if kind == "row":
+            allowed = (Method.REGISTERS,) if self.kernel.reductions(Level.COLUMN) else ROW_METHODS
+            return self if method in allowed else None
+        if method in (Method.TILE, Method.TRANSPOSE):
+            return self if method is Method.TILE or template.tiles else None
+        view = {Method.STREAMED: template.by_rows, Method.COLUMN: template.by_columns}.get(method)
+        return view and self.on(view)
 
     @cached_property
     def traffic(self) -> dict[Access, int]:
@@ -84,11 +130,13 @@ class Problem:
     @property
     def transposes(self) -> bool:
         tiles = self.template.tiles
-        if tiles is None:
-            return False
-        return all(
-            4 * extent.evaluate(self.sizes) >= TILE_SIDE for extent in tiles[0].kernel.extents[1:]
-        )
+        sides = tiles[0].kernel.extents[1:] if tiles else ()
+        return bool(sides) and all(4 * side.evaluate(self.sizes) >= TILE_SIDE for side in sides)
+
+    def narrow_accesses(self, vector: int, peel: bool = False) -> list[Access]:
+        """Those that would go lane by lane."""
+        spreads = self._analysis(self.template.flat, vector, peel).spreads
+        return [access for access in self.traffic if spreads[access] is Spread.LANES]
 
     def best_vector(self, may_peel: bool) -> tuple[int, bool]:
         """The widest vector with which most bytes move in wide accesses, and whether to peel."""
@@ -99,70 +147,74 @@ class Problem:
         choices += [(widest, True)] * (may_peel and self.columns >= 16 * widest)
         choices += [(vector, False) for vector in (4, 2) if vector < widest]
         for vector, peel in choices:
-            analysis = self._analysis(self.template.flat, vector, peel)
-            if peel and not analysis.anchor:
-                continue
-            slow = sum(n for a, n in self.traffic.items() if analysis.spreads[a] is Spread.LANES)
+            slow = sum(map(self.traffic.__getitem__, self.narrow_accesses(vector, peel)))
             if vector <= max(self.columns, 1) and 3 * slow <= sum(self.traffic.values()):
                 return vector, peel
         return 1, False
 
     def _analysis(self, flat: FlatKernel, vector: int, peel: bool = False) -> LaneAnalysis:
         plain = LaneAnalysis(flat, self.sizes, self.residues, vector)
-        anchors = [
-            a for a in flat.kernel.accesses if peel and vector > 1 and plain.is_contiguous(a)
-        ]
-        if not anchors:
+        anchors = list(filter(plain.is_contiguous, flat.kernel.accesses)) if peel else []
+        if not anchors or vector == 1:
             return plain
         anchor = max(anchors, key=flat.kernel.footprint)
         return LaneAnalysis(flat, self.sizes, self.residues, vector, anchor)
 
     def _tile_analysis(self, flat: FlatKernel, vector: int) -> LaneAnalysis:
-        """One side of a transpose: wide if anything large can be, else element by element."""
+        """One side of a transpose: wide if anything can be, else element by element."""
         wide = self._analysis(flat, vector)
         packed = any(wide.spreads[access] is Spread.PACKED for access in flat.kernel.accesses)
         return wide if packed else self._analysis(flat, 1)
 
     def emit(self, schedule: Schedule) -> tuple[Emitted, Sizes]:
         """The text for a schedule, and the values of the symbols in its launches."""
-        template, method = self.template, schedule.method
-        flat, crosswise = template.flat, None
+        problem = self.seen_by(schedule.method)
+        assert problem is not None
+        template, form = problem.template, problem._form(schedule)
+        if form not in template.emitted:
+            if form.method is Method.TRANSPOSE:
+                assert template.tiles is not None
+                template.emitted[form] = emit_transpose(*template.tiles, form)
+            else:
+                emitters = {Method.TILE: emit_tile, Method.COLUMN: emit_column}
+                emit = emitters.get(form.method, emit_row)
+                template.emitted[form] = emit(problem._flat(form.method), form)
+        values = {symbol: getattr(schedule, name) for name, symbol in _LAUNCH_SYMBOLS.items()}
+        return template.emitted[form], {**self.sizes, **values}
+
+    def _flat(self, method: Method) -> FlatKernel:
+        stays_near = method in (Method.REGISTERS, Method.SHARED)
+        return self.template.two_pass if stays_near else self.template.flat
+
+    def _form(self, schedule: Schedule) -> Form:
+        method, crosswise = schedule.method, None
         if method is Method.TRANSPOSE:
-            assert template.tiles is not None
-            flat, swapped = template.tiles
-            crosswise = self._tile_analysis(swapped, schedule.vector).facts()
-            lanes = self._tile_analysis(flat, schedule.vector)
+            assert self.template.tiles is not None
+            lanes, across = (self._tile_analysis(f, schedule.vector) for f in self.template.tiles)
+            crosswise = across.facts()
         else:
-            flat = template.two_pass if method in (Method.REGISTERS, Method.SHARED) else flat
-            lanes = self._analysis(flat, schedule.vector, schedule.peel)
-        is_row = self.kernel.schedule == "row"
-        split = schedule.row_parts > 1 if method is Method.COLUMN else False
-        split |= method is Method.STREAMED and schedule.column_parts > 1
-        cluster = 1 if split else schedule.column_parts
+            lanes = self._analysis(self._flat(method), schedule.vector, schedule.peel)
+        parts = {Method.COLUMN: schedule.row_parts, Method.STREAMED: schedule.column_parts}
+        split = parts.get(method, 1) > 1 or (method in parts and self.kernel.schedule == "tile")
         threads = schedule.threads_x * schedule.threads_y
 
         def launch_value(name: str) -> Expr:
-            is_known = self.is_fixed or self.kernel.schedule == "tile"
-            is_known |= name == "column_parts" and not (split and is_row)
+            is_known = self.is_fixed or method in (Method.TILE, Method.TRANSPOSE)
+            is_known |= name == "column_parts" and not (split and method is Method.STREAMED)
             return as_expr(getattr(schedule, name)) if is_known else _LAUNCH_SYMBOLS[name].expr
 
-        form = Form(
+        return Form(
             method=method,
             unroll=schedule.unroll,
             lanes=lanes.facts(),
             crosswise=crosswise,
             wide=needs_wide_indices(self.kernel, self.sizes),
-            within_warp=is_row and schedule.threads_x * schedule.column_parts <= 32,
-            cluster=cluster,
+            within_warp=method in ROW_METHODS and schedule.threads_x * schedule.column_parts <= 32,
+            cluster=1 if split else schedule.column_parts,
             split=split,
+            prefetch=schedule.prefetch,
             max_threads=threads if self.is_fixed else 512 if threads <= 512 else 1024,
+            max_registers=schedule.max_registers,
+            numerics=self.template.numerics,
             **{name: launch_value(name) for name in _LAUNCH_SYMBOLS},
         )
-        if form not in template.emitted:
-            if method is Method.TRANSPOSE:
-                template.emitted[form] = emit_transpose(flat, swapped, form)
-            else:
-                emit = {Method.TILE: emit_tile, Method.COLUMN: emit_column}.get(method, emit_row)
-                template.emitted[form] = emit(flat, form)
-        values = {symbol: getattr(schedule, name) for name, symbol in _LAUNCH_SYMBOLS.items()}
-        return template.emitted[form], {**self.sizes, **values}

@@ -23,3 +23,14 @@ SW_FN f32 normal_cdf(f32 x) {
 }
 
 }  // namespace sw::relaxed
+
+// Only for those who ask: `numerics.fast_math` and `numerics.tanh_sigmoid`.
+namespace sw::fast {
+
+SW_FN f32 log(f32 x) { return approximate_log2(x) * 0.6931471805599453f; }
+SW_FN f32 log2(f32 x) { return approximate_log2(x); }
+SW_FN f32 sqrt(f32 x) { return approximate_sqrt(x); }
+SW_FN f32 tanh(f32 x) { return approximate_tanh(x); }
+SW_FN f32 sigmoid(f32 x) { return fma(approximate_tanh(0.5f * x), 0.5f, 0.5f); }
+
+}  // namespace sw::fast

@@ -14,7 +14,7 @@ from spotweld.ir.index import ONE, ZERO, Expr
 from spotweld.ir.kernel import Access, Indexed, Kernel, Level, Load, Prefix, Reduction, Value
 from spotweld.targets.cuda.column import ColumnTotals
 from spotweld.targets.cuda.form import Emitted, Form, Method, Pass
-from spotweld.targets.cuda.function import Arena, Function, ceil_div
+from spotweld.targets.cuda.function import UNROLLED, Arena, Function, ceil_div
 from spotweld.targets.cuda.lanes import FlatKernel, Spread
 from spotweld.targets.cuda.sites import Batch, Known, Sites
 from spotweld.targets.printer import reducer, reducer_size
@@ -117,7 +117,7 @@ class _RowWriter:
         else:
             self._rows_with_column_totals(phases)
             groups = batch * form.row_parts
-        return self.function.finish(groups * parts, self.threads, form.max_threads, form.cluster)
+        return self.function.finish(groups * parts)
 
     def _spread_team(self) -> None:
         """Define `own` and `pitch`: the thread's k-th vector is `own + k * pitch`."""
@@ -142,6 +142,8 @@ class _RowWriter:
         code("int turn = 0;", '_Pragma("unroll 1")')
         start, step = f"I(row_part) * {size(form.threads_y)}", size(form.row_parts * form.threads_y)
         with code.block(f"for (I top = {start}; top < {size(rows)}; top += {step}, turn ^= 1)"):
+            if form.prefetch:
+                self._prefetch(f"top + y + {step}")
             code("const I row = top + y;")
             self._row(phases)
         self.totals.merge_block(self.sites, form.unroll, form.threads_x, form.threads_y)
@@ -151,6 +153,20 @@ class _RowWriter:
             code(f"const bool ok = y == 0 && first < {size(columns)};")
 
         self.totals.save(self.sites, form.unroll, place, f"row_part * {size(batch)} + plane")
+
+    def _prefetch(self, row: str) -> None:
+        """The block's own loads wait for its barriers, so start the next row's towards L2."""
+        kernel, code = self.kernel, self.code
+        loads = [
+            v for v in kernel.body if isinstance(v, Load) and not v.args and is_bulk(kernel, v)
+        ]
+        with code.block(UNROLLED.format("u", self.form.unroll)):
+            code(f"const I row = {row}, shift = 0;")
+            code(f"const bool live = row < {self.size(kernel.extents[1])};")
+            self.function.coordinates(self.flat.rows, "row")
+            self._place()
+            self.function.coordinates(self.flat.columns, "first")
+            code(*(f"if (ok) sw::prefetch({self.sites.address(load, {})});" for load in loads))
 
     def _row(self, phases: Sequence[int]) -> None:
         kernel, code = self.kernel, self.code
@@ -265,7 +281,8 @@ class _RowWriter:
             keep = set(self._needed_from(phase + 1, [*self.known, *computed])).intersection(
                 computed
             )
-            sites.run(replace(batch, keep=keep), self.known)
+            run = sites.run_loads_first if goals else sites.run
+            run(replace(batch, keep=keep), self.known)
         else:
             with code.block():
                 code(*carries)

@@ -26,7 +26,7 @@ from spotweld.ir.kernel import (
 from spotweld.ir.ops import identity
 from spotweld.targets.cuda.function import UNROLLED, Function
 from spotweld.targets.cuda.lanes import FlatKernel, LaneFacts, Spread
-from spotweld.targets.cuda.precision import relaxed_values
+from spotweld.targets.cuda.precision import namespaces
 from spotweld.targets.printer import fold_type, literal, reducer
 
 Known = dict[Value, str]  # the text of each value that is at hand
@@ -53,8 +53,9 @@ class Sites:
         self.code, self.printer = function.code, function.printer
         self.spread = dict(zip(self.kernel.body, facts.spreads, strict=True))
         self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
-        self.relaxed = relaxed_values(self.kernel)
+        self.namespaces = namespaces(self.kernel, function.form.numerics)
         self.scan_width = "32"
+        self._kept: dict[Value, str] = {}  # the latest array for each value
 
     def scalars(self, roots: Sequence[Value], known: Known, axes: Sequence[Axis], ok: str) -> None:
         """Compute whatever `roots` need that does not vary with `axes`."""
@@ -91,11 +92,13 @@ class Sites:
         return [value for value in values if isinstance(value, Load) and value not in late]
 
     def run_loads_first(self, batch: Batch, known: Known) -> None:
-        known = dict(known)
+        """The compiler cannot move a load in front of a store by itself."""
+        local = dict(known)
         loads = [v for v in self.early_loads(self.needs(batch, known)) if v not in batch.staged]
         if batch.count > 1 and loads:
-            self.run(Batch(batch.count, batch.place, batch.ragged, loads, keep=loads), known)
-        self.run(batch, known)
+            self.run(Batch(batch.count, batch.place, batch.ragged, loads, keep=loads), local)
+        self.run(batch, local)
+        known |= {value: local[value] for value in batch.keep}
 
     def run(self, batch: Batch, known: Known) -> None:
         todo = self.needs(batch, known)
@@ -120,7 +123,7 @@ class Sites:
         return isinstance(value, Load) and self.spread[value] is Spread.PACKED
 
     def _declare_kept(self, value: Value, count: int) -> str:
-        name = f"kept_{self.names[value]}"
+        name = self._kept[value] = f"kept{len(self.code.lines)}_{self.names[value]}"
         if self.spread[value] is Spread.UNIFORM:
             self.code(f"{value.dtype} {name}[{count}];")
             return f"{name}[u]"
@@ -167,7 +170,7 @@ class Sites:
             for value in per_lane:
                 self._define(value, own, lane_ok)
                 if value in batch.keep:
-                    code(f"kept_{self.names[value]}[u][l] = {own[value]};")
+                    code(f"{self._kept[value]}[u][l] = {own[value]};")
             code(*(f"all_{self.names[value]}[l] = {own[value]};" for value in lasting))
             code(*(f"all_{self.names[write]}[l] = {own[write.args[0]]};" for write in packed))
             for write in singly:
@@ -212,9 +215,11 @@ class Sites:
             self.code(f"const {value.dtype} {name} = {total}.result();")
             known[value] = name
         if keep and self.spread[value] is Spread.UNIFORM:
-            self.code(f"kept_{name}[u] = {known[value]};")
+            self.code(f"{self._kept[value]}[u] = {known[value]};")
         elif keep:
-            self.code(f"{UNROLLED.format('l', self.vector)} kept_{name}[u][l] = {known[value]};")
+            self.code(
+                f"{UNROLLED.format('l', self.vector)} {self._kept[value]}[u][l] = {known[value]};"
+            )
 
     def _define_for_site(self, value: Value, known: Known, batch: Batch, ok: str) -> None:
         name, vector = self.names[value], self.vector
@@ -244,9 +249,9 @@ class Sites:
             and isinstance(value, Random)
             and self.spread[value] is Spread.PACKED
         ):
-            self.code(f"{UNROLLED.format('l', vector)} kept_{name}[u][l] = {known[value]};")
+            self.code(f"{UNROLLED.format('l', vector)} {self._kept[value]}[u][l] = {known[value]};")
         elif value in batch.keep:
-            self.code(f"kept_{name}[u] = {name};")
+            self.code(f"{self._kept[value]}[u] = {name};")
 
     def _define(self, value: Value, known: Known, ok: str) -> None:
         """One scalar. Unless `ok` holds, it touches no memory and raises no fault."""
@@ -265,8 +270,7 @@ class Sites:
             self._name_lookups(value, known)
             text = self.printer.scalar(replace(value, index=self.flat.index[value]), operands)
         else:
-            namespace = "sw::relaxed" if value in self.relaxed else "sw"
-            text = self.printer.scalar(value, operands, namespace)
+            text = self.printer.scalar(value, operands, self.namespaces.get(value, "sw"))
         known[value] = self.names[value]
         self.code(f"const {value.dtype} {known[value]} = {text};")
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol
 
-from spotweld.ir.kernel import Kernel, Level
+from spotweld.ir.kernel import Kernel
 from spotweld.options import Options
-from spotweld.targets.cuda import heuristics
-from spotweld.targets.cuda.form import Gpu, Schedule
+from spotweld.targets.cuda import space
+from spotweld.targets.cuda.form import Gpu, Method, Schedule
+from spotweld.targets.cuda.heuristics import Scheduler
 from spotweld.targets.cuda.packing import Grid, Piece, pack_launches
 from spotweld.targets.cuda.problem import Problem, Template
-from spotweld.targets.interface import Builder, Sizes
+from spotweld.targets.interface import Builder, Choice, Sizes
 from spotweld.targets.printer import dynamic_format
 
 
@@ -29,38 +31,65 @@ class Device(Protocol):
 
     def load(self, binary: bytes, grid: Grid) -> Callable[[bytes], None]: ...
 
+    def spilled_bytes(self, binary: bytes) -> int: ...
+
 
 class CudaTarget:
     def __init__(self, device: Device, build: Builder, options: Options) -> None:
         self.device, self.build, self.options = device, build, options
         self._templates: dict[Kernel, Template] = {}
 
+    def _problem(self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]) -> Problem:
+        if kernel not in self._templates:
+            self._templates[kernel] = Template.of(kernel, self.options.numerics)
+        return Problem(self._templates[kernel], sizes, residues)
+
     def specialize(
         self, kernels: Sequence[Kernel], sizes: Sizes, residues: Sequence[Sequence[int]]
     ) -> CudaVariant:
+        schedule = Scheduler(self.device.gpu, self.options.fusion, packed=len(kernels) > 1)
         choices, words = [], 0
         for kernel, own in zip(kernels, residues, strict=True):
-            if kernel not in self._templates:
-                self._templates[kernel] = Template(kernel)
-            problem = Problem(self._templates[kernel], sizes, own)
-            choices += [(*choice, words) for choice in self.schedule(problem)]
+            choices += [(*choice, words) for choice in schedule(self._problem(kernel, sizes, own))]
             words += len(dynamic_format(kernel))
         return CudaVariant(self, "".join(map(dynamic_format, kernels)), choices)
 
-    def schedule(self, problem: Problem) -> list[tuple[Problem, Schedule]]:
-        kernel, gpu, options = problem.kernel, self.device.gpu, self.options.fusion
-        if kernel.schedule == "tile":
-            return [(problem, heuristics.schedule_tile(problem, gpu))]
-        if kernel.schedule == "column":
-            return [(problem, heuristics.schedule_column(problem, gpu, options))]
-        if not kernel.reductions(Level.COLUMN):
-            return [(problem, heuristics.schedule_row(problem, gpu, options))]
-        if together := heuristics.schedule_rows_with_columns(problem, gpu, options):
-            return [(problem, together)]
-        halves = (
-            Problem(half, problem.sizes, problem.residues) for half in problem.template.halves
-        )
-        return [choice for half in halves for choice in self.schedule(half)]
+    def search_space(
+        self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
+    ) -> CudaSearchSpace | None:
+        problem = self._problem(kernel, sizes, residues)
+        defaults = Scheduler(self.device.gpu, self.options.fusion, packed=False)(problem)
+        return CudaSearchSpace(self, *defaults[0]) if defaults[0][0] is problem else None
+
+
+def _as_choice(schedule: Schedule) -> Choice:
+    return asdict(schedule) | {"method": schedule.method.value}
+
+
+class CudaSearchSpace:
+    def __init__(self, target: CudaTarget, problem: Problem, default: Schedule) -> None:
+        self.target, self.problem, self.gpu = target, problem, target.device.gpu
+        self.machine = f"{self.gpu.name} sm_{self.gpu.arch} x{self.gpu.multiprocessors}"
+        self.default = _as_choice(default)
+        self.others = list(map(_as_choice, space.other_methods(problem, default, self.gpu)))
+
+    def _schedule(self, choice: Choice) -> Schedule:
+        fields: dict[str, Any] = {**choice, "method": Method(choice["method"])}
+        return Schedule(**fields)
+
+    def moves(self, choice: Choice, radius: int) -> dict[str, list[dict[str, int]]]:
+        return space.moves(self._schedule(choice), radius)
+
+    def fit(self, choice: Choice) -> Choice | None:
+        if choice["method"] not in [method.value for method in Method]:
+            return None
+        options = self.target.options.fusion
+        fitted = space.fitted(self.problem, self._schedule(choice), self.gpu, options)
+        return fitted and _as_choice(fitted)
+
+    def variant(self, choice: Choice) -> CudaVariant:
+        words = dynamic_format(self.problem.kernel)
+        return CudaVariant(self.target, words, [(self.problem, self._schedule(choice), 0)])
 
 
 class CudaVariant:
@@ -75,6 +104,9 @@ class CudaVariant:
             target.build(self.device.build_key(source), partial(self.device.compile, source))
             for source in self.sources
         ]
+
+    def spilled_bytes(self) -> int:
+        return max((self.device.spilled_bytes(b.result()) for b in self.binaries), default=0)
 
     def load(self) -> Callable[..., None]:
         launches = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from spotweld.ir.index import ZERO, Axis, as_expr
+from spotweld.ir.index import ZERO, Axis
 from spotweld.ir.kernel import Kernel, Load, Value, stride_along
 from spotweld.targets.cuda.form import Emitted, Form
 from spotweld.targets.cuda.function import Function, ceil_div
@@ -36,9 +36,7 @@ def emit_tile(flat: FlatKernel, form: Form) -> Emitted:
             sites.run(replace(batch, ragged=True), dict(known))
             code("return;")
     sites.run_loads_first(batch, known)
-    return Emitted(
-        (function.finish(ceil_div(columns, span), form.threads_x, form.max_threads),), ZERO
-    )
+    return Emitted((function.finish(ceil_div(columns, span)),), ZERO)
 
 
 def crosswise_loads(kernel: Kernel, axis: Axis) -> list[Load]:
@@ -108,9 +106,11 @@ def emit_transpose(flat: FlatKernel, swapped: FlatKernel, form: Form) -> Emitted
     if direct:
         writing.run(replace(main, goals=direct, keep=direct), known)
     staging = batch_of(reading, "tile_x", "tile_y", form.crosswise.ragged)
-    reading.run_loads_first(replace(staging, goals=loads, each_lane=put), {})
+    with code.block():
+        function.coordinates(swapped.batch, "plane")
+        reading.run_loads_first(replace(staging, goals=loads, each_lane=put), {})
     code("sw::sync_block();")
     if writing.vector == 1:
         known |= {value: known[value].replace("(x + l)", "x") for value in tiles}
     writing.run(main, known)
-    return Emitted((function.finish(batch * down * across, as_expr(threads), threads),), ZERO)
+    return Emitted((function.finish(batch * down * across),), ZERO)

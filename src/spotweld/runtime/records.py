@@ -1,0 +1,55 @@
+"""Tuning results on disk, by kernel, size bucket and hardware. docs/tuning.md has the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from spotweld.ir.kernel import Access, Kernel
+from spotweld.runtime.cache import write_atomically
+from spotweld.targets.interface import Choice, Sizes
+
+FORMAT = 1
+
+
+def record_name(kernel: Kernel, sizes: Sizes, residues: Sequence[int], machine: str) -> str:
+    """Depends on what a kernel computes, not on the code that we generate for it."""
+    places = {axis: place for place, axis in enumerate(kernel.axes)}
+    steps = [
+        (
+            f"{type(value).__name__} {getattr(value, 'op', '')} {value.dtype}",
+            str(kernel.buffers[value.slot].dtype) if isinstance(value, Access) else "",
+            sorted(places[axis] for axis in kernel.varies_with[value]),
+        )
+        for value in kernel.body
+    ]
+    extents = [axis.extent.evaluate(sizes) for axis in kernel.axes]
+    # Sizes within a factor of two share a record, if they allow the same vectors.
+    bucket = [(extent - 1).bit_length() for extent in extents], [n % 8 == 0 for n in extents[-1:]]
+    described = [machine, kernel.schedule, steps, bucket, any(residues), bool(kernel.symbols)]
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest() + ".json"
+
+
+def read_record(path: Path, like: Choice) -> Choice | None:
+    """The stored choice, with `like` giving the parameters' names and types."""
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format"] != FORMAT:
+            raise ValueError(f"it has format {record['format']!r}, and this release reads {FORMAT}")
+        choice = {**like, **record["choice"]}
+        if wrong := [name for name in choice if type(choice[name]) is not type(like.get(name))]:
+            raise ValueError(f"its {wrong[0]!r} is {choice[wrong[0]]!r}")
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        warnings.warn(f"spotweld ignores the tuning record {path}: {error}", stacklevel=2)
+        return None
+    return choice
+
+
+def write_record(path: Path, machine: str, choice: Choice) -> None:
+    record = {"format": FORMAT, "machine": machine, "choice": dict(choice)}
+    write_atomically(path, json.dumps(record, indent=1).encode() + b"\n")

@@ -1,0 +1,132 @@
+"""Finds a kernel's quickest schedule: a few starting points, then coordinate descent."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from spotweld.errors import TuningError
+from spotweld.ir.kernel import Kernel
+from spotweld.options import Options
+from spotweld.runtime import records
+from spotweld.runtime.cache import cache_folder
+from spotweld.runtime.trials import Function, Trials
+from spotweld.targets.interface import Choice, SearchSpace, Sizes, Variant
+
+log = logging.getLogger("spotweld.tuning")
+
+_ROUNDS = 4
+_JOINT_MOVES = 48
+_LEAST_GAIN = 0.01  # anything smaller may be noise
+_SECONDS_PER_TIMING = 5e-4
+
+
+def wants_tuning(options: Options) -> bool:
+    tune = options.tune
+    return tune.kernels or tune.descent or options.cache.tuning in ("read", "require", "retime")
+
+
+def tuned_variant(
+    space: SearchSpace, kernel: Kernel, sizes: Sizes, words: Sequence[float], device: str,
+    options: Options,
+) -> Variant:  # fmt: skip
+    """`words` are the pointers and arguments of a real call."""
+    policy, tune = options.cache.tuning, options.tune
+    residues = [int(pointer) % 16 for pointer in words[: len(kernel.buffers)]]
+    name = records.record_name(kernel, sizes, residues, space.machine)
+    path = cache_folder(options.cache) / "tuning" / name
+    is_stored = options.cache.enabled and policy != "off"
+    stored = records.read_record(path, space.default) if is_stored and policy != "retime" else None
+    if stored == space.default or (stored and (stored := space.fit(stored))):
+        return space.variant(stored)
+    description = ", ".join(dict.fromkeys(origin.op for origin in kernel.origins)) or "a copy"
+    if policy == "require":
+        raise TuningError(f'cache.tuning is "require", but {path} has no record for {description}')
+    is_capturing = device.startswith("cuda") and torch.cuda.is_current_stream_capturing()
+    if not (tune.kernels or tune.descent or policy == "retime") or is_capturing:
+        return space.variant(space.default)
+    search = _Search(space, Trials(kernel, sizes, words, device), options, description)
+    best = search.run()
+    if is_stored:
+        records.write_record(path, space.machine, best)
+    return space.variant(best)
+
+
+def _frozen(choice: Choice) -> tuple[object, ...]:
+    return tuple(sorted(choice.items()))
+
+
+class _Search:
+    def __init__(self, space: SearchSpace, trials: Trials, options: Options, title: str) -> None:
+        self.space, self.trials, self.options, self.title = space, trials, options.tune, title
+        default = space.variant(space.default)
+        self.spill_limit = default.spilled_bytes() + 4 * self.options.max_spills
+        self.best, self.best_function = space.default, default.load()
+        self.expected = [result.clone() for result in trials.results(self.best_function)]
+        self.seen = {_frozen(self.best)}
+        self.default_seconds = self.best_seconds = trials.seconds(self.best_function, 3)
+        self.calls = min(max(int(_SECONDS_PER_TIMING / max(self.best_seconds, 1e-9)), 2), 20)
+
+    def run(self) -> Choice:
+        options = self.options
+        if options.kernels or not options.descent:
+            self._try([*self.space.others, *self._single_moves(1)])
+        for _ in range(_ROUNDS if options.descent else 0):
+            if not self._try(self._single_moves(options.radius)) and not (
+                options.joint_moves and self._try(self._joint_moves())
+            ):
+                break
+        self._show("")
+        times = 1e6 * self.default_seconds, 1e6 * self.best_seconds
+        log.info(
+            "%s: %.1f to %.1f us of %d tried, by %s", self.title, *times, len(self.seen), self.best
+        )
+        return self.best
+
+    def _single_moves(self, radius: int) -> list[Choice]:
+        moves = self.space.moves(self.best, radius).values()
+        return [{**self.best, **move} for own in moves for move in own]
+
+    def _joint_moves(self) -> Iterable[Choice]:
+        pairs = itertools.combinations(self.space.moves(self.best, self.options.radius).values(), 2)
+        return ({**self.best, **a, **b} for first, second in pairs for a in first for b in second)
+
+    def _try(self, choices: Iterable[Choice]) -> bool:
+        """Whether one of these is right, and clearly quicker than the best so far."""
+        variants = []
+        for choice in filter(None, map(self.space.fit, choices)):
+            if _frozen(choice) not in self.seen and len(variants) < _JOINT_MOVES:
+                self.seen.add(_frozen(choice))
+                variants.append((choice, self.space.variant(choice)))  # they build in parallel
+        timed = []
+        for choice, variant in variants:
+            self._show(f"spotweld: tuning {self.title[:40]}: {len(timed)} of {len(variants)}")
+            if variant.spilled_bytes() <= self.spill_limit:
+                function = variant.load()
+                timed.append((self.trials.seconds(function, self.calls), choice, function))
+        for seconds, choice, function in sorted(timed, key=lambda entry: entry[0])[:3]:
+            if seconds < self.best_seconds and self._beats_best(function):
+                self.best, self.best_function = choice, function
+                return True
+        return False
+
+    def _beats_best(self, function: Function) -> bool:
+        """Timed again, in turns, since the quickest of many is often just the luckiest."""
+        rivals = self.best_function, function
+        turns = [[self.trials.seconds(rival, self.calls) for rival in rivals] for _ in range(3)]
+        self.best_seconds, seconds = (sorted(times)[1] for times in zip(*turns, strict=True))
+        if seconds > (1 - _LEAST_GAIN) * self.best_seconds:
+            return False
+        if not self.trials.agrees(function, self.expected):
+            log.warning("%s: dropped a schedule whose result differs", self.title)
+            return False
+        self.best_seconds = seconds
+        return True
+
+    def _show(self, progress: str) -> None:
+        if sys.stderr and sys.stderr.isatty():
+            print(f"\r{progress}\033[K", end="", file=sys.stderr, flush=True)

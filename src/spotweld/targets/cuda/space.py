@@ -1,0 +1,124 @@
+"""The schedules that a kernel can have at a given size, and which of them are neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from spotweld.ir.kernel import Level
+from spotweld.options import FusionOptions
+from spotweld.targets.cuda.form import ROW_METHODS, Gpu, Method, Schedule
+from spotweld.targets.cuda.problem import Problem
+
+_REGISTER_FILE = 65536
+_LADDERS = {
+    "vector": (1, 2, 4, 8),
+    "unroll": (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24),
+    "max_registers": (32, 40, 48, 56, 64, 0, 80, 96, 128),
+    "prefetch": (False, True),
+}
+_DOUBLED = ("threads_x", "threads_y", "column_parts", "row_parts")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_above(n: int) -> int:
+    return 1 << (max(n, 1) - 1).bit_length()
+
+
+def power_of_two_below(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+def team_size(threads: int) -> int:
+    """The smallest team of at least this many threads: a power of two, or whole warps."""
+    return power_of_two_above(threads) if threads <= 32 else ceil_div(threads, 32) * 32
+
+
+def vectors_in_row(problem: Problem, vector: int, peel: bool) -> int:
+    return max(ceil_div(problem.columns + peel * (vector - 1), vector), 1)
+
+
+def completed(problem: Problem, schedule: Schedule) -> Schedule:
+    """The schedule with a team that covers the row, in a block of whole warps."""
+    if schedule.method not in ROW_METHODS:
+        return schedule
+    width, parts = schedule.threads_x, schedule.column_parts
+    if schedule.method is Method.REGISTERS:
+        vectors = vectors_in_row(problem, schedule.vector, schedule.peel)
+        width = ceil_div(vectors, schedule.unroll * parts)
+    width = team_size(max(width, problem.kernel.segment // schedule.vector, 32 * (parts > 1)))
+    height = 1 if parts > 1 else max(schedule.threads_y, 32 // width)
+    return replace(schedule, threads_x=width, threads_y=height)
+
+
+def fitted(
+    problem: Problem, schedule: Schedule, gpu: Gpu, options: FusionOptions
+) -> Schedule | None:
+    """The completed schedule, if it is right for this problem and the options allow it."""
+    seen = problem.seen_by(schedule.method)
+    numbers = [schedule.unroll, *(getattr(schedule, name) for name in _DOUBLED)]
+    if seen is None or min(numbers) < 1 or schedule.vector not in _LADDERS["vector"]:
+        return None
+    s, kernel, method = completed(seen, schedule), seen.kernel, schedule.method
+    threads, has_totals = s.threads_x * s.threads_y, bool(kernel.reductions(Level.COLUMN))
+    splits = (
+        s.row_parts > 1
+        if method is Method.COLUMN
+        else method is Method.STREAMED and s.column_parts > 1
+    )
+    holds = method in (Method.REGISTERS, Method.SHARED)
+    rules = (
+        threads % 32 == 0 and threads <= 1024,
+        s.max_registers in _LADDERS["max_registers"]
+        and s.max_registers * threads <= _REGISTER_FILE,
+        s.unroll * s.vector <= 64,
+        not kernel.segment or (kernel.segment // 32 <= s.vector <= kernel.segment and not s.peel),
+        not s.peel or (method in ROW_METHODS and not has_totals and s.vector > 1),
+        not s.prefetch or (method is Method.REGISTERS and has_totals),
+        s.row_parts == 1 or method is Method.COLUMN or has_totals,
+        s.row_parts <= max(seen.rows, 1),
+        s.column_parts == 1 or method in ROW_METHODS,
+        not holds or (s.column_parts in (1, 2, 4, 8) and s.column_parts <= gpu.max_cluster),
+        s.threads_y == 1 or method not in (Method.TILE, Method.TRANSPOSE),
+        method is not Method.TRANSPOSE or (threads in (128, 256, 512) and s.unroll == 1),
+        options.split_reductions or not splits or kernel.schedule == "tile",
+        options.persistent or not holds or has_totals,
+    )
+    if not all(rules):
+        return None
+    emitted, values = problem.emit(s)
+    fits = all(p.shared_bytes.evaluate(values) <= gpu.shared_bytes for p in emitted.passes)
+    return s if fits else None
+
+
+def moves(schedule: Schedule, radius: int) -> dict[str, list[dict[str, int]]]:
+    """For each parameter, the changes of up to `radius` steps."""
+    found: dict[str, list[dict[str, int]]] = {}
+    steps = [step for step in range(-radius, radius + 1) if step]
+    for name, ladder in _LADDERS.items():
+        value = getattr(schedule, name)
+        at = ladder.index(value) if value in ladder else sum(rung < value for rung in ladder)
+        found[name] = [{name: ladder[at + step]} for step in steps if 0 <= at + step < len(ladder)]
+    for name in _DOUBLED:
+        found[name] = [{name: int(getattr(schedule, name) * 2.0**step)} for step in steps]
+    return found
+
+
+def other_methods(problem: Problem, default: Schedule, gpu: Gpu) -> Iterator[Schedule]:
+    """Starting points that no few steps from the default would reach."""
+    plain = Schedule(default.method, default.vector, 1, 256, peel=default.peel)
+    if problem.kernel.schedule == "tile":
+        yield replace(plain, method=Method.TILE, unroll=2, peel=False)
+        if by_columns := problem.seen_by(Method.COLUMN):
+            width = min(power_of_two_above(ceil_div(by_columns.columns, plain.vector)), 32)
+            parts = max(by_columns.rows * width // 2048, 1)
+            yield Schedule(Method.COLUMN, plain.vector, 4, width, 256 // width, row_parts=parts)
+    elif problem.kernel.schedule == "row" and not problem.kernel.reductions(Level.COLUMN):
+        for blocks in (1, 2, 4, 8):
+            yield replace(plain, method=Method.REGISTERS, unroll=4, column_parts=blocks)
+            yield replace(plain, method=Method.SHARED, unroll=2, column_parts=blocks)
+        parts = ceil_div(4 * gpu.multiprocessors, max(problem.rows, 1))
+        yield replace(plain, method=Method.STREAMED, unroll=4, column_parts=parts)
