@@ -1,11 +1,13 @@
 """Compiles a function for a platform, and compares it with eager."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from shim import Shim
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
+
+from spotweld.frontend.backend import backend as spotweld_backend
 
 # (rtol, atol). Other types must match exactly.
 TOLERANCE = {
@@ -14,6 +16,15 @@ TOLERANCE = {
     torch.float16: (2e-3, 2e-3),
     torch.bfloat16: (1.6e-2, 1.6e-2),
 }
+EXACT = (0, 0)
+WITH_FALLBACK = {"compile.fallback": True}
+INF, NAN = float("inf"), float("nan")
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def short_name(dtype):
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass
@@ -24,6 +35,12 @@ class Platform:
 
     def randn(self, *shape, dtype=torch.float32):
         return torch.randn(shape).to(self.device, dtype)
+
+    def leaf(self, *shape, dtype=torch.float32):
+        return self.randn(*shape, dtype=dtype).requires_grad_()
+
+    def tensor(self, values, dtype=None):
+        return torch.tensor(values, dtype=dtype, device=self.device)
 
     def randint(self, low, high, *shape, dtype=torch.int64):
         return torch.randint(low, high, shape).to(self.device, dtype)
@@ -36,9 +53,22 @@ class Platform:
             return torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=True, mode=mode)
         return torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=True, options=options)
 
+    def plans(self):
+        """A list that gets the Plan of each graph that is compiled from now on."""
+        plans = []
+        backend = spotweld_backend if self.backend == "spotweld" else self.backend
+        self.backend = replace(backend, observe=lambda _, executable: plans.append(executable.plan))
+        return plans
+
     def check(self, fn, *args, dynamic=None, options=None, tolerance=None):
         """Results, their strides, mutated arguments and gradients must be eager's."""
         agree(self.compile(fn, dynamic, options), fn, *args, tolerance=tolerance)
+
+    def check_calls(self, fn, calls, dynamic=True, options=None, tolerance=None):
+        """The same for several tuples of arguments, with symbolic sizes."""
+        compiled = self.compile(fn, dynamic, options)
+        for args in calls:
+            agree(compiled, fn, *args, tolerance=tolerance)
 
 
 PLATFORMS = {
@@ -55,15 +85,19 @@ def _twin(tensor):
     return copy.requires_grad_(tensor.requires_grad)
 
 
+def _labelled(kind, tree):
+    return {f"{kind}{keystr(path)}": value for path, value in tree_leaves_with_path(tree)}
+
+
 def _observe(fn, args):
     args = tree_map_only(torch.Tensor, _twin, args)
-    outputs = tree_leaves(fn(*args))
-    roots = [t for t in outputs if torch.is_tensor(t) and t.requires_grad]
+    outputs = fn(*args)
+    roots = [t for t in tree_leaves(outputs) if torch.is_tensor(t) and t.requires_grad]
     leaves = [t for t in tree_leaves(args) if torch.is_tensor(t) and t.requires_grad]
     generator = torch.Generator().manual_seed(0)
     seeds = [(torch.rand(t.shape, generator=generator) + 0.5).to(t) for t in roots]
     grads = torch.autograd.grad(roots, leaves, seeds, allow_unused=True) if roots and leaves else ()
-    return outputs, [*tree_leaves(args), *grads]
+    return _labelled("output", outputs) | _labelled("argument", args) | _labelled("gradient", grads)
 
 
 def significant_strides(tensor):
@@ -72,14 +106,30 @@ def significant_strides(tensor):
     ]
 
 
-def agree(compiled, fn, *args, tolerance=None):
-    (got, got_rest), (want, want_rest) = _observe(compiled, args), _observe(fn, args)
-    for actual, expected in zip(got + got_rest, want + want_rest, strict=True):
-        if not torch.is_tensor(expected):
-            assert actual == expected
-            continue
-        rtol, atol = tolerance or TOLERANCE.get(expected.dtype, (0, 0))
+def _difference(actual, expected, tolerance):
+    if not torch.is_tensor(expected):
+        return None if actual == expected else f"{actual!r}, eager {expected!r}"
+    rtol, atol = TOLERANCE.get(expected.dtype, (0, 0))
+    if tolerance and expected.is_floating_point():
+        rtol, atol = tolerance
+    if expected.is_floating_point() and expected.itemsize == 1 and actual.dtype == expected.dtype:
+        actual, expected = actual.float(), expected.float()
+    try:
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
-    for actual, expected in zip(got, want, strict=True):
-        if torch.is_tensor(expected):
-            assert significant_strides(actual) == significant_strides(expected)
+    except AssertionError as error:
+        return " ".join(str(error).split())
+    return None
+
+
+def agree(compiled, fn, *args, tolerance=None):
+    got, want = _observe(compiled, args), _observe(fn, args)
+    assert got.keys() == want.keys()
+    problems = []
+    for label, expected in want.items():
+        problem = _difference(got[label], expected, tolerance)
+        has_strides = label.startswith("output") and torch.is_tensor(expected) and not problem
+        if has_strides and significant_strides(got[label]) != significant_strides(expected):
+            problem = f"strides {got[label].stride()}, eager {expected.stride()}"
+        if problem:
+            problems.append(f"{label}: {problem}")
+    assert not problems, "\n".join(problems)

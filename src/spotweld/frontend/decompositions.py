@@ -26,7 +26,7 @@ _FROM_TORCH = (
     "_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training",
     "_batch_norm_with_update", "_batch_norm_with_update_functional", "_batch_norm_no_update",
     "batch_norm_backward", "elu", "hardtanh", "linalg_vector_norm", "dist", "grid_sampler_2d",
-    "as_strided_scatter", "bucketize", "narrow_copy", "permute_copy", "view_copy", "unbind_copy",
+    "bucketize", "narrow_copy", "permute_copy", "view_copy", "unbind_copy",
     "as_strided_copy", "exponential", "ldexp",
 )  # fmt: skip
 
@@ -91,7 +91,7 @@ def nll_loss_backward(
     if reduction == 1:
         grad = grad / total_weight
     if weight is not None:
-        grad = grad * weight[torch.where(counted, labels, 0)]
+        grad = grad * aten.index(weight, [torch.where(counted, labels.long(), 0)])
     grad, labels = torch.where(counted, -grad, 0), labels.long()
     if dim:
         grad, labels = grad.unsqueeze(dim), labels.unsqueeze(dim)
@@ -121,6 +121,28 @@ def group_norm(
     parameter = weight if weight is not None else bias
     kept = x.dtype if parameter is None or x.is_cuda else parameter.dtype
     return result.to(x.dtype), mean.to(kept), inverse_std.to(kept)
+
+
+@_decomposes(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))
+def replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
+    total = _widened(grad)
+    for from_last, before in enumerate(padding[::2], start=1):
+        dim, shape = x.dim() - from_last, list(total.shape)
+        sources = torch.arange(shape[dim], device=x.device) - before
+        shape[dim] = x.shape[dim]
+        total = total.new_zeros(shape).index_add(dim, sources.clamp(0, shape[dim] - 1), total)
+    return total.to(grad.dtype)
+
+
+@_decomposes(aten._efficientzerotensor.default)
+def zeros_without_memory(size: list[int], **options: Any) -> Tensor:
+    return torch.zeros(size, **options)
+
+
+@_decomposes(aten.randint_like.default, aten.randint_like.low_dtype)
+def randint_like(x: Tensor, *bounds: int, **options: Any) -> Tensor:
+    result = torch.empty_like(x, **options)
+    return aten.copy(result, torch.randint(*bounds, x.shape, device=result.device))
 
 
 _FOREACH_RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max", "norm": "linalg_vector_norm"}

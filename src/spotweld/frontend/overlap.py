@@ -5,6 +5,7 @@ Neither Dynamo nor AOTAutograd checks this, and the graph would silently miss th
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 
 from spotweld.errors import FallbackError
 
-Overlaps = set[tuple[int, int, int]]
+Overlaps = set[tuple[int, int, int, bool]]
 
 
 def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
@@ -23,9 +24,13 @@ def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _overlaps(args: Sequence[Any], tensors: list[int], written: set[int]) -> Overlaps:
-    """Each overlapping pair that has a written member, and the bytes between their starts."""
-    storages = [args[position].untyped_storage().data_ptr() for position in tensors]
-    if len(set(storages)) == len(storages):
+    """Each overlapping pair that has a written member.
+
+    With it come the bytes between their starts, and whether they have one storage.
+    """
+    storages = {position: args[position].untyped_storage() for position in tensors}
+    extents = sorted([(storage.data_ptr(), storage.nbytes()) for storage in storages.values()])
+    if all(start + size <= after for (start, size), (after, _) in itertools.pairwise(extents)):
         return set()
     found: Overlaps = set()
     earlier: list[tuple[int, int, int]] = []
@@ -33,7 +38,9 @@ def _overlaps(args: Sequence[Any], tensors: list[int], written: set[int]) -> Ove
         earlier = [entry for entry in earlier if entry[1] > start]
         for other_start, _, other in earlier:
             if end > start and (position in written or other in written):
-                found.add((other, position, start - other_start))
+                found.add(
+                    (other, position, start - other_start, storages[other] is storages[position])
+                )
         earlier.append((start, end, position))
     return found
 
@@ -53,13 +60,14 @@ def guarded(
     # Where AOTAutograd merged aliased arguments, its flags no longer line up with ours.
     lines_up = len(mutated) == len(examples)
     written = {position for position in tensors if not lines_up or mutated[position]}
-    expected = _overlaps(examples, tensors, written)
+    # AOTAutograd has seen only the overlaps within one storage.
+    expected = {overlap for overlap in _overlaps(examples, tensors, written) if overlap[-1]}
 
     def run(*args: Any) -> Any:
         found = _overlaps(args, tensors, written)
         if found == expected:
             return compiled(*args)
-        first, second, _ = min(found ^ expected)
+        first, second, *_ = min(found ^ expected)
         problem = (
             f"graph inputs {first} and {second} overlap in memory differently than when the graph"
             " was compiled, and it overwrites one of them"

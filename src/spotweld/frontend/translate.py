@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from spotweld.errors import FallbackError
-from spotweld.frontend import library, torch_private
+from spotweld.frontend import library, replay, torch_private
 from spotweld.frontend.lowering import LOWERINGS, Context, Layout, Transfer, Unsupported
 from spotweld.frontend.sizes import Sizes
 from spotweld.frontend.torch_types import dtype_of, is_plain
@@ -41,6 +41,7 @@ from spotweld.options import Options
 
 aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SEED_RANGE = (-(2**63), 2**63 - 1)
 
 
 def translate(module: fx.GraphModule, options: Options) -> Graph:
@@ -55,7 +56,8 @@ def _origin(node: fx.Node) -> Origin:
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     outside_torch = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
     line = ":".join((outside_torch or frames)[-1]) if frames else ""
-    op = node.meta.get("original_aten") or node.target
+    wrapped = replay.unwrap(node)
+    op = node.meta.get("original_aten") or (wrapped.op if wrapped else node.target)
     name = torch_private.family(op)
     return Origin(str(name) if name is not op else getattr(op, "__name__", str(op)), line)
 
@@ -74,6 +76,8 @@ class Translator:
         self.externals: dict[fx.Node, Any] = {}
         self.stores: dict[fx.Node, Node] = {}
         self.data_dependent: set[fx.Node] = set()
+        updates = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
+        self.overwritten = {update.args[0]: update.args[1] for update in updates}
         self.draws: dict[str, tuple[Node, int]] = {}
 
     def run(self) -> Graph:
@@ -87,7 +91,7 @@ class Translator:
             elif node.op == "call_function":
                 self.values[node] = self._operation(node)
         self.builder.origin = Origin()
-        outputs = [self._operand(value, fresh=True) for value in nodes[-1].args[0]]
+        outputs = [self._output(value) for value in nodes[-1].args[0]]
         return self.builder.finish(outputs, len(placeholders))
 
     # Values that come from outside
@@ -145,13 +149,15 @@ class Translator:
             return self.values[source][key]
         if node.target is aten.copy_.default and self._is_plain_update(node):
             return self._update(node)
+        if wrapped := replay.unwrap(node):
+            return self._replay(node, wrapped)
         if isinstance(example, (*_SYMBOLIC, int, float)):
             return self._scalar(node, example)
         lowering = LOWERINGS.get(node.target)
         reason = ""
         if lowering is not None:
             try:
-                return self._lower(node, lowering)
+                return self._lower(node, lowering, node.args, node.kwargs, example)
             except Transfer:
                 return self._call_node(node, CallKind.HOST)
             except Unsupported as refusal:
@@ -174,15 +180,47 @@ class Translator:
         kind = library.classify(node.target) if takes_tensors else CallKind.HOST
         return self._as_value(self._call_node(node, kind), example)
 
-    def _lower(self, node: fx.Node, lowering: Callable[..., Any]) -> Any:
-        results = [t for t in leaves(_example(node)) if isinstance(t, torch.Tensor)]
+    def _lower(
+        self, node: fx.Node, lowering: Callable[..., Any], args: Any, kwargs: Any, example: Any
+    ) -> Any:
+        results = [t for t in leaves(example) if isinstance(t, torch.Tensor)]
         operands = [t for source in node.all_input_nodes for t in leaves(_example(source))]
         for tensor in results + operands:
             if isinstance(tensor, torch.Tensor) and not is_plain(tensor):
                 raise Unsupported(f"a {tensor.dtype} {tensor.layout} tensor on {tensor.device}")
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        sizes = (size for tensor in results for size in (*tensor.shape, tensor.storage_offset()))
+        if not all(isinstance(size, int) or self.sizes.knows(size) for size in sizes):
+            raise Unsupported("its size depends on data")
+        args, kwargs = fx.node.map_arg((args, kwargs), self.values.__getitem__)
         context = Context(self, node, [self._layout(result) for result in results])
         return context.conformed(lowering(context, *args, **kwargs))
+
+    def _replay(self, node: fx.Node, wrapped: replay.Replay) -> Any:
+        """Generate the operation as usual, and let the wrapper replay just the draw of its seed."""
+        example = wrapped.example(self.module.graph)
+        node.meta["val"] = (None, example) if wrapped.saves_state else example
+        if wrapped.op not in LOWERINGS:
+            return self._call_node(node, library.classify(wrapped.op))
+        device = next(leaves(example)).device
+        state, kwargs = fx.node.map_arg(
+            (wrapped.state_args, wrapped.state_kwargs), lambda n: self._operand(n, fresh=False)
+        )
+        args: Any = (*state, aten.randint.low, *_SEED_RANGE, [])
+        kwargs = {**kwargs, "dtype": torch.int64, "device": device}
+        call = self.call(node.target, CallKind.HOST, args, kwargs, ordered=True)
+        seed = self._seed(call, str(device), (1,) if wrapped.saves_state else ())
+        others, self.draws = self.draws, {str(device): (seed, 0)}
+        try:
+            value = self._lower(node, LOWERINGS[wrapped.op], wrapped.args, wrapped.kwargs, example)
+        except Unsupported as refusal:
+            return self._call_node(node, CallKind.FALLBACK, str(refusal))
+        finally:
+            self.draws = others
+        if not wrapped.saves_state:
+            return value
+        saved = self._results(call, None, (0,))
+        self.externals |= {user: saved for user in node.users if user.args[1] == 0}
+        return [saved, value]
 
     def _is_plain_update(self, node: fx.Node) -> bool:
         target, source = map(_example, node.args[:2])
@@ -229,18 +267,22 @@ class Translator:
         return self.builder.add(call)
 
     def _call_node(self, node: fx.Node, kind: CallKind, reason: str = "") -> Any:
+        op = wrapped.op if (wrapped := replay.unwrap(node)) else node.target
         if kind is CallKind.FALLBACK and not self.options.compile.fallback:
             where = self.builder.origin.line or "an unknown line"
             raise FallbackError(
-                f"{node.target}, from {where}, would run through ATen"
+                f"{op}, from {where}, would run through ATen"
                 f"{f' ({reason})' if reason else ''}, and compile.fallback is False"
             )
         if kind is not CallKind.HOST:
-            self.builder.origin = Origin(str(node.target), self.builder.origin.line)
+            self.builder.origin = Origin(str(op), self.builder.origin.line)
         # A fallback may return a view of its argument, which must then belong to nobody else.
         args, kwargs = fx.node.map_arg(
             (node.args, node.kwargs), lambda n: self._operand(n, fresh=kind is CallKind.FALLBACK)
         )
+        if getattr(op, "is_view", False) and self._base_of(node.args[0]) in self.overwritten:
+            # Later passes would not know that the result reads the input's memory.
+            args = (self.view_in_memory(node.args[0], copied=True), *args[1:])
         example = _example(node)
         ordered = library.is_ordered(node.target) and not isinstance(example, _SYMBOLIC)
         call = self.call(node.target, kind, args, dict(kwargs), ordered)
@@ -258,6 +300,18 @@ class Translator:
         self.builder.add(Result(inputs=(call,), bindings=(to,)))
 
     # Memory
+
+    def _output(self, value: Any) -> Any:
+        if not isinstance(_example(value), torch.Tensor):
+            return self._operand(value, fresh=True)
+        base = self._base_of(value)
+        if base in self.overwritten:
+            # The partitioner saves an input for backward even if forward then overwrites it.
+            return self.view_in_memory(value, copied=True)
+        # AOTAutograd rebuilds views of an updated input from the input, so a copy would be wasted.
+        # A partitioned graph is excepted, since there equal values may have been merged.
+        is_rebuilt = base in self.overwritten.values() and "partitioner_tag" not in base.meta
+        return self._operand(value, fresh=not is_rebuilt)
 
     def _operand(self, value: Any, fresh: bool) -> Any:
         """What a call or the caller gets for an FX value: tensors are laid out as in eager."""
@@ -296,10 +350,15 @@ class Translator:
 
     # What lowerings may ask for
 
-    def view_in_memory(self, node: fx.Node, fresh: bool = False) -> Node:
+    def view_in_memory(self, node: fx.Node, fresh: bool = False, copied: bool = False) -> Node:
         """A view, by its strides, of the memory of the tensor that it is a view of."""
         base, example = self._base_of(node), _example(node)
         memory = self._memory(base, fresh)
+        if copied:
+            strides = tuple(map(self.sizes, _example(base).stride()))
+            memory = self.builder.derive(
+                Store, memory, inputs=(memory,), strides=strides, fresh=True
+            )
         return self.builder.derive(
             Strided,
             memory,
@@ -316,13 +375,16 @@ class Translator:
         call = self.call(torch.Tensor.item, CallKind.HOST, (tensor,))
         return self.builder.add(Result(inputs=(call,), origin=self.builder.origin))
 
+    def _seed(self, call: Call, device: str, path: tuple[int, ...] = ()) -> Node:
+        seed = Result(inputs=(call,), path=path, dtype=DType.I64, device=device, strides=())
+        return self.builder.add(seed)
+
     def next_seed(self, device: str) -> Node:
         """A seed for one draw. Each call of the graph takes one number from torch's generator."""
         if device not in self.draws:
             kwargs = {"dtype": torch.int64, "device": torch.device(device)}
-            call = self.call(torch.randint, CallKind.HOST, (-(2**63), 2**63 - 1, ()), kwargs, True)
-            seed = Result(inputs=(call,), dtype=DType.I64, device=device, strides=())
-            self.draws[device] = self.builder.add(seed), 0
+            call = self.call(torch.randint, CallKind.HOST, (*_SEED_RANGE, ()), kwargs, True)
+            self.draws[device] = self._seed(call, device), 0
         first, count = self.draws[device]
         self.draws[device] = first, count + 1
         return self.builder.map("add", first, self.builder.full_like(first, count))

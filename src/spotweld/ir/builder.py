@@ -206,6 +206,15 @@ class GraphBuilder:
     ) -> Node:
         if ZERO in values.shape:
             return base
+        if (
+            isinstance(values, Scatter)
+            and not (lookups or combine)
+            and values.inputs[0] is self.reindex(base, values.shape, index)
+        ):
+            # A view is written to and put back, which is a write to the whole.
+            inner = list(zip(values.lookups, values.inputs[2:], strict=True))
+            composed = [at(entry, values.index) for entry in index]
+            return self.scatter(base, values.inputs[1], composed, inner, values.combine)
         return self.derive(
             Scatter,
             base,

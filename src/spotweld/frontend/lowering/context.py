@@ -135,7 +135,9 @@ class Context:
     def term(self, value: Any, dtype: DType | None = None) -> Term:
         """An operand of arithmetic. As in eager, numbers beside halves keep float32's precision."""
         dtype = dtype or self.dtype
-        is_number = not is_tensor(value) or value.device != self.device
+        is_number = not is_tensor(value) or (
+            value.device == "cpu" and not value.shape and value.dtype is not dtype
+        )
         return Term(self.builder, self.tensor(value, dtype.compute if is_number else dtype))
 
     def terms(self, *values: Any) -> list[Term]:

@@ -16,13 +16,23 @@ from spotweld.frontend.lowering.context import (
     is_tensor,
     lowers,
     normalized,
+    prims,
 )
 from spotweld.frontend.lowering.terms import Term, where
 from spotweld.frontend.lowering.views import diagonal_index, inside, slice_start
 from spotweld.ir.builder import Lookups
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Constant, Iota, Lookup, Node, Shape, positions
-from spotweld.ir.index import ONE, ZERO, DataAxis, Expr, as_expr, within
+from spotweld.ir.graph import (
+    Constant,
+    Iota,
+    Lookup,
+    Node,
+    Shape,
+    dense_strides,
+    positions,
+    slowest_first,
+)
+from spotweld.ir.index import ONE, ZERO, DataAxis, Expr, as_expr, dot, within
 from spotweld.ir.ops import identity
 
 Indices = Sequence[Node | None]
@@ -180,12 +190,18 @@ def scatter_reduce(
 
 def _is_written_back(c: Context) -> bool:
     """Whether this updates a graph input, so that touching only the slice saves a whole pass."""
-    first = last = c.node
-    while first.target in _SLICE_WRITES:
-        first = first.args[0]
-    while len(last.users) == 1 and next(iter(last.users)).target in _SLICE_WRITES:
-        last = next(iter(last.users))
-    return any(user.target is aten.copy_.default and user.args[0] is first for user in last.users)
+    source = c.node
+    while source.target in _WRITES or getattr(source.target, "is_view", False):
+        source = source.args[0]
+    pending, seen = [c.node], set()
+    while pending and source.op == "placeholder":
+        for user in pending.pop().users:
+            if user.target is aten.copy_.default and user.args[0] is source:
+                return True
+            if user not in seen and (user.target in _WRITES or user.target in _RESHAPES):
+                seen.add(user)
+                pending.append(user)
+    return False
 
 
 def _overlaid(c: Context, x: Node, part: Node, dim: int, start: Expr, step: Expr) -> Node:
@@ -223,8 +239,14 @@ def slice_scatter(
 @lowers(aten.select_scatter)
 def select_scatter(c: Context, x: Node, part: Node, dim: int, position: Size) -> Node:
     dim = normalized(dim, x)
+    start = from_the_end(position, x.shape[dim])
+    if _is_written_back(c):
+        own = positions(part.shape)
+        return c.builder.scatter(
+            x, c.tensor(part, shape=part.shape), (*own[:dim], start, *own[dim:])
+        )
     part = c.builder.reshape(part, (*part.shape[:dim], ONE, *part.shape[dim:]))
-    return _overlaid(c, x, part, dim, from_the_end(position, x.shape[dim]), ONE)
+    return _overlaid(c, x, part, dim, start, ONE)
 
 
 @lowers(aten.diagonal_scatter)
@@ -235,4 +257,27 @@ def diagonal_scatter(
     return c.builder.scatter(x, part, diagonal_index(part.shape, offset, dim1, dim2))
 
 
-_SLICE_WRITES = (aten.slice_scatter.default, aten.select_scatter.default)
+@lowers(aten.as_strided_scatter.default, prims.as_strided_scatter.default)
+def as_strided_scatter(
+    c: Context, x: Node, part: Node, size: Any, strides: Sequence[Size], offset: Size | None = None
+) -> Node:
+    example = c.node.args[0].meta["val"]
+    layout = tuple(map(c.translator.sizes, example.stride()))
+    order = slowest_first([stride.hint for stride in layout])
+    steps = zip(x.shape, layout, dense_strides(x.shape, order), strict=True)
+    has_gaps = any(size != 1 and real != dense for size, real, dense in steps)
+    if has_gaps or c.translator.sizes(example.storage_offset()) != 0:
+        raise Unsupported("a write by strides into part of a storage")
+    in_order = c.builder.permute(x, order)
+    at = dot(positions(part.shape), map(as_expr, strides)) + (offset or 0)
+    flat = c.builder.reshape(in_order, (x.numel,))
+    flat = c.builder.scatter(flat, c.tensor(part, shape=part.shape), [at])
+    restore = [order.index(dim) for dim in range(len(order))]
+    return c.builder.permute(c.builder.reshape(flat, in_order.shape), restore)
+
+
+_WRITES = (
+    aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default,
+    aten.index_put.default, aten.index_copy.default, aten.scatter.src,
+)  # fmt: skip
+_RESHAPES = (aten.view.default, aten.alias.default)

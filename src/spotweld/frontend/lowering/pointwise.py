@@ -26,7 +26,7 @@ from spotweld.ir.graph import Constant, Node
 _SAME_NAME = (
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos",
     "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma", "sigmoid",
-    "sqrt", "rsqrt", "neg", "abs", "atan2", "hypot", "copysign", "fmod", "remainder", "mul",
+    "sqrt", "rsqrt", "neg", "abs", "atan2", "hypot", "copysign", "mul",
 )  # fmt: skip
 _PRIMITIVES = {name: name for name in _SAME_NAME} | {
     "maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min",
@@ -39,6 +39,11 @@ _PRIMITIVES = {name: name for name in _SAME_NAME} | {
 def _primitive(op: str, c: Context, *operands: Any) -> Term:
     first, *others = c.terms(*operands)
     return first.apply(op, *others)
+
+
+def _remainder(op: str, c: Context, a: Any, b: Any) -> Term:
+    """Here eager rounds a number to the tensor's type, and each multiple of it shows that."""
+    return Term(c.builder, c.tensor(a)).apply(op, Term(c.builder, c.tensor(b)))
 
 
 def _to_whole_number(op: str, c: Context, x: Node) -> Node | Term:
@@ -57,6 +62,8 @@ def _logical(op: str, c: Context, *operands: Node) -> Node:
 
 for _name, _op in _PRIMITIVES.items():
     lowers(getattr(aten, _name))(functools.partial(_primitive, _op))
+for _name in ("fmod", "remainder"):
+    lowers(getattr(aten, _name))(functools.partial(_remainder, _name))
 for _name in ("floor", "ceil", "trunc", "round"):
     lowers(getattr(aten, _name).default)(functools.partial(_to_whole_number, _name))
 for _name, _op in {"eq": "eq", "ne": "ne", "lt": "lt", "le": "le", "gt": "lt", "ge": "le"}.items():
@@ -84,7 +91,7 @@ def rsub(c: Context, a: Any, b: Any, alpha: Any = 1) -> Term:
     return sub(c, b, a, alpha)
 
 
-@lowers(aten.div, prims.div)
+@lowers(aten.div, aten.true_divide, prims.div)
 def div(c: Context, a: Any, b: Any, rounding_mode: str | None = None) -> Term:
     x, y = c.terms(a, b)
     if rounding_mode == "floor":

@@ -1,0 +1,74 @@
+"""The disk cache of kernels."""
+
+import os
+
+import pytest
+import torch
+
+from spotweld.runtime import building
+
+NO_COMPILER = {"PATH": "", "CXX": ""}
+
+
+@pytest.fixture
+def run(cpu):
+    """Compiles and runs one kernel, remembering as little as a new process would."""
+
+    def run(options=None):
+        torch.compiler.reset()
+        building._workshop.builds.clear()
+        cpu.check(lambda x: x * 3 + 1, cpu.randn(20), options=options)
+
+    return run
+
+
+def entries(folder):
+    return sorted((folder / "kernels").iterdir())
+
+
+def test_a_hit_needs_no_compiler(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPOTWELD_CACHE_DIR", str(tmp_path))
+    run()
+    assert entries(tmp_path)
+    for name, value in NO_COMPILER.items():
+        monkeypatch.setenv(name, value)
+    run()
+    with pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler"):
+        run({"cache.enabled": False})
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:-1] + b"?", lambda b: b""]
+)
+def test_a_damaged_entry_is_rebuilt(run, tmp_path, damage):
+    run({"cache.dir": tmp_path})
+    damaged = {entry: damage(entry.read_bytes()) for entry in entries(tmp_path)}
+    for entry, content in damaged.items():
+        entry.write_bytes(content)
+    run({"cache.dir": tmp_path})
+    assert entries(tmp_path) == list(damaged)
+    assert all(entry.read_bytes() != content for entry, content in damaged.items())
+
+
+def test_a_folder_that_cannot_be_made_is_a_warning(run, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="cannot write to"):
+        run({"cache.dir": tmp_path / "file" / "cache"})
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can write to any folder")
+def test_a_read_only_folder_is_a_warning(run, tmp_path):
+    tmp_path.chmod(0o500)
+    with pytest.warns(UserWarning, match="cannot write to"):
+        run({"cache.dir": tmp_path})
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_disabled_cache_writes_nothing(run, tmp_path):
+    run({"cache.dir": tmp_path, "cache.enabled": False})
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_compiler_is_named(run, tmp_path):
+    with pytest.raises(RuntimeError, match=r"'no-such-compiler', named by build\.cxx"):
+        run({"cache.dir": tmp_path, "build.cxx": "no-such-compiler"})

@@ -1,0 +1,181 @@
+"""Gathers, embeddings, scatters and indexed writes, and what a bad index does."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from shim import DeviceFault
+from support import FLOATS, PLATFORMS, short_name
+
+from spotweld.ir.plan import Allocate, Launch
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_reads_and_their_gradients(platform, dynamic):
+    def fn(x, rows, columns):
+        return {
+            "adjacent": x[:, rows[:, None], columns - 4],
+            "apart": x[-rows, :, rows].exp(),
+            "index_select": x.index_select(2, columns.int()),
+            "gather": x.gather(1, rows.expand(2, 4, -1)).sum(1),
+            "nested": x[0, 0][columns[rows]],
+        }
+
+    rows, columns = platform.randint(0, 5, 3), platform.randint(0, 7, 9)
+    platform.check(fn, platform.leaf(5, 6, 7), rows, columns, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short_name)
+def test_embedding(platform, dtype):
+    def fn(table, tokens):
+        return F.embedding(tokens, table, padding_idx=2) * 2
+
+    calls = [(platform.leaf(11, 24, dtype=dtype), platform.randint(0, 11, 2, n)) for n in (9, 5)]
+    platform.check_calls(fn, calls)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, *FLOATS[1:]], ids=short_name)
+def test_colliding_writes_combine(platform, dtype):
+    def fn(bins, slot, weight):
+        return (
+            bins.scatter_add(0, slot, weight),
+            bins.index_put((slot - 9,), weight, accumulate=True),
+            bins.scatter_reduce(0, slot, weight, "amin"),
+            bins.scatter_reduce(0, slot, weight, "amax", include_self=False),
+        )
+
+    bins, weight = (platform.randint(0, 5, n, dtype=dtype) for n in (9, 70))
+    platform.check(fn, bins, platform.randint(0, 7, 70), weight)
+
+
+def test_means_and_products_of_colliding_writes(platform):
+    def fn(bins, slot, weight):
+        means = bins.scatter_reduce(1, slot, weight, "mean", include_self=False)
+        return means, bins.scatter_reduce(1, slot, weight, "prod")
+
+    platform.check(fn, platform.randn(3, 6), platform.randint(0, 5, 2, 9), platform.randn(3, 10))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_and_their_gradients(platform, dynamic):
+    def fn(x, picks, part):
+        put = x.clone()
+        put[:, -picks - 1] = part.sin()
+        put[x > 1] = 0.5
+        return (
+            put.scatter(1, picks.expand(x.shape[0], -1), part),
+            x.index_copy(1, picks, part).index_fill(1, picks[:2], 3.0),
+            x.index_add(1, picks // 2, part, alpha=2),
+        )
+
+    picks = platform.tensor([6, 0, 3, 2])
+    platform.check(fn, platform.leaf(5, 7), picks, platform.leaf(5, 4), dynamic=dynamic)
+
+
+def test_one_hot_and_empty_indices(platform):
+    def fn(x, picks, none):
+        return F.one_hot(picks, 7), x[none], x.index_put((none,), x[:0])
+
+    picks = platform.randint(0, 5, 6)
+    platform.check(fn, platform.randn(5, 3), picks, picks[:0])
+
+
+def _put(cache, position, new):
+    cache[:, :, position] = new
+
+
+def _copy(cache, position, new):
+    cache.index_copy_(2, position, new)
+
+
+def _slice(cache, position, new):
+    cache[:, :, 5:7] = new
+
+
+def _select(cache, position, new):
+    cache[1, :, 5:7] = new[0]
+
+
+def _window(cache, position, new):
+    cache[1:, :, 8:40][:, :, position] = new[1:]
+
+
+def _scatter(cache, position, new):
+    cache.scatter_(2, position[:, None].expand_as(new), new)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("write", [_put, _copy, _slice, _select, _window, _scatter])
+def test_a_cache_is_written_in_place(platform, write, dynamic):
+    def step(cache, position, new):
+        write(cache, position, new * 2)
+        return cache @ new.transpose(2, 3), cache[:, :, :12]
+
+    plans, cache = platform.plans(), platform.randn(3, 4, 64, 8)
+    position, new = platform.tensor([9, 3]), platform.randn(3, 4, 2, 8)
+    platform.check(step, cache, position, new, dynamic=dynamic)
+    (plan,) = plans
+    sizes = [step.buffer.span.hint for step in plan.steps if isinstance(step, Allocate)]
+    for launch in (step for step in plan.steps if isinstance(step, Launch)):
+        sizes += [
+            part.kernel.extents[2].hint * part.kernel.extents[1].hint for part in launch.parts
+        ]
+    assert max(sizes) <= new.numel()
+
+
+def test_a_cache_is_read_before_and_after_its_update(platform):
+    def step(cache, position):
+        old, total = cache[position], cache.sum(0)
+        cache[position] = cache[position - 1] + 1
+        cache[position + 1] += old
+        return old, total, cache.sum(0)
+
+    platform.check(step, platform.randn(20, 16), platform.tensor([4, 5, 11]))
+
+
+BAD_ACCESSES = {
+    "index": lambda x, picks: x[picks] * 2,
+    "embedding": lambda x, picks: F.embedding(picks, x).sum(1),
+    "index_put": lambda x, picks: x.index_put((picks,), x[0]),
+    "scatter_add": lambda x, picks: x[:, 0].scatter_add(0, picks, picks.float()),
+    "cross_entropy": lambda x, picks: F.cross_entropy(x.t()[:1].expand(len(picks), -1), picks),
+}
+
+
+@pytest.mark.parametrize("name", BAD_ACCESSES)
+@pytest.mark.parametrize(("target", "error"), [("cpu", IndexError), ("shim", DeviceFault)])
+def test_a_bad_index_raises_and_the_next_call_works(target, error, name):
+    platform, fn = PLATFORMS[target](), BAD_ACCESSES[name]
+    x, good = platform.randn(10, 4), platform.randint(0, 10, 19)
+    compiled = platform.compile(fn)
+    for bad in (10, -11, 2**32, -(2**63)):
+        with pytest.raises(error, match="index out of"):
+            compiled(x, good.index_fill(0, torch.tensor(18), bad))
+    torch.testing.assert_close(compiled(x, good), fn(x, good))
+
+
+@pytest.fixture
+def four_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("four_threads")
+def test_faults_on_any_thread_are_raised(cpu):
+    compiled = cpu.compile(lambda x, picks: x[picks] % x)
+    x, picks = cpu.randint(1, 9, 200_000, dtype=torch.int32), cpu.randint(0, 9, 200_000)
+    for position in map(torch.tensor, (0, 123_456, 199_999)):
+        with pytest.raises(IndexError, match=r"test_indexing\.py:\d+"):
+            compiled(x, picks.index_fill(0, position, 200_000))
+        with pytest.raises(ZeroDivisionError):
+            compiled(x.index_fill(0, position, 0), picks)
+    assert torch.equal(compiled(x, picks), x[picks] % x)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64], ids=short_name)
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.fmod, lambda a, b: a % 0])
+def test_integer_division_by_zero_raises_on_the_cpu(cpu, divide, dtype):
+    a = cpu.randint(0, 3, 40, dtype=dtype)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        cpu.compile(lambda a, b: divide(a, b))(a + 1, a)

@@ -1,0 +1,51 @@
+"""Pooling and upsampling, with their gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import INF, NAN
+
+IMAGES = {
+    "max": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
+    "max dilated": lambda x: F.max_pool2d(x, (2, 3), (1, 2), dilation=2, ceil_mode=True),
+    "average": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+    "average unpadded": lambda x: F.avg_pool2d(x, (4, 3), (3, 1), 1, count_include_pad=False),
+    "adaptive average": lambda x: F.adaptive_avg_pool2d(x, (4, 15)),
+    "adaptive max": lambda x: F.adaptive_max_pool2d(x, (5, 3), return_indices=True),
+    "nearest": lambda x: F.interpolate(x, scale_factor=2),
+    "nearest exact": lambda x: F.interpolate(x, (7, 20), mode="nearest-exact"),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"),
+    "bicubic": lambda x: F.interpolate(x, (12, 8), mode="bicubic", align_corners=True),
+}
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_images(platform, name):
+    image = platform.randn(2, 3, 9, 11)
+    if len(name) % 2:
+        image = image.contiguous(memory_format=torch.channels_last)
+    platform.check(IMAGES[name], image.requires_grad_())
+
+
+@pytest.mark.parametrize("name", ["max", "average", "adaptive average", "nearest", "bilinear"])
+def test_images_of_symbolic_size(platform, name):
+    calls = [(platform.leaf(*shape),) for shape in ((2, 3, 9, 11), (3, 2, 14, 6))]
+    platform.check_calls(IMAGES[name], calls)
+
+
+def test_lines_and_volumes(platform):
+    def fn(line, volume):
+        return (
+            F.max_pool1d(line, 3, 2) + F.avg_pool1d(line, 3, 2),
+            F.interpolate(line, 30, mode="linear"),
+            F.max_pool3d(volume, 2) + F.avg_pool3d(volume, 2, divisor_override=3),
+        )
+
+    platform.check(fn, platform.leaf(2, 3, 17), platform.leaf(1, 2, 4, 5, 6))
+
+
+def test_max_pool_with_ties_nan_and_infinity(platform):
+    image = platform.randint(0, 3, 1, 2, 8, 9, dtype=torch.float16)
+    image[0, 0, :3] = -INF
+    image[0, 1, 2, 3] = image[0, 1, 3, 3] = NAN
+    platform.check(IMAGES["max"], image)

@@ -1,0 +1,128 @@
+"""Random numbers: their distributions, their seeds, and their reuse in the backward pass."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import FLOATS, WITH_FALLBACK, short_name
+from torch.utils.checkpoint import checkpoint
+
+COUNT = 20_000
+FIVE_SIGMA = 5 / COUNT**0.5
+
+
+def distance(sample, cdf):
+    """Kolmogorov's statistic. For `COUNT` fair draws it is below 0.02 all but once in a million."""
+    ordered = sample.double().flatten().sort().values.cpu()
+    return (cdf(ordered) - (torch.arange(len(ordered)) + 0.5) / len(ordered)).abs().max()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
+def test_distributions(platform, dtype):
+    def fn(x):
+        filled = x.clone().uniform_(-2, 6), x.clone().normal_(1, 3), x.clone().exponential_(2)
+        return torch.rand_like(x), torch.randn_like(x), *filled
+
+    unit, normal, wide, shifted, waits = platform.compile(fn)(platform.randn(COUNT, dtype=dtype))
+    assert {unit.dtype, normal.dtype, wide.dtype, shifted.dtype, waits.dtype} == {dtype}
+    assert unit.min() >= 0 and unit.max() < 1 and wide.min() >= -2 and wide.max() < 6
+    assert waits.min() > 0 and waits.isfinite().all()
+    assert distance(unit, lambda v: v) < 0.02
+    assert distance(normal, torch.special.ndtr) < 0.02
+    assert distance(wide, lambda v: (v + 2) / 8) < 0.02
+    assert distance(shifted, lambda v: torch.special.ndtr((v - 1) / 3)) < 0.02
+    assert distance(waits, lambda v: 1 - (-2 * v).exp()) < 0.02
+
+
+def test_discrete_distributions(platform):
+    def fn(p):
+        dice = torch.randint(-2, 4, p.shape, device=p.device)
+        return dice, torch.randint_like(p, 6), torch.bernoulli(p), p.clone().bernoulli_(0.9)
+
+    p = torch.full((COUNT,), 0.3, device=platform.device)
+    dice, more_dice, coins, loaded = platform.compile(fn)(p)
+    for faces in (dice + 2, more_dice.long()):
+        assert (faces.bincount() / COUNT).tolist() == pytest.approx([1 / 6] * 6, abs=FIVE_SIGMA / 2)
+    assert [coins.mean().item(), loaded.mean().item()] == pytest.approx(
+        [0.3, 0.9], abs=FIVE_SIGMA / 2
+    )
+
+
+def test_draws_are_independent_and_follow_the_seed(platform):
+    compiled = platform.compile(lambda x: torch.stack([torch.rand_like(x), torch.rand_like(x)]))
+    x = platform.randn(COUNT)
+    torch.manual_seed(1)
+    first, second = compiled(x), compiled(x)
+    torch.manual_seed(1)
+    assert torch.equal(compiled(x), first)
+    correlations = torch.cat([first, second, first.roll(1, 1)]).corrcoef().triu(1)
+    assert correlations.abs().max() < FIVE_SIGMA
+
+
+def test_a_draw_is_the_same_wherever_it_is_read(platform):
+    def fn(x):
+        noise = torch.rand_like(x)
+        return noise + 0, noise.t().contiguous(), noise.sum(0), noise[1:, ::3] + 0
+
+    noise, transposed, total, part = platform.compile(fn, dynamic=True)(platform.randn(13, 37))
+    assert torch.equal(transposed, noise.t()) and torch.equal(part, noise[1:, ::3])
+    torch.testing.assert_close(total, noise.sum(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short_name)
+@pytest.mark.parametrize("dropout", [F.dropout, F.dropout1d])
+def test_dropout_uses_one_mask_in_both_passes(platform, dropout, dtype):
+    compiled = platform.compile(lambda x: dropout(x, 0.75), dynamic=True)
+    for shape in ((100, 200, 3), (201, 100, 5)):
+        x = torch.ones(shape, dtype=dtype, device=platform.device, requires_grad=True)
+        y = compiled(x)
+        y.sum().backward()
+        assert y.unique().tolist() == [0, 4] and torch.equal(x.grad, y)
+        assert (y == 0).float().mean().item() == pytest.approx(0.75, abs=FIVE_SIGMA / 2)
+
+
+def test_dropout_that_keeps_all_or_nothing(platform):
+    def fn(x):
+        return F.dropout(x, 0.0) * 2, F.dropout(x, 1.0), F.dropout(x, 0.5, training=False) + 1
+
+    platform.check(fn, platform.leaf(5, 7))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_checkpointing_replays_the_draws(platform, dynamic):
+    def block(x):
+        return F.dropout(x, 0.5) * torch.rand_like(x)
+
+    def fn(x):
+        return checkpoint(block, checkpoint(block, x, use_reentrant=False), use_reentrant=False)
+
+    x = torch.ones(50, 400, device=platform.device, requires_grad=True)
+    compiled = platform.compile(fn, dynamic)
+    y, later = compiled(x), compiled(x)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, y)
+    assert (y != 0).float().mean().item() == pytest.approx(0.25, abs=FIVE_SIGMA / 2)
+    assert not torch.equal(y, later)
+
+
+def test_checkpointing_replays_what_aten_draws(platform):
+    def block(x):
+        return x * torch.poisson(torch.full_like(x, 4))
+
+    x = torch.ones(50, device=platform.device, requires_grad=True)
+    y = platform.compile(
+        lambda x: checkpoint(block, x, use_reentrant=False), options=WITH_FALLBACK
+    )(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y) and y.std() > 1
+
+
+def test_draws_that_aten_makes_keep_their_order(platform):
+    def fn(x):
+        first = torch.randperm(9, device=x.device)
+        return torch.randperm(9, device=x.device) * 2, first + 1
+
+    x, compiled = platform.randn(3), platform.compile(fn, options=WITH_FALLBACK)
+    torch.manual_seed(1)
+    got = compiled(x)
+    torch.manual_seed(1)
+    torch.testing.assert_close(got, fn(x))
