@@ -37,7 +37,9 @@ def make_step(work: Workload, backend: str, bench: Bench, dynamic: bool = False)
     name, _, mode = backend.partition(":")
     fn = work.fn
     if name != "none":
-        fn = torch.compile(fn, backend=name, mode=mode or None, dynamic=dynamic)
+        strict = {"compile.fallback": False} if name == "spotweld" and not mode else None
+        options = None if work.may_fall_back else strict
+        fn = torch.compile(fn, backend=name, mode=mode or None, dynamic=dynamic, options=options)
     seeds: list[torch.Tensor] = []
 
     def step() -> list[torch.Tensor]:

@@ -34,12 +34,13 @@ SW_FN void prefetch(const void* at) { check_access(at, 1); }
 SW_FN void cluster_started() { cluster_arrive(); }
 SW_FN u32 shuffle_xor(u32 x, int mask) { return shuffle(x, (thread_index() ^ mask) & 31); }
 
-template <int Bytes> SW_FN void load_words(u32* to, const void* from) {
+template <int Bytes> SW_FN void load_words(u32* to, const void* from, u32 wanted) {
+  if (!wanted) return;
   check_access(from, Bytes);
-  *to = 0;
   __builtin_memcpy(to, from, Bytes);
 }
-template <int Bytes> SW_FN void store_words(void* to, const u32* from) {
+template <int Bytes> SW_FN void store_words(void* to, const u32* from, u32 wanted) {
+  if (!wanted) return;
   check_access(to, Bytes);
   __builtin_memcpy(to, from, Bytes);
 }

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
@@ -102,7 +103,20 @@ def symbol_facts(value: Any, symbol: Any) -> tuple[int | None, int | None, list[
     examples = getattr(shapes, "backed_var_to_val", None)
     example = (shapes.var_to_val if examples is None else examples).get(symbol)
     hint = int(example) if example is not None and example.is_Integer else None
-    return low, hint, list(shapes.divisible)
+    return low, hint, [*shapes.divisible, *_zero_remainders(shapes, symbol)]
+
+
+def _zero_remainders(shapes: Any, symbol: Any) -> Iterator[Any]:
+    """What a reshape leaves behind when k divides s: a guard such as `n*s == k*n*(s // k)`."""
+    for equality in (guard.expr for guard in shapes.guards if guard.expr.is_Equality):
+        for quotient in equality.atoms(functions.FloorDiv):
+            dividend, divisor = quotient.args
+            if dividend != symbol or not divisor.is_Integer:
+                continue
+            factor = (equality.lhs - equality.rhs).coeff(quotient)
+            rest = equality.lhs - equality.rhs - factor * (quotient - symbol / divisor)
+            if factor.is_nonzero and rest.expand() == 0:
+                yield sympy.Mod(symbol, divisor, evaluate=False)
 
 
 def family(op: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.graph import Concat, Graph, Map, Node, Reindex, at, positions
-from spotweld.ir.index import nonnegative
+from spotweld.ir.index import maximum
 from spotweld.passes.rewriting import rewrite
 
 
@@ -20,15 +20,14 @@ def _rule(builder: GraphBuilder, node: Node, parts: tuple[Node, ...]) -> Node | 
     length = parts[0].shape[node.dim]
     if not (first and second and first[0].inputs == second[0].inputs):
         return None
-    if length == 1 or not nonnegative(length - parts[1].shape[node.dim]):
-        return None
+    longer = maximum(length, parts[1].shape[node.dim])
     own = positions(node.shape)
     later = tuple(i - length if dim == node.dim else i for dim, i in enumerate(own))
     starts = [at(entry, own) for entry in first[0].index]
     jumps = [at(entry, later) - start for entry, start in zip(second[0].index, starts, strict=True)]
     if any(jump.axes for jump in jumps):
         return None
-    part = own[node.dim] // length  # 0 or 1
+    part = (own[node.dim] + longer - length) // longer  # 0 or 1
     index = [start + jump * part for start, jump in zip(starts, jumps, strict=True)]
     view = builder.reindex(first[0].inputs[0], node.shape, index)
     signed = [builder.map("neg", view) if negated else view for _, negated in (first, second)]

@@ -19,7 +19,7 @@ from spotweld.targets.interface import Choice, SearchSpace, Sizes, Variant
 
 log = logging.getLogger("spotweld.tuning")
 
-_ROUNDS = 4
+_ROUNDS = 6
 _JOINT_MOVES = 48
 _LEAST_GAIN = 0.01  # anything smaller may be noise
 _SECONDS_PER_TIMING = 5e-4

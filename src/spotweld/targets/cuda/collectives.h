@@ -29,9 +29,12 @@ template <class R> SW_FN void publish_to_cluster(R x, R* slot, int blocks) {
   }
 }
 template <class R> SW_FN R collect(const R* slots, int count) {
-  R total = R::empty();
-  for (int i = thread_index() % 32; i < count; i += 32) total.merge(slots[i]);
-  return across_lanes(total, 32);
+  const int width = count <= 2 ? 2 : count <= 4 ? 4 : count <= 8 ? 8 : count <= 16 ? 16 : 32;
+  const int own = thread_index() & (width - 1);
+  R total = own < count ? slots[own] : R::empty();
+  for (int i = 32; i < count; i += 32)
+    if (own + i < count) total.merge(slots[own + i]);
+  return across_lanes(total, width);
 }
 
 // An inclusive scan of the next `width` vectors of a row. `carry` is the total before them.

@@ -71,7 +71,7 @@ class ColumnTotals:
         batch, _, columns = self.kernel.extents
         merged = replace(self.kernel, batch=(), columns=self.kernel.batch + self.kernel.columns)
         function = Function(merged, self.form)
-        facts = LaneFacts(1, (Spread.UNIFORM,) * len(merged.body), 0, ragged=False)
+        facts = LaneFacts(1, (Spread.UNIFORM,) * len(merged.body), 0, frozenset(), ragged=False)
         sites, code, size = Sites(function, FlatKernel(merged), facts), function.code, function.size
         pitch = self.vectors * self.vector
         function.split("sw::thread_index()", as_expr(_FINISH_X), "y", "x")
@@ -136,7 +136,8 @@ def emit_column(flat: FlatKernel, form: Form) -> Emitted:
         sites.run(Batch(1, lambda: place(f"0 < {size(rows)}"), ragged, kept, keep=kept), known)
         known |= {value: known[value].replace("[u]", "[0]") for value in kept}
     totals.declare(sites, 1)
-    top, step = f"I(part) * {size(band)} + y", size(band * form.row_parts)
+    part = "(part)" if totals.values else function.from_the_end("part", form.row_parts)
+    top, step = f"I{part} * {size(band)} + y", size(band * form.row_parts)
     code('_Pragma("unroll 1")')
     with code.block(f"for (I top = {top}; top < {size(rows)}; top += {step})"):
         sites.run_loads_first(batch, known)

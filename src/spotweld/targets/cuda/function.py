@@ -40,6 +40,10 @@ class Function:
             f"const {kind} {rest} = {value} - {quotient} * {self.size(divisor)};",
         )
 
+    def from_the_end(self, value: str, count: Expr) -> str:
+        """Reductions and libraries walk memory upwards, so L2 holds the end of their tensors."""
+        return f"({self.size(count - 1)} - {value})"
+
     def coordinates(self, digits: Digits, flat: str, levels: int | None = None) -> None:
         """Name the positions that follow from `flat`. `levels` limits the divisions redone."""
         atoms = self.printer.atoms

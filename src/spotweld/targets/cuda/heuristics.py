@@ -127,7 +127,7 @@ class Scheduler:
         parts = min(
             self.machine // _THREADS // max(problem.rows, 1), vectors // (_THREADS * unroll)
         )
-        if parts > 1 and self.options.split_reductions:
+        if parts > 1 and vectors > 8 * widest and self.options.split_reductions:
             return Schedule(Method.STREAMED, vector, unroll, _THREADS, 1, parts, peel=peel)
         width = min(_THREADS if problem.rows * _THREADS >= self.machine else widest, vectors)
         return completed(problem, Schedule(Method.STREAMED, vector, unroll, width, peel=peel))
@@ -146,8 +146,9 @@ class Scheduler:
             return Schedule(Method.REGISTERS, vector, unroll, width, height, peel=peel)
 
         def cost(s: Schedule) -> float:
-            # Each thread has its overhead, and teams of a few threads waste memory transactions.
-            return s.threads_x * (s.unroll + 1.5) * (1 + (s.threads_x * vector < 64))
+            # Each thread has its overhead, but a narrow team wastes memory transactions.
+            is_narrow = s.unroll > 1 and (s.threads_x < 8 or s.threads_x * vector < 16)
+            return s.threads_x * (s.unroll + 1.5) * (8 if is_narrow else 1)
 
         return min(map(schedule, unrolls or [power_of_two_above(least)]), key=cost)
 

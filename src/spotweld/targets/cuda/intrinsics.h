@@ -25,27 +25,31 @@ SW_FN void fail_on_index() {
   __assertfail("index out of bounds", "spotweld", 0, "a generated kernel", 1);
 }
 
-// Global memory, in 1, 2, 4, 8 or 16 aligned bytes. Loads avoid the read-only path, since the
-// compiler may move those in front of await_previous_launch.
-template <int Bytes> SW_FN void load_words(u32* to, const void* from) {
+// Global memory, in 1, 2, 4, 8 or 16 aligned bytes. The predicate is inside the instruction, or the
+// compiler would work out the address anew behind each branch. Loads avoid the read-only path,
+// since the compiler may move those in front of await_previous_launch.
+#define SW_IF(wanted, instruction) "{ .reg .pred p; setp.ne.u32 p, " wanted ", 0; @p " instruction "; }"
+template <int Bytes> SW_FN void load_words(u32* to, const void* from, u32 wanted) {
   if constexpr (Bytes == 16)
-    asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
+    asm volatile(SW_IF("%5", "ld.global.v4.u32 {%0,%1,%2,%3}, [%4]")
+                 : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "l"(from), "r"(wanted));
   else if constexpr (Bytes == 8)
-    asm volatile("ld.global.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
-  else if constexpr (Bytes == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(*to) : "l"(from));
-  else if constexpr (Bytes == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(*to) : "l"(from));
-  else asm volatile("ld.global.u8 %0, [%1];" : "=r"(*to) : "l"(from));
+    asm volatile(SW_IF("%3", "ld.global.v2.u32 {%0,%1}, [%2]")
+                 : "+r"(to[0]), "+r"(to[1]) : "l"(from), "r"(wanted));
+  else
+    asm volatile(SW_IF("%2", "ld.global.u%3 %0, [%1]")
+                 : "+r"(*to) : "l"(from), "r"(wanted), "n"(8 * Bytes));
 }
-template <int Bytes> SW_FN void store_words(void* to, const u32* from) {
+template <int Bytes> SW_FN void store_words(void* to, const u32* from, u32 wanted) {
   if constexpr (Bytes == 16)
-    asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};"
-                 :: "l"(to), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]));
+    asm volatile(SW_IF("%1", "st.global.v4.u32 [%0], {%2,%3,%4,%5}")
+                 :: "l"(to), "r"(wanted), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]));
   else if constexpr (Bytes == 8)
-    asm volatile("st.global.v2.u32 [%0], {%1,%2};" :: "l"(to), "r"(from[0]), "r"(from[1]));
-  else if constexpr (Bytes == 4) asm volatile("st.global.u32 [%0], %1;" :: "l"(to), "r"(*from));
-  else if constexpr (Bytes == 2) asm volatile("st.global.u16 [%0], %1;" :: "l"(to), "r"(*from));
-  else asm volatile("st.global.u8 [%0], %1;" :: "l"(to), "r"(*from));
+    asm volatile(SW_IF("%1", "st.global.v2.u32 [%0], {%2,%3}")
+                 :: "l"(to), "r"(wanted), "r"(from[0]), "r"(from[1]));
+  else
+    asm volatile(SW_IF("%1", "st.global.u%3 [%0], %2")
+                 :: "l"(to), "r"(wanted), "r"(*from), "n"(8 * Bytes));
 }
 
 SW_FN void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }

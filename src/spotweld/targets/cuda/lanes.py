@@ -80,6 +80,7 @@ class LaneFacts:
     vector: int
     spreads: tuple[Spread, ...]  # of each value in the body
     moving_levels: int  # how many of the flat column's quotients differ between lanes
+    unaligned: frozenset[int]  # places in the body of accesses that are LANES, but neighbouring
     ragged: bool  # a vector may lie partly outside its row
     anchor: int | None = None  # the access, by its place in the body, that peeling aligns
 
@@ -123,6 +124,7 @@ class LaneAnalysis:
         for k, axis in enumerate(columns.axes):
             self.atoms[axis] = self._of(columns.axis_value(k).by_axes())
         self.spreads: dict[Value, Spread] = {}
+        self.unaligned: set[Value] = set()
         for value in flat.kernel.body:
             self.spreads[value] = spread = self._spread(value)
             if isinstance(value, Bind) and spread is not Spread.UNIFORM:
@@ -133,7 +135,10 @@ class LaneAnalysis:
         moving = sum(self.atoms[count] is None for count in self.flat.columns.counts)
         ragged = bool(self.anchor or kernel.extents[2].evaluate(self.sizes) % self.vector)
         anchor = kernel.body.index(self.anchor) if self.anchor else None
-        return LaneFacts(self.vector, tuple(self.spreads.values()), moving, ragged, anchor)
+        unaligned = frozenset(i for i, value in enumerate(kernel.body) if value in self.unaligned)
+        return LaneFacts(
+            self.vector, tuple(self.spreads.values()), moving, unaligned, ragged, anchor
+        )
 
     def _spread(self, value: Value) -> Spread:
         if self.vector == 1:
@@ -161,6 +166,8 @@ class LaneAnalysis:
             aligned = self.vector % 4 == 0 and lanes.starts_at_multiple_of(4)
         else:
             aligned = isinstance(value, Load | Write) and self._is_aligned(value, lanes)
+        if not aligned and isinstance(value, Access):
+            self.unaligned.add(value)
         return Spread.PACKED if aligned else Spread.LANES
 
     def _is_aligned(self, access: Access, lanes: _Lanes) -> bool:

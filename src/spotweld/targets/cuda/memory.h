@@ -11,7 +11,7 @@ template <class T, int V> struct alignas(V * sizeof(T) >= 16 ? 16 : V * sizeof(T
     const u32 word = words[lane * sizeof(T) / 4];
     if constexpr (sizeof(T) == 8) return bitcast<T>(u64(words[2 * lane + 1]) << 32 | word);
     else if constexpr (same<T, bf16>) return bitcast<f32>(lane & 1 ? word & 0xffff0000u : word << 16);
-    else if constexpr (same<T, bool>) return word & 0xffu << shift(lane);
+    else if constexpr (same<T, bool>) return V == 1 ? word : word & 0xffu << shift(lane);
     else return widen(bitcast<T>(Bits<T>(word >> shift(lane))));
   }
   // Into a lane that is still zero.
@@ -37,24 +37,20 @@ template <class T, int V> SW_FN Pack<T, V> pack(const Compute<T> (&lanes)[V]) {
   return result;
 }
 
-template <int V, class T> SW_FN Pack<T, V> load(const T* from, bool wanted) {
+template <int V, class T> SW_FN Pack<T, V> load(const T* from, u32 wanted) {
   using P = Pack<T, V>;
   P result{};
-  if (wanted) {
-    SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)
-      load_words<P::chunk>(result.words + at / 4, from + at / sizeof(T));
-  }
+  SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)
+    load_words<P::chunk>(result.words + at / 4, from + at / sizeof(T), wanted);
   return result;
 }
-template <int V, class T> SW_FN void store(T* to, const Compute<T> (&lanes)[V], bool wanted) {
+template <int V, class T> SW_FN void store(T* to, const Compute<T> (&lanes)[V], u32 wanted) {
   using P = Pack<T, V>;
   const P packed = pack<T, V>(lanes);
-  if (wanted) {
-    SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)
-      store_words<P::chunk>(to + at / sizeof(T), packed.words + at / 4);
-  }
+  SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)
+    store_words<P::chunk>(to + at / sizeof(T), packed.words + at / 4, wanted);
 }
-template <class T> SW_FN void store_one(T* to, Compute<T> x, bool wanted) {
+template <class T> SW_FN void store_one(T* to, Compute<T> x, u32 wanted) {
   const Compute<T> lanes[1] = {x};
   store<1>(to, lanes, wanted);
 }
@@ -65,32 +61,34 @@ template <int V, class I> SW_FN u32 lanes_inside(I first, I size, bool wanted) {
   return wanted && high > low ? (1u << high) - (1u << low) : 0;
 }
 template <int V> SW_FN bool is_whole(u32 lanes) { return lanes == (1u << V) - 1; }
-template <int V, class T> SW_FN Pack<T, V> load_lanes(const T* from, u32 lanes) {
-  Pack<T, V> result = load<V>(from, is_whole<V>(lanes));
-  if (lanes && !is_whole<V>(lanes)) {
+// A vector that `fits` inside its tensor is read whole, even if part of it is another row's.
+template <int V, class I> SW_FN bool fits(I offset, I span) { return offset >= 0 && offset <= span - V; }
+template <int V, class T> SW_FN Pack<T, V> load_lanes(const T* from, u32 lanes, bool fits) {
+  Pack<T, V> result = load<V>(from, lanes && fits);
+  if (lanes && !fits) {
     SW_UNROLL for (int lane = 0; lane < V; ++lane)
-      result.insert(lane, load<1>(from + lane, lanes >> lane & 1).words);
+      result.insert(lane, load<1>(from + lane, lanes & 1 << lane).words);
   }
   return result;
 }
 template <int V, class T> SW_FN void store_lanes(T* to, const Compute<T> (&values)[V], u32 lanes) {
   store<V>(to, values, is_whole<V>(lanes));
   if (lanes && !is_whole<V>(lanes)) {
-    SW_UNROLL for (int lane = 0; lane < V; ++lane) store_one(to + lane, values[lane], lanes >> lane & 1);
+    SW_UNROLL for (int lane = 0; lane < V; ++lane) store_one(to + lane, values[lane], lanes & 1 << lane);
   }
 }
 
 // Into shared memory. The copy is complete after `wait_for_copies`.
-template <int V, class T> SW_FN void stage(Pack<T, V>* to, const T* from, u32 lanes) {
+template <int V, class T> SW_FN void stage(Pack<T, V>* to, const T* from, u32 lanes, bool fits) {
   using P = Pack<T, V>;
   if constexpr (P::chunk >= 4) {
-    if (is_whole<V>(lanes)) {
+    if (lanes && fits) {
       SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)
         copy_async<P::chunk>(to->words + at / 4, from + at / sizeof(T));
       return;
     }
   }
-  *to = load_lanes<V>(from, lanes);
+  *to = load_lanes<V>(from, lanes, fits);
 }
 
 // Combines into an element that other threads may be combining into.

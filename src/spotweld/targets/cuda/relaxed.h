@@ -24,6 +24,19 @@ SW_FN f32 normal_cdf(f32 x) {
 
 }  // namespace sw::relaxed
 
+namespace sw::shared_divisor {
+
+// Division to full precision with no branch. All that depends on y alone is done once.
+SW_FN f32 div(f32 x, f32 y) {
+  const f32 scale = abs(y) < 0x1p-100f ? 0x1p32f : abs(y) > 0x1p100f ? 0x1p-32f : 1.0f;
+  const f32 divisor = mul(y, scale), inverse = 1.0f / divisor, dividend = mul(x, scale);
+  const f32 rough = mul(dividend, inverse);
+  const f32 exact = fma(fma(-rough, divisor, dividend), inverse, rough);
+  return abs(exact) > 0.0f ? exact : rough;  // zeros keep their sign, and infinities stay
+}
+
+}  // namespace sw::shared_divisor
+
 // Only for those who ask: `numerics.fast_math` and `numerics.tanh_sigmoid`.
 namespace sw::fast {
 

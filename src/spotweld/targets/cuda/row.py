@@ -111,9 +111,10 @@ class _RowWriter:
         if self.awaits_cluster:
             code("sw::cluster_started();")
         if not self.totals.values:
-            code(f"const I row = I(group) * {size(form.threads_y)} + y;", "const int turn = 0;")
-            self._row(phases)
             groups = ceil_div(rows, form.threads_y)
+            group = self.function.from_the_end("group", groups)
+            code(f"const I row = I{group} * {size(form.threads_y)} + y;", "const int turn = 0;")
+            self._row(phases)
         else:
             self._rows_with_column_totals(phases)
             groups = batch * form.row_parts
@@ -233,10 +234,10 @@ class _RowWriter:
             self.function.coordinates(self.flat.columns, "first")
             code(f"const u32 lanes = {self.sites.lane_mask(self.ragged)};")
             for load in loads:
-                to = f"held_{self.names[load]} + k * {slot}"
-                code(
-                    f"sw::stage<{self.vector}>({to}, {self.sites.address(load, self.known)}, lanes);"
-                )
+                source = f"{self.sites.address(load, self.known)}, lanes, true"
+                if self.ragged:
+                    source = self.sites.partial_access(load, self.known)
+                code(f"sw::stage<{self.vector}>(held_{self.names[load]} + k * {slot}, {source});")
         # Each thread reads back only what it copied, so there is no barrier.
         code("sw::wait_for_copies();")
 
@@ -352,7 +353,8 @@ class _RowWriter:
                 self._collect(value, f"slots_{name}", size(warps))
             elif isinstance(value, Reduction):
                 code(f"const auto block_{name} = sw::collect(slots_{name}, {size(warps)});")
-                code(f"if (x == 0) parts_{name}[block] = block_{name};")
+                slot = f"i64(row) * {size(form.column_parts)} + part"
+                code(f"if (x == 0) parts_{name}[{slot}] = block_{name};")
 
     def _collect(self, value: Collective, slots: str, count: str) -> None:
         if isinstance(value, Prefix):

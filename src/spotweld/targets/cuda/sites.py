@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from spotweld.ir.dtypes import DType
 from spotweld.ir.index import Axis
 from spotweld.ir.kernel import (
     Access,
@@ -17,6 +18,7 @@ from spotweld.ir.kernel import (
     Indexed,
     Level,
     Load,
+    Op,
     Prefix,
     Random,
     Reduction,
@@ -54,6 +56,7 @@ class Sites:
         self.spread = dict(zip(self.kernel.body, facts.spreads, strict=True))
         self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
         self.namespaces = namespaces(self.kernel, function.form.numerics)
+        self.unaligned = {self.kernel.body[place] for place in facts.unaligned}
         self.scan_width = "32"
         self._kept: dict[Value, str] = {}  # the latest array for each value
 
@@ -64,7 +67,7 @@ class Sites:
                 self._define(value, known, ok)
 
     def write_scalar(self, write: Write, known: Known, ok: str) -> None:
-        address, value = self.address(write, known), known[write.args[0]]
+        address, value = self._lane_address(write, known), known[write.args[0]]
         if write.combine:
             kind = fold_type(write.combine, write.dtype)
             self.code(f"sw::combine<{kind}>({address}, {value}, {ok});")
@@ -72,7 +75,24 @@ class Sites:
             self.code(f"sw::store_one({address}, {value}, {ok});")
 
     def address(self, access: Access, known: Known) -> str:
+        index, columns = self.flat.index[access], self.flat.columns
+        rest = index - columns.counts[-1].expr if columns.axes else index
+        if index != rest and rest.axes.isdisjoint((*columns.axes, *columns.counts)):
+            # Added on its own, the column leaves a constant distance between a thread's sites.
+            self._name_lookups(access, known)
+            return f"p{access.slot} + {self.printer.index(rest)} + {columns.counts[-1].name}"
         return f"p{access.slot} + {self._position(access, known)}"
+
+    def _lane_address(self, access: Access, known: Known) -> str:
+        if access in self.unaligned:
+            return f"at_{self.names[access]} + l"
+        return self.address(access, known)
+
+    def partial_access(self, access: Access, known: Known, lanes: str = "lanes") -> str:
+        """The arguments for reading a vector of which only `lanes` are wanted."""
+        span = self.function.size(self.kernel.buffers[access.slot].span)
+        inside = f"sw::fits<{self.vector}>(I({self._position(access, known)}), I({span}))"
+        return f"{self.address(access, known)}, {lanes}, {inside}"
 
     def lane_mask(self, ragged: bool) -> str:
         if not ragged:
@@ -144,7 +164,7 @@ class Sites:
             v for v, s in steps.items() if s == step + 1 and isinstance(v, Reduction | Prefix)
         ]
         writes = [value for value in now if isinstance(value, Write)]
-        site_ok, lane_ok = ("lanes != 0", "bool(lanes >> l & 1)") if batch.ragged else ("ok", "ok")
+        site_ok, lane_ok = ("lanes != 0", "(lanes & 1 << l)") if batch.ragged else ("ok", "ok")
         per_lane = []
         for value in (value for value in now if value not in writes):
             if self.spread[value] is Spread.LANES:
@@ -161,11 +181,18 @@ class Sites:
         for value in (value for value in collectives if isinstance(value, Reduction)):
             code(f"auto part_{self.names[value]} = {reducer(value)}::empty();")
 
+        for value in now:
+            if isinstance(value, Access) and value in self.unaligned:
+                code(f"auto* const at_{self.names[value]} = {self.address(value, known)};")
+
         start = len(code.lines)
         with code.block(UNROLLED.format("l", vector)):
             outer, own = dict(self.printer.atoms), dict(known)
             singly = [w for w in writes if w not in packed and w.level is not Level.SEGMENT]
-            if vector > 1 and any(isinstance(value, Indexed) for value in per_lane + singly):
+            if vector > 1 and any(
+                isinstance(value, Indexed) and value not in self.unaligned
+                for value in per_lane + singly
+            ):
                 self.function.coordinates(self.flat.columns, "first + l", self.moving_levels)
             for value in per_lane:
                 self._define(value, own, lane_ok)
@@ -229,13 +256,13 @@ class Sites:
         elif self.spread[value] is Spread.UNIFORM:
             self._define(value, known, ok)
         elif isinstance(value, Load):
-            mask, address = known[value.args[0]] if value.masked else "", self.address(value, known)
+            mask = known[value.args[0]] if value.masked else ""
             if batch.ragged:
-                loaded = (
-                    f"load_lanes<{vector}>({address}, {f'{mask} ? lanes : 0' if mask else 'lanes'})"
-                )
+                lanes = f"{mask} ? lanes : 0" if mask else "lanes"
+                loaded = f"load_lanes<{vector}>({self.partial_access(value, known, lanes)})"
             else:
-                loaded = f"load<{vector}>({address}, ok{f' && {mask}' if mask else ''})"
+                wanted = f"ok && {mask}" if mask else "ok"
+                loaded = f"load<{vector}>({self.address(value, known)}, {wanted})"
             self.code(f"const auto {name} = sw::{loaded};")
             known[value] = f"{name}[l]"
         else:
@@ -263,16 +290,23 @@ class Sites:
             text = operands[0]
         elif isinstance(value, Load):
             wanted = f"{ok} && {operands[0]}" if value.masked else ok
-            text = f"sw::load<1>({self.address(value, known)}, {wanted})[0]"
+            text = f"sw::load<1>({self._lane_address(value, known)}, {wanted})[0]"
         elif isinstance(value, Random):
             text = f"sw::random({operands[0]}, I({self._position(value, known)}))"
         elif isinstance(value, Indexed):
             self._name_lookups(value, known)
             text = self.printer.scalar(replace(value, index=self.flat.index[value]), operands)
         else:
-            text = self.printer.scalar(value, operands, self.namespaces.get(value, "sw"))
+            text = self.printer.scalar(value, operands, self._namespace(value))
         known[value] = self.names[value]
         self.code(f"const {value.dtype} {known[value]} = {text};")
+
+    def _namespace(self, value: Value) -> str:
+        if value not in self.namespaces and isinstance(value, Op) and value.op == "div":
+            axes, last = self.kernel.varies_with, set(self.kernel.columns[-1:])
+            if value.dtype is DType.F32 and last & axes[value] - axes[value.args[1]]:
+                return "sw::shared_divisor"
+        return self.namespaces.get(value, "sw")
 
     def _name_lookups(self, value: Value, known: Known) -> None:
         self.printer.atoms |= {x.axis: f"I({known[x]})" for x in value.args if isinstance(x, Bind)}

@@ -22,7 +22,8 @@ def emit_tile(flat: FlatKernel, form: Form) -> Emitted:
     span = form.threads_x * form.unroll * vector
     known: Known = {}
     sites.scalars(kernel.writes, known, kernel.columns, "true")
-    code(f"const I start = I(block) * {size(span)};")
+    blocks = ceil_div(columns, span)
+    code(f"const I start = I{function.from_the_end('block', blocks)} * {size(span)};")
 
     def place() -> None:
         code(
@@ -36,7 +37,7 @@ def emit_tile(flat: FlatKernel, form: Form) -> Emitted:
             sites.run(replace(batch, ragged=True), dict(known))
             code("return;")
     sites.run_loads_first(batch, known)
-    return Emitted((function.finish(ceil_div(columns, span)),), ZERO)
+    return Emitted((function.finish(blocks),), ZERO)
 
 
 def crosswise_loads(kernel: Kernel, axis: Axis) -> list[Load]:

@@ -1,0 +1,169 @@
+"""Properties of the emitted CUDA that need no GPU: it compiles, and it moves memory well."""
+
+import re
+
+import fusions
+import pytest
+import torch
+import torch.nn.functional as F
+from shim import AMPERE, HOPPER, DeviceFault, Shim
+from support import agree
+from workload import Bench
+
+from spotweld.frontend import torch_private
+from spotweld.frontend.backend import Backend
+from spotweld.targets.cuda import nvrtc
+from spotweld.targets.cuda.form import Gpu
+from spotweld.targets.cuda.target import CudaTarget
+
+H100 = Gpu("H100", 90, 132, 227 << 10)
+A100 = Gpu("A100", 80, 108, 163 << 10)
+BF16 = torch.bfloat16
+
+
+class GpuSizes(Bench):
+    """The GPU's sizes and types, in memory that is never touched."""
+
+    def pick(self, cuda, cpu):
+        return cuda
+
+    def randn(self, *shape, dtype=None, **_):
+        return torch.empty(shape, dtype=dtype or BF16)
+
+
+class Planned(BaseException):
+    pass
+
+
+def planned(fn, args, gpu=H100, dynamic=False, options=None):
+    """The variants that a GPU would get. Nothing is built or run."""
+    variants = []
+
+    class Offline:
+        allocate = compile = None
+
+        def build_key(self, source):
+            return []
+
+    def stop(args):
+        raise Planned
+
+    def observe(graph, executable):
+        variants.extend(launcher.likely for launcher in executable.launchers)
+        executable.run = stop
+
+    device = Offline()
+    device.gpu = gpu
+    backend = Backend(lambda _, options: CudaTarget(device, lambda *_: None, options), observe)
+    settings = {"dynamic": dynamic, "options": options}
+    with pytest.raises(Planned):
+        torch_private.compile_and_call(fn, backend, settings, args, {})
+    return variants
+
+
+def sources(*args, **kwargs):
+    return [source for variant in planned(*args, **kwargs) for source in variant.sources]
+
+
+@pytest.mark.parametrize("row", fusions.SUITE)
+@pytest.mark.parametrize(("gpu", "dynamic"), [(H100, False), (A100, True)], ids=["sm_90", "sm_80"])
+def test_the_fusion_suite_compiles_with_few_spills(row, gpu, dynamic):
+    work = fusions.SUITE[row](GpuSizes(torch.device("cpu")))
+    texts = set(sources(work.fn, work.args, gpu, dynamic, {"compile.fallback": False}))
+    assert texts
+    for text in texts:
+        flags = [*nvrtc.flags_for(gpu.arch), "--ptxas-options=-v"]
+        binary, log = nvrtc.compile_cubin(nvrtc.prelude() + text, flags)
+        assert binary.startswith(b"\x7fELF")
+        assert all(int(n) <= 64 for n in re.findall(r"(\d+) bytes spill stores", log))
+
+
+def test_every_type_and_kind_of_access_compiles():
+    def fn(x, picks):
+        types = (torch.float8_e4m3fn, torch.float8_e5m2, torch.half, torch.double, torch.int8)
+        casts = [x.to(dtype) for dtype in types]
+        scattered = [x.scatter_reduce(0, picks, x, op) for op in ("sum", "amax", "prod")]
+        return *casts, *scattered, picks.scatter_add(0, picks, picks // 3), x.lgamma(), x[picks]
+
+    for text in sources(fn, (torch.empty(4096), torch.zeros(4096, dtype=torch.int64))):
+        assert nvrtc.compile_cubin(nvrtc.prelude() + text, nvrtc.flags_for(80))[0]
+
+
+def test_positions_are_64_bits_only_when_they_must_be():
+    for rows, kind in ((2**14, "i32"), (2**16 + 1, "i64")):
+        x = torch.empty(1, dtype=torch.int8).expand(rows, 2**15)
+        (text,) = sources(lambda x: x + 1, (x,))
+        assert f"using I = {kind};" in text
+
+
+def methods(*args, **kwargs):
+    choices = (choice for variant in planned(*args, **kwargs) for choice in variant.choices)
+    return [(s.method.value, max(s.column_parts, s.row_parts) > 1) for _, s, _ in choices]
+
+
+def test_long_rows_stay_on_the_chip_where_they_can():
+    x = torch.empty(1024, 131072, dtype=BF16)
+    assert methods(lambda x: x.softmax(-1), (x,)) == [("shared", True)]
+    assert methods(lambda x: x.softmax(-1), (x,), A100) == [("streamed", False)]
+    streamed = {"fusion.persistent": False}
+    assert methods(lambda x: x.softmax(-1), (x[:, :512],), options=streamed) == [
+        ("streamed", False)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fn", "method"), [(torch.sum, "streamed"), (lambda x: x.sum(0), "column")]
+)
+def test_split_reductions_can_be_turned_off(fn, method):
+    x = torch.empty(1 << 16, 64)
+    assert methods(fn, (x,)) == [(method, True)]
+    assert methods(fn, (x,), options={"fusion.split_reductions": False}) == [(method, False)]
+
+
+def test_few_forms_serve_every_row_length():
+    shim = Shim()
+    compiled = torch.compile(lambda x: x.softmax(-1), backend=shim.backend, dynamic=True)
+    for length in range(520, 1000, 37):
+        x = torch.randn(40, length)
+        torch.testing.assert_close(compiled(x), x.softmax(-1))
+    assert len({grid.source for grid in shim.launched}) <= 4
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        (lambda x: x.softmax(-1), (16, 2051)),
+        (lambda x: x.sum(0), (512, 256)),
+        (lambda x: x.t().contiguous(), (256, 192)),
+        (lambda x: F.silu(x[:, :256]) * x[:, 256:], (64, 512)),
+    ],
+    ids=["odd rows", "columns", "transpose", "halves"],
+)
+def test_accesses_use_most_of_each_sector(fn, shape):
+    shim = Shim(count_sectors=True)
+    x = torch.randn(shape, dtype=BF16)
+    agree(torch.compile(fn, backend=shim.backend), fn, x)
+    accessed, sectors, _ = shim.counts
+    assert x.nbytes <= accessed <= 2.1 * x.nbytes
+    assert accessed >= 0.85 * 32 * sectors
+
+
+@pytest.mark.parametrize("gpu", [HOPPER, AMPERE], ids=["sm_90", "sm_80"])
+def test_norm_backward_reads_its_inputs_once(gpu):
+    def fn(x, w, b):
+        return F.layer_norm(x, x.shape[-1:], w, b)
+
+    shim = Shim(gpu)
+    args = [torch.randn(shape, requires_grad=True) for shape in ((64, 256), (256,), (256,))]
+    agree(torch.compile(fn, backend=shim.backend), fn, *args)
+    forward, backward, column_totals = shim.launched
+    assert "down_" in backward.source and "down_" not in forward.source
+    assert "parts_" in column_totals.source
+
+
+@pytest.mark.parametrize("bad", [10, -11, 2**40])
+def test_a_bad_index_touches_no_memory(bad):
+    picks = torch.zeros(100, dtype=torch.int64).index_fill(0, torch.tensor(77), bad)
+    for fn in (lambda x, i: x[i] + 1, lambda x, i: x.index_put((i,), x[0], accumulate=True)):
+        with pytest.raises(DeviceFault, match="index out of bounds"):
+            torch.compile(fn, backend=Shim().backend)(torch.randn(10), picks)
