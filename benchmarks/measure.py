@@ -233,14 +233,13 @@ def main() -> int:
         speeds = [r["seconds"][backends[0]] / r["seconds"][backend] for r in rows.values()]
         summary = f"{backend}: {statistics.geometric_mean(speeds):.2f}x {backends[0]}"
         summary += f" (worst row {min(speeds):.2f}x),"
-        summary += (
-            f" {geomean(lambda r, b=backend: r['seconds']['none'] / r['seconds'][b]):.2f}x eager,"
-        )
+        gain = geomean(lambda r, b=backend: r["seconds"]["none"] / r["seconds"][b])
+        summary += f" {gain:.2f}x eager,"
         if not options.wall:
-            summary += f" {geomean(lambda r, b=backend: r['floor'] / r['seconds'][b]):.0%} of the floor's speed,"
-        print(
-            f"{summary} first calls {compiling(backend):.1f} s (front end {compiling('aot_eager'):.1f} s)"
-        )
+            share = geomean(lambda r, b=backend: r["floor"] / r["seconds"][b])
+            summary += f" {share:.1%} of the floor's speed,"
+        summary += f" first calls {compiling(backend):.1f} s"
+        print(f"{summary} (front end {compiling('aot_eager'):.1f} s)")
     if wrong:
         print("wrong results:", ", ".join(wrong))
     return 1 if wrong else 0

@@ -40,7 +40,8 @@ def planned(fn, args, gpu=H100, dynamic=False, options=None):
     variants = []
 
     class Offline:
-        allocate = compile = None
+        allocate = None
+        compile = NotImplementedError
 
         def build_key(self, source):
             return []
