@@ -17,6 +17,9 @@ from spotweld.targets.cuda.form import Gpu
 from spotweld.targets.cuda.packing import Grid
 
 
+_SHARED_WITHOUT_ASKING = 48 << 10
+
+
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise SpotweldError(
@@ -56,13 +59,9 @@ def _current(context: Any) -> Iterator[None]:
 
 @cache
 def _function(index: int, binary: bytes) -> Any:
-    gpu, context = _open(index)
-    with _current(context):
+    with _current(_open(index)[1]):
         module = _checked(cu.cuModuleLoadData(binary))
-        function = _checked(cu.cuModuleGetFunction(module, b"spotweld_kernel"))
-        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(cu.cuFuncSetAttribute(function, limit, gpu.shared_bytes))
-    return function
+        return _checked(cu.cuModuleGetFunction(module, b"spotweld_kernel"))
 
 
 class _Slot(threading.local):
@@ -91,7 +90,8 @@ class Driver:
 
     def spilled_bytes(self, binary: bytes) -> int:
         local = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
-        return _checked(cu.cuFuncGetAttribute(local, _function(self.index, binary)))
+        with _current(self.context):
+            return _checked(cu.cuFuncGetAttribute(local, _function(self.index, binary)))
 
     def _config(self, grid: Grid, stream: int) -> Any:
         config = cu.CUlaunchConfig()
@@ -111,6 +111,10 @@ class Driver:
             _function(self.index, binary),
             lru_cache(8)(partial(self._config, grid)),
         )
+        if grid.shared_bytes > _SHARED_WITHOUT_ASKING:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            with _current(self.context):
+                _checked(cu.cuFuncSetAttribute(function, limit, self.gpu.shared_bytes))
         stream, context, launch_kernel = self.stream, self.context, cu.cuLaunchKernelEx
 
         def launch(parameters: bytes) -> None:

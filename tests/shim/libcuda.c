@@ -1,0 +1,51 @@
+// A stand-in for the CUDA driver library, which records the last launch. It runs nothing.
+
+#include <dlfcn.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef struct { int id, padding, value; char rest[60]; } Attribute;
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  Attribute* attributes;
+  unsigned attribute_count;
+} Config;
+
+enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
+static __thread int depth;  // of the context stack
+static int shared_limit = 48 << 10;
+int64_t last_launch[8];
+int major = 9;
+
+#define SUCCEEDS(name) int name() { return 0; }
+SUCCEEDS(cuInit) SUCCEEDS(cuDeviceGet) SUCCEEDS(cuDevicePrimaryCtxRetain) SUCCEEDS(cuModuleGetFunction)
+int cuDeviceGetName(char* name) { return strcpy(name, "Stand-in"), 0; }
+int cuDeviceGetAttribute(int* value, int which) {
+  *value = which == 75 ? major : which == 76 ? 0 : which == 16 ? 132 : 227 << 10;
+  return 0;
+}
+int cuGetErrorString(int error, const char** text) { return *text = "refused", 0; }
+int cuCtxPushCurrent() { return ++depth, 0; }
+int cuCtxPopCurrent() { return --depth, 0; }
+int cuCtxSetCurrent() { return depth = 1, 0; }
+int cuModuleLoadData(void** module, const char* image) {
+  return !depth ? INVALID_CONTEXT : memcmp(image, "\177ELF", 4) ? INVALID_VALUE : 0;
+}
+int cuFuncSetAttribute(void* function, int which, int value) { return shared_limit = value, 0; }
+int cuFuncGetAttribute(int* value) { return *value = 0, 0; }
+
+int cuLaunchKernelEx(const Config* c, void* function, int64_t** parameters) {
+  if (!depth) return INVALID_CONTEXT;
+  if (c->shared_bytes > shared_limit || c->block[0] > 1024) return INVALID_VALUE;
+  const int64_t seen[8] = {
+      c->grid[0], c->block[0], c->shared_bytes, (int64_t)c->stream,
+      c->attribute_count ? c->attributes->id : 0, c->attribute_count ? c->attributes->value : 0,
+      parameters[0][0], parameters[0][1]};
+  return memcpy(last_launch, seen, sizeof(seen)), 0;
+}
+
+int cuGetProcAddress_v2(const char* name, void** function) {
+  *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+  return *function ? 0 : NOT_FOUND;
+}
