@@ -88,6 +88,8 @@ class BuildOptions(_Group):
 class CpuOptions(_Group):
     threads: int | None = _at_least(1, None)
     grain: int = _at_least(1, 16384)
+    simd: Literal[128, 256, 512] = 512
+    pool_mb: int = _at_least(0, 256)
 
 
 @dataclass(frozen=True)

@@ -163,3 +163,8 @@ def viewer() -> Callable[..., torch.Tensor]:
 def direct(op: Any) -> Callable[..., Any]:
     """An operator without its Python wrapper."""
     return op._op if type(op) is Operator else op
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors and other C++ objects hold a storage."""
+    return torch._C._storage_Use_Count(storage._cdata)

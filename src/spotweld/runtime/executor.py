@@ -18,6 +18,7 @@ from spotweld.ir.graph import CallKind, Operand, Shape, leaves
 from spotweld.ir.index import Apply, Atom, Expr
 from spotweld.ir.plan import Allocate, Buffer, Invoke, Launch, Plan, Receive, View
 from spotweld.options import Options
+from spotweld.runtime import pool
 from spotweld.runtime.devices import TargetChooser
 from spotweld.runtime.launcher import Launcher
 from spotweld.targets.interface import Target
@@ -64,12 +65,12 @@ class Executable:
                 if step.device not in targets:
                     targets[step.device] = choose_target(torch.device(step.device), options)
                 self.launchers.append(Launcher(step, targets[step.device], options))
-        self.run = _Writer(plan, self.launchers).function()
+        self.run = _Writer(plan, self.launchers, options).function()
 
 
 class _Writer:
-    def __init__(self, plan: Plan, launchers: list[Launcher]) -> None:
-        self.plan, self.launchers = plan, iter(launchers)
+    def __init__(self, plan: Plan, launchers: list[Launcher], options: Options) -> None:
+        self.plan, self.launchers, self.options = plan, iter(launchers), options
         self.lines: list[str] = []
         self.objects: dict[str, Any] = {"view": torch_private.viewer(), "as_planned": _as_planned}
         self.names: dict[Buffer, str] = {}
@@ -129,7 +130,8 @@ class _Writer:
     def _allocate(self, buffer: Buffer) -> None:
         device = torch.device(buffer.device)
         self._select(device)
-        allocate = self._object(torch_private.allocator(device))
+        allocator = pool.allocator_for(buffer, self.options) or torch_private.allocator(device)
+        allocate = self._object(allocator)
         self.lines.append(f"{self._name(buffer)} = {allocate}({self._layout(buffer)})")
 
     def _launch(self, step: Launch) -> None:

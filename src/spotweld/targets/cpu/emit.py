@@ -1,179 +1,205 @@
 """Writes the C++ for a Kernel: loops over rows, and over vectors of columns.
 
-Columns are counted in vectors, each run of the last axis having its own tail. A kernel is a few
-functions that run one after the other, each as a number of independent tasks.
+A kernel is a few steps that run one after the other. Each is a function that launch.h calls once
+for each of its independent tasks.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.index import ONE, ZERO, Axis, Expr, Symbol, product
-from spotweld.ir.kernel import Kernel, Level, Op, Prefix, Random, Reduction, Value, Write
-from spotweld.ir.ops import PRIMITIVES
-from spotweld.targets.cpu.values import ValueWriter
-from spotweld.targets.printer import Code, Printer, Recipe, reducer, reducer_size
+from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, minimum, product
+from spotweld.ir.kernel import Level, Load, Prefix, Reduction, Value, Write, stride_along
+from spotweld.targets.cpu.form import (
+    COLUMN_PARTS,
+    FINISH_PARTS,
+    PARTIALS,
+    ROW_PARTS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    WORKERS,
+    Form,
+)
+from spotweld.targets.cpu.sweeps import Sweep, Sweeps
+from spotweld.targets.cpu.values import SizePrinter, ValueWriter
+from spotweld.targets.printer import Code, Recipe, fold_type, reducer, reducer_size
 
-# Chosen at launch: into how many parts the rows and the columns are cut.
-ROW_PARTS, COLUMN_PARTS, THREADS = Symbol("row_parts"), Symbol("column_parts"), Symbol("threads")
-_BLOCK = 256  # vectors that a float32 sum takes before it moves to float64
-_WORTH_KEEPING = 10  # the cost from which a value is stored for a later pass
+_PARAMETERS = "const sw::Word* p, const sw::Word* s, char* workspace, i64 task, i64 worker"
+_BLOCK = 256  # additions that a float32 accumulator takes before its total moves on
+_SHORT_ROW = 8  # vectors, up to which a row is worth code of its own length
+_SMALL_CONSTANT = 16
+_CACHE_LINE = 64
+_LONGEST_PREFETCHED = 1 << 16  # elements of a row; two longer ones would not stay in the cache
 
 
 @dataclass(frozen=True)
 class Program:
     source: str
     recipe: Recipe
+    workspace: Expr  # in bytes
+    tasks: list[Expr]  # of each step; step n is the function `step{n}`
 
 
-def lanes_for(kernel: Kernel, vector_bytes: int) -> int:
-    """As many lanes as fit the widest type that varies along them."""
-    last = set(kernel.columns[-1:])
-    sizes = [v.dtype.size for v in kernel.body if last & kernel.varies_with[v]]
-    sizes += [8 for v in kernel.body if isinstance(v, Reduction) and v.op.startswith("arg")]
-    return vector_bytes // max([4, *sizes])
-
-
-def vector_count(kernel: Kernel, lanes: int) -> tuple[Expr, Expr]:
-    """The vectors in one run of the last axis, and in all columns."""
-    run = (kernel.columns[-1].extent + lanes - 1) // lanes if kernel.columns else ONE
-    return run, run * product(axis.extent for axis in kernel.columns[:-1])
-
-
-def emit(kernel: Kernel, lanes: int, splits_rows: bool) -> Program:
-    """With `splits_rows`, tasks share each row, and every pass over it is a function of its own."""
-    return _Emitter(kernel, lanes, splits_rows).program()
+def emit(form: Form, splits_rows: bool) -> Program:
+    return _Emitter(form, splits_rows).program()
 
 
 class _Emitter:
-    def __init__(self, kernel: Kernel, lanes: int, splits_rows: bool) -> None:
-        self.kernel, self.lanes, self.splits_rows = kernel, lanes, splits_rows
-        self.printer, self.code = Printer(kernel, wide=True), Code()
-        self.values = ValueWriter(kernel, self.printer, self.code)
+    def __init__(self, form: Form, splits_rows: bool) -> None:
+        self.form, self.kernel, self.splits_rows = form, form.kernel, splits_rows
+        kernel = self.kernel
+        self.whole_rows = kernel.schedule == "row" and not splits_rows
+        # The number of vectors, if a row is a single run of known length.
+        self.length = form.vectors.constant if self.whole_rows and not kernel.columns[1:] else None
+        self.is_short = self.length is not None and self.length <= _SHORT_ROW
+        largest = _SHORT_ROW * form.lanes if self.is_short else _SMALL_CONSTANT
+        self.printer, self.code = SizePrinter(kernel, largest), Code()
+        self.values = ValueWriter(form, self.printer, self.code)
         self.names, self.size = self.values.names, self.printer.size
-        self.run_vectors, self.vectors = vector_count(kernel, lanes)
+        self.plan = Sweeps(form, has_scratch=not splits_rows)
         self.along, self.down = kernel.reductions(Level.ROW), kernel.reductions(Level.COLUMN)
-        self.workspace = ZERO
-        self.arrays: dict[Value, str] = {}
-        self.kept: list[Value] = []
+        self.workspace, self.arrays = ZERO, list[str]()
 
     def program(self) -> Program:
-        batch, rows, _ = self.kernel.extents
-        passes = range(max(self.kernel.phases.values()) + 1)
+        self._reserve_workspace()
+        batch, phases = self.kernel.extents[0], range(max(self.kernel.phases.values()) + 1)
         tasks = batch * ROW_PARTS.expr * COLUMN_PARTS.expr
+        steps: list[tuple[list[str], Expr]] = []
+        if self.form.transposed:
+            steps.append((self._function(self._tiles), tasks))
+        for some in [[phase] for phase in phases] if self.splits_rows else [list(phases)]:
+            if not self.form.transposed:
+                steps.append((self._function(self._rows, some), tasks))
+        if self.down:  # with one part, the first step has finished its columns itself
+            merges = minimum(ROW_PARTS.expr - 1, ONE) * batch * FINISH_PARTS.expr
+            steps.append((self._function(self._finish_columns), merges))
+        head, lines = [*self.printer.declarations(), *self.arrays], []
+        for n, (body, _) in reversed(list(enumerate(steps))):
+            lines += [f'extern "C" SW_APART int step{n}({_PARAMETERS}) {{', *head, *body]
+            lines += ["  return 0;", "}", ""]
+        counts = [count for _, count in steps]
+        return Program("\n".join(lines), self.printer.recipe, self.workspace, counts)
+
+    def _function(self, write: Callable[..., None], *args: object) -> list[str]:
+        self.code.lines = []
+        streams = filter(self.values.has_stream, self.kernel.body)
+        self.code(*(f"sw::RandomStream stream_{self.names[value]};" for value in streams))
+        write(*args)
+        return self.code.lines
+
+    # Workspace
+
+    def _reserve_workspace(self) -> None:
+        form, vector = self.form, self.form.vector_bytes
         for value in self.down:
-            kind = reducer(value, f"sw::Vec<{value.args[0].dtype}>")
-            count = ROW_PARTS.expr * batch * self.vectors
-            self._reserve(value, kind, count, reducer_size(value) * self.lanes)
-        functions: list[tuple[Callable[[], None], Expr]] = []
-        if self.splits_rows:
-            for value in self.along:
-                self._reserve(value, self._total(value), rows * COLUMN_PARTS.expr, 16)
-            functions += [(lambda n=n: self._rows([n]), tasks) for n in passes]  # type: ignore[misc]
-        else:
-            self.kept = self._worth_keeping()
-            for value in self.kept:
-                size = max(value.dtype.size, 4) * self.lanes
-                self._reserve(value, f"sw::Vec<{value.dtype}>", tasks * self.vectors, size)
-            functions.append((lambda: self._rows(passes), tasks))
-        if self.down:
-            functions.append((self._finish_columns, THREADS.expr))
+            size = PARTIALS.expr * reducer_size(value) * form.lanes
+            self._reserve(f"all_{self.names[value]}", self._lanes(value), size)
+        for value in self.along if self.splits_rows else ():
+            size = self.kernel.extents[1] * COLUMN_PARTS.expr * 16
+            self._reserve(f"all_{self.names[value]}", self._total(value), size)
+        for row in sorted({h.scratch for h in self.plan.homes.values() if h.output is None}):
+            self._reserve(f"scratch{row}", "char", form.vectors * vector, each_worker=True)
+        for load in form.transposed:
+            name, size = f"tile_{self.names[load]}", as_expr(TILE_ROWS * self._tile_pitch * vector)
+            self._reserve(name, f"sw::Vec<{load.dtype}>", size, each_worker=True)
 
-        bodies, calls = [], []
-        for n, (write, count) in enumerate(functions):
-            self.code.lines = []
-            write()
-            bodies.append(self.code.lines)
-            arguments = f"pass{n}, p, s, workspace, {self.size(count)}, {self.size(THREADS.expr)}"
-            calls.append(f"  if (!fault) fault = sw::run({arguments});")
-        needed = self.size(self.workspace)
-        head = self.printer.declarations()
-        lines = []
-        for n, body in enumerate(bodies):
-            lines.append(f"static int pass{n}({_WORDS}, char* workspace, i64 task, i64 tasks) {{")
-            lines += [*head, *self.arrays.values(), *body, "  return 0;", "}"]
-        lines += [f'extern "C" int kernel({_WORDS}) {{', *head]
-        lines.append(
-            f"  char* const memory = {needed} ? (char*)__builtin_malloc({needed} + 64) : 0;"
-        )
-        lines.append("  char* const workspace = (char*)((u64(memory) + 63) / 64 * 64);")
-        lines += [f"  int fault = {needed} && !memory ? -1 : 0;", *calls]
-        lines += ["  __builtin_free(memory);", "  return fault;", "}", ""]
-        return Program("\n".join(lines), self.printer.recipe)
-
-    def _reserve(self, value: Value, kind: str, count: Expr, size: int) -> None:
+    def _reserve(self, name: str, kind: str, size: Expr, each_worker: bool = False) -> None:
+        size = (size + _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
         place = f"workspace + {self.size(self.workspace)}"
-        self.arrays[value] = f"  auto* const all_{self.names[value]} = ({kind}*)({place});"
-        self.workspace += (count * size + 63) // 64 * 64
+        place += f" + worker * {self.size(size)}" if each_worker else ""
+        self.arrays.append(f"  auto* const {name} = ({kind}*)({place});")
+        self.workspace += size * WORKERS.expr if each_worker else size
 
-    def _total(self, value: Reduction | Prefix) -> str:
-        widens = value.op == "sum" and value.dtype is DType.F32
-        return reducer(value, "f64" if widens else None)
+    @property
+    def _tile_pitch(self) -> int:
+        """In vectors. It is odd, so that the rows of a tile fall in different sets of the cache."""
+        return TILE_COLUMNS // self.form.lanes + 1
 
-    def _roots(self, phase: int) -> list[Value]:
-        """What the loop over the columns makes in one pass."""
-        phases = self.kernel.phases
-        looped = (Level.ELEMENT, Level.SEGMENT)
-        roots: list[Value] = [w for w in self.kernel.writes if w.level in looped] + self.down  # type: ignore[operator]
-        return [v for v in roots if phases[v] == phase] + [
-            v for v in self.along if phases[v] == phase + 1
-        ]
+    def _lanes(self, value: Reduction) -> str:
+        return reducer(value, f"sw::Vec<{value.args[0].dtype}>")
 
-    def _worth_keeping(self) -> list[Value]:
-        kernel, seen, kept = self.kernel, set[Value](), []
-        for phase in range(max(kernel.phases.values()) + 1):
-            inputs = [arg for root in self._roots(phase) for arg in root.args]
-            for value in reversed(kernel.needed(inputs, {*self.along, *kept})):
-                cost = PRIMITIVES[value.op].cost if isinstance(value, Op) else 0
-                costly = cost >= _WORTH_KEEPING or isinstance(value, Random)
-                if value in seen and costly and self.values.is_vector(value):
-                    kept.append(value)
-            seen.update(kernel.needed(inputs, self.along))
-        return kept
+    def _total(self, value: Reduction) -> str:
+        return reducer(value, "f64" if self._sums_in_blocks(value) else None)
 
-    # Loops
+    def _sums_in_blocks(self, value: Reduction) -> bool:
+        is_long = self.length is None or self.length > _BLOCK
+        return is_long and value.op == "sum" and value.dtype is DType.F32
+
+    # Coordinates
 
     def _coordinates(self, axes: Sequence[Axis], flat: str) -> None:
+        """Declares the axes, at a position in their product."""
         for position, axis in enumerate(axes):
             faster = product(later.extent for later in axes[position + 1 :])
-            digit = self.printer.divide(flat, faster)
-            digit += f" % {self.size(axis.extent)}" if position else ""
-            self.code(f"const I {self.printer.atoms[axis]} = {digit};")
+            digit = flat if faster == 1 else f"sw::quotient<I>({flat}, {self.size(faster)})"
+            digit += f" % sw::max<I>({self.size(axis.extent)}, 1)" if position else ""
+            self.code(f"I {self.printer.atoms[axis]} = {0 if flat == '0' else digit};")
 
-    def _rows(self, passes: Sequence[int]) -> None:
-        kernel, code, size = self.kernel, self.code, self.size
-        batch, rows, _ = kernel.extents
-        row_parts, column_parts = size(ROW_PARTS.expr), size(COLUMN_PARTS.expr)
-        code(
-            f"const I column_part = task % {column_parts}, group = task / {column_parts};",
-            f"const I row_part = group % {row_parts}, batch = group / {row_parts};",
-            f"const I begin = sw::share({size(self.vectors)}, column_part, {column_parts});",
-            f"const I end = sw::share({size(self.vectors)}, column_part + 1, {column_parts});",
-            f"const I last_row = sw::share({size(rows)}, row_part + 1, {row_parts});",
-        )
-        self._coordinates(kernel.batch, "batch")
-        for value in self.down:
-            name, first = (
-                self.names[value],
-                f"(row_part * {size(batch)} + batch) * {size(self.vectors)}",
+    def _advance(self, axes: Sequence[Axis]) -> None:
+        """Moves the axes to the next position, which is quicker than dividing again."""
+        if axes:
+            text = f"++{self.printer.atoms[axes[0]]};"
+            for axis in axes[1:]:
+                name = self.printer.atoms[axis]
+                text = f"if (++{name} == {self.size(axis.extent)}) {{ {name} = 0; {text} }}"
+            self.code(text)
+
+    def _share(self, names: tuple[str, str], total: Expr, part: str, parts: Expr) -> None:
+        for name, bound in zip(names, (part, f"{part} + 1"), strict=True):
+            self.code(
+                f"const I {name} = SW_SHARE({self.size(total)}, {bound}, {self.size(parts)});"
             )
-            code(f"auto* const own_{name} = all_{name} + {first};")
-            code(f"for (I k = begin; k < end; ++k) own_{name}[k] = own_{name}->empty();")
-        for name in map(self.names.get, self.kept):
-            code(f"auto* const own_{name} = all_{name} + task * {size(self.vectors)};")
-        first_row = f"sw::share({size(rows)}, row_part, {row_parts})"
-        with code.block(f"for (I row = {first_row}; row < last_row; ++row)"):
-            self._coordinates(kernel.rows, "row")
+
+    def _own_columns(self, parts: Expr) -> None:
+        """Takes the fastest digit off `task`, for the vectors from `begin` to `end`."""
+        self.code(f"const I part = task % {self.size(parts)}, group = task / {self.size(parts)};")
+        self._share(("begin", "end"), self.form.vectors, "part", parts)
+
+    def _own_partials(self, group: str) -> None:
+        vectors, row_parts = self.size(self.form.vectors), self.size(ROW_PARTS.expr)
+        reused = f"worker * {self.size(PARTIALS.expr // WORKERS.expr)} - begin"
+        self.code(f"const I own = {row_parts} == 1 ? {reused} : {group} * {vectors};")
+
+    # Steps
+
+    def _rows(self, phases: Sequence[int]) -> None:
+        kernel, code, row_parts = self.kernel, self.code, self.size(ROW_PARTS.expr)
+        if self.whole_rows:
+            code(f"const I group = task, begin = 0, end = {self.size(self.form.vectors)};")
+        else:
+            self._own_columns(COLUMN_PARTS.expr)
+        if kernel.schedule == "tile":
+            self._phase(0, set())
+            return
+        self._share(("top", "bottom"), kernel.extents[1], f"group % {row_parts}", ROW_PARTS.expr)
+        self._coordinates(kernel.batch, f"group / {row_parts}")
+        self._coordinates(kernel.rows, "top")
+        if self.down:
+            self._own_partials("group")
+        for name in map(self.names.get, self.down):
+            code(f"for (I k = begin; k < end; ++k) all_{name}[own + k] = all_{name}->empty();")
+        moments = [value for value in self.down if value.op == "m2"]
+        with code.block("for (I row = top; row < bottom; ++row)"):
+            for value in moments:
+                code(f"const auto weight_{self.names[value]} = 1 / {value.dtype}(row - top + 1);")
             known: set[Value] = set()
-            stored: set[Value] = set()
             for value in self.along if self.splits_rows else ():
-                if kernel.phases[value] <= passes[0]:
+                if kernel.phases[value] <= phases[0]:
                     self._gather_parts(value)
                     known.add(value)
-            for phase in passes:
-                self._pass(phase, known, stored)
+            for phase in phases:
+                self._phase(phase, known)
+            self._advance(kernel.rows)
+        for value in moments:
+            count = f"sw::splat<sw::Vec<{value.dtype}>>(bottom - top)"
+            code(
+                f"for (I k = begin; k < end; ++k) all_{self.names[value]}[own + k].count = {count};"
+            )
+        if self.down:
+            code(f"if ({row_parts} == 1) return step1(p, s, workspace, task, worker);")
 
     def _gather_parts(self, value: Reduction) -> None:
         name, parts = self.names[value], self.size(COLUMN_PARTS.expr)
@@ -183,132 +209,218 @@ class _Emitter:
             f"const {value.dtype} {name} = total_{name}.result();",
         )
 
-    def _pass(self, phase: int, known: set[Value], stored: set[Value]) -> None:
-        kernel, code, roots = self.kernel, self.code, self._roots(phase)
-        writes = [w for w in kernel.writes if w.level is Level.ROW and kernel.phases[w] == phase]
-        for value in kernel.needed([*roots, *writes], known | stored):
-            if value in writes:
-                with code.block("if (column_part == 0)"):
+    def _tiles(self) -> None:
+        """Walks blocks of a plane. Strided loads come from a transposed copy of the block."""
+        form, code, size, pitch = self.form, self.code, self.size, self._tile_pitch
+        assert form.across is not None and form.last is not None
+        (sweep,), known = self.plan.sweeps, set[Value]()
+        planes, downs, alongs = form.tiles
+        across, last = self.printer.atoms[form.across], self.printer.atoms[form.last]
+        self._share(("begin", "end"), planes * downs * alongs, "task", COLUMN_PARTS.expr)
+        with code.block("for (I block = begin; block < end; ++block)"):
+            others = [axis for axis in self.kernel.columns[:-1] if axis is not form.across]
+            self._coordinates(others, f"block / {size(downs * alongs)}")
+            code(
+                f"const I top = block / {size(alongs)} % {size(downs)} * {TILE_ROWS}, origin = 0;",
+                f"const I bottom = sw::min<I>(top + {TILE_ROWS}, {size(form.across.extent)});",
+                f"const I start = block % {size(alongs)} * {pitch - 1};",
+                f"const I stop = sw::min<I>(start + {pitch - 1}, {size(form.run_vectors)});",
+            )
+            with code.block():
+                code(f"const I {across} = top, {last} = start * {form.lanes};")
+                width = f"sw::min<I>({size(form.last.extent)} - {last}, {TILE_COLUMNS})"
+                for load in form.transposed:
+                    source = f"{self.values.address(load)}, {size(form.step(load) or ZERO)}"
+                    tile = f"tile_{self.names[load]}, {pitch}"
+                    code(f"sw::stage_transposed({tile}, {source}, bottom - top, {width});")
+            with code.block(f"for (I {across} = top; {across} < bottom; ++{across})"):
+                for name in map(self.names.get, form.transposed):
+                    code(f"auto* line_{name} = tile_{name} + ({across} - top) * {pitch} - start;")
+                self._sweep(sweep, known)
+
+    def _finish_columns(self) -> None:
+        kernel, code, parts = self.kernel, self.code, self.size(ROW_PARTS.expr)
+        self._own_columns(FINISH_PARTS.expr)
+        self._coordinates(kernel.batch, "group")
+        self._own_partials(f"group * {parts}")
+        values = kernel.needed([w for w in kernel.writes if w.level is Level.COLUMN], self.down)
+
+        def step() -> None:
+            for name in map(self.names.get, self.down):
+                merged = f"sw::merge_parts(all_{name} + own + k, {parts}, {vectors})"
+                code(f"const auto {name} = {merged}.result();")
+            for value in filter(self.form.is_vector, values):
+                self.values.emit(value)
+
+        vectors = self.size(self.form.vectors)
+        with self._runs(None):
+            for value in values:
+                if not self.form.is_vector(value):
                     self.values.emit(value)
-            elif value not in roots and kernel.varies_with[value].isdisjoint(kernel.columns):
+            self._vectors(step)
+
+    # One row
+
+    def _phase(self, phase: int, known: set[Value]) -> None:
+        """One pass over the columns. `known` has the scalars in scope, and gains the new ones."""
+        kernel, code = self.kernel, self.code
+        sweeps = [sweep for sweep in self.plan.sweeps if sweep.phase == phase]
+        values = [value for sweep in sweeps for value in sweep.values]
+        totals = [value for value in self.along if value in values]
+        writes = [w for w in kernel.writes if w.level is Level.ROW and kernel.phases[w] == phase]
+        uniform = (v for v in values if kernel.varies_with[v].isdisjoint(kernel.columns))
+        for value in kernel.needed({*uniform, *writes} - {*totals}, known):
+            if self.splits_rows and value in writes:
+                with code.block("if (part == 0)"):
+                    self.values.emit(value)
+            elif isinstance(value, Write) and not self.whole_rows:
+                with code.block("if (begin < end)"):
+                    self.values.emit(value)
+            else:
                 self.values.emit(value)
                 known.add(value)
-        if not roots:
+        if not sweeps or not kernel.columns:
             return
-        totals = [value for value in self.along if value in roots]
-        scans = [v for v in kernel.needed(roots, known) if isinstance(v, Prefix)]
-        code(*(f"auto total_{self.names[v]} = {self._total(v)}::empty();" for v in totals))
-        with code.block():
-            code(*(f"auto carry_{self.names[v]} = {self._total(v)}::empty();" for v in scans))
-            self._columns(roots, known, stored)
+        for scan in (value for value in values if isinstance(value, Prefix)):
+            code(f"sw::Scan<{fold_type(scan.op, scan.dtype)}> scan_{self.names[scan]};")
+        self._reduce_row(sweeps, totals, set(known))
         for value in totals:
             name = self.names[value]
             if self.splits_rows:
-                code(
-                    f"all_{name}[row * {self.size(COLUMN_PARTS.expr)} + column_part] = total_{name};"
-                )
+                code(f"all_{name}[row * {self.size(COLUMN_PARTS.expr)} + part] = total_{name};")
             else:
                 code(f"const {value.dtype} {name} = total_{name}.result();")
                 known.add(value)
 
-    def _columns(self, roots: list[Value], known: Collection[Value], stored: set[Value]) -> None:
-        """Loop over the vectors from `begin` to `end`, a run of the last axis at a time."""
-        kernel, code, known = self.kernel, self.code, set(known)
-        if not kernel.columns:
-            with code.block("if (begin < end)"):
-                for value in kernel.needed(roots, known):
-                    self.values.emit(value)
-            return
-        totals = [value for value in self.along if value in roots]
-        with code.block("for (I start = begin, stop; start < end; start = stop)"):
-            run = self.size(self.run_vectors)
-            outer = self.printer.divide("start", self.run_vectors) if kernel.columns[1:] else "0"
-            code(f"const I outer = {outer}, origin = outer * {run};")
-            code(f"stop = sw::min(end, origin + {run});")
-            if totals and not kernel.segment:
-                code(f"stop = sw::min(stop, start + {_BLOCK});")
-            self._coordinates(kernel.columns[:-1], "outer")
-            todo = kernel.needed(roots, known | stored)
-            segments = [value for value in kernel.reductions(Level.SEGMENT) if value in todo]
-            for goals in [*([segment] for segment in segments), roots]:
-                self._run(goals, known, stored)
+    def _reduce_row(self, sweeps: list[Sweep], totals: list[Reduction], known: set[Value]) -> None:
+        code, ways = self.code, 1 if self.is_short else self._ways(sweeps[-1], len(totals))
+        blocked = [value for value in totals if self._sums_in_blocks(value)]
+        for value in totals:
+            code(f"sw::Relay<{self._lanes(value)}, {ways}> lanes_{self.names[value]};")
+        code(*(f"auto total_{self.names[v]} = {self._total(v)}::empty();" for v in blocked))
+        with code.block():
+            code(*(["I gathered = begin;"] if blocked else []))
+            with self._runs(_BLOCK if blocked and not self.kernel.segment else None):
+                for sweep in sweeps:
+                    self._sweep(sweep, known)
+                if blocked:
+                    with code.block(f"if (stop == end || stop - gathered >= {_BLOCK})"):
+                        code("gathered = stop;")
+                        for name in map(self.names.get, blocked):
+                            code(f"total_{name}.add(lanes_{name}.total().result());")
+                            code(f"lanes_{name}.clear();")
+        for value in totals:
+            if value not in blocked:
+                code(f"const auto total_{self.names[value]} = lanes_{self.names[value]}.total();")
 
-    def _run(self, goals: list[Value], known: set[Value], stored: set[Value]) -> None:
-        kernel, code = self.kernel, self.code
-        reducing = [v for v in goals if isinstance(v, Reduction)]
-        local = [v for v in reducing if v.level is not Level.COLUMN]
-        todo = kernel.needed(goals, known | stored)
-        for value in [v for v in todo if v not in reducing and not self.values.is_vector(v)]:
-            self.values.emit(value)
-            known.add(value)
-        todo = [value for value in todo if value not in known]
-        recalled = dict.fromkeys(arg for value in todo for arg in value.args if arg in stored)
-        for value in local:
-            kind = reducer(value, f"sw::Vec<{value.args[0].dtype}>")
-            code(f"auto lanes_{self.names[value]} = {kind}::empty();")
+    def _ways(self, sweep: Sweep, totals: int) -> int:
+        """How many accumulators each total needs for a loop not to wait on them."""
+        cost = self.form.total_cost(sweep.values) + totals
+        return 4 if cost <= 4 else 2 if cost <= 12 else 1
+
+    @contextmanager
+    def _runs(self, longest: int | None) -> Iterator[None]:
+        """Cuts `begin` to `end` into pieces from `start` to `stop`, each in the run at `origin`."""
+        code, outer, run = self.code, self.kernel.columns[:-1], self.size(self.form.run_vectors)
+        if not outer and not longest:
+            code("const I origin = 0, start = begin, stop = end;")
+            yield
+            return
+        if outer and not self.whole_rows:
+            code(f"const I first_run = sw::quotient<I>(begin, {run});")
+            self._coordinates(outer, "first_run")
+            code(f"I origin = first_run * {run};")
+        else:
+            self._coordinates(outer, "0")
+            code("I origin = 0;")
+        with code.block("for (I start = begin, stop; start < end; start = stop)"):
+            code(f"stop = sw::min(end, origin + {run});" if outer else "stop = end;")
+            code(*([f"stop = sw::min(stop, start + {longest});"] if longest else []))
+            yield
+            if outer:
+                with code.block(f"if (stop == origin + {run})"):
+                    code("origin = stop;")
+                    self._advance(outer)
+
+    def _sweep(self, sweep: Sweep, known: set[Value]) -> None:
+        code, todo = self.code, []
+        for value in sweep.values:
+            if self.form.is_vector(value) or isinstance(value, Reduction):
+                todo.append(value)
+            elif value not in known:
+                self.values.emit(value)
+                known.add(value)
+        segments = [v for v in todo if isinstance(v, Reduction) and v.level is Level.SEGMENT]
+        for value in segments:
+            code(f"sw::Relay<{self._lanes(value)}, 1> lanes_{self.names[value]};")
 
         def step() -> None:
-            for value in recalled:
-                if value in self.down:
-                    self._gather_column(value)
-                else:
-                    code(f"const auto {self.names[value]} = own_{self.names[value]}[k];")
+            self._prefetch(sweep)
+            for value in sweep.recalled:
+                output = self.plan.homes[value].output
+                place = f"sw::load({self.values.address(output)}, count)" if output else None
+                code(f"const auto {self.names[value]} = {place or self._scratch(value)};")
             for value in todo:
-                name = self.names[value]
-                if value in reducing:
-                    total = f"lanes_{name}" if value in local else f"own_{name}[k]"
-                    operands = ", ".join(map(self.values.vector, value.args))
-                    code(f"sw::accumulate({total}, count, {operands});")
+                if isinstance(value, Reduction):
+                    self._accumulate(value)
                 else:
                     self.values.emit(value)
-                    if value in self.kept:
-                        code(f"own_{name}[k] = {name};")
+                    self._keep(value, sweep)
 
         if todo:
             self._vectors(step)
-        stored.update(value for value in todo if value in self.kept)
-        for value in local:
+        for value in segments:
             name = self.names[value]
-            if value.level is Level.ROW:
-                code(f"sw::gather_block(total_{name}, sw::across_lanes(lanes_{name}));")
-            else:
-                code(f"const {value.dtype} {name} = sw::across_lanes(lanes_{name}).result();")
-                known.add(value)
+            code(f"const {value.dtype} {name} = lanes_{name}.total().result();")
+
+    def _scratch(self, value: Value) -> str:
+        return f"sw::held<{value.dtype}>(scratch{self.plan.homes[value].scratch}, k)"
+
+    def _keep(self, value: Value, sweep: Sweep) -> None:
+        home, name = self.plan.homes.get(value), self.names[value]
+        if home and home.output is None:
+            self.code(f"{self._scratch(value)} = {name};")
+        elif home and home.output and home.output not in sweep.goals:
+            self.code(f"sw::store({self.values.address(home.output)}, {name}, count);")
+
+    def _accumulate(self, value: Reduction) -> None:
+        name, operands = self.names[value], ", ".join(map(self.values.vector, value.args))
+        if value.level is not Level.COLUMN:
+            self.code(f"lanes_{name}.add(count, {operands});")
+        elif value.op == "m2":
+            self.code(f"sw::add_row(all_{name}[own + k], {operands}, weight_{name});")
+        else:  # nothing reads the lanes past a tail
+            self.code(f"all_{name}[own + k].add({operands});")
+
+    def _prefetch(self, sweep: Sweep) -> None:
+        """While a row is worked on in the cache, memory is free to deliver the next one."""
+        kernel, sweeps = self.kernel, self.plan.sweeps
+        if not (self.whole_rows and kernel.rows and sweeps[1:]) or self.is_short:
+            return
+        if sweep is not max(sweeps[1:], key=lambda later: self.form.total_cost(later.values)):
+            return
+        fits = minimum(as_expr(_LONGEST_PREFETCHED) // kernel.extents[2], ONE)
+        for load in sweeps[0].values:
+            if isinstance(load, Load) and not load.args and self.form.step(load) == 1:
+                stride = stride_along(load.index, kernel.rows[-1])
+                if stride is not None and stride != 0:
+                    ahead = self.size(stride * fits)
+                    self.code(f"sw::prefetch({self.values.address(load)} + {ahead});")
 
     def _vectors(self, step: Callable[[], None]) -> None:
-        last = self.kernel.columns[-1]
-        extent, position = self.size(last.extent), self.printer.atoms[last]
-        place = f"const I {position} = (k - origin) * {self.lanes};"
-        with self.code.block():
-            self.code(f"I k = start, whole = sw::min(stop, origin + {extent} / {self.lanes});")
-            with self.code.block("for (; k < whole; ++k)"):
-                self.code(place, "const sw::Full count;")
-                step()
-            if last.extent % self.lanes != 0:
-                with self.code.block("if (k < stop)"):
-                    self.code(place, f"const int count = {extent} - {position};")
+        last, lanes, code = self.form.last, self.form.lanes, self.code
+        assert last is not None
+        position, whole = self.printer.atoms[last], self.size(last.extent // lanes)
+        place = f"const I {position} = (k - origin) * {lanes};"
+        has_tail = last.extent % lanes != 0
+        with code.block():
+            code("I k = start;")
+            code(f"const I whole = {f'sw::min(stop, origin + {whole})' if has_tail else 'stop'};")
+            if whole != "0":
+                with code.block("for (; k < whole; ++k)"):
+                    code(place, "const sw::Full count;")
                     step()
-
-    def _gather_column(self, value: Value) -> None:
-        name, batch = self.names[value], self.size(self.kernel.extents[0])
-        part = f"all_{name}[(part * {batch} + batch) * {self.size(self.vectors)} + k]"
-        self.code(
-            f"auto total_{name} = all_{name}->empty();",
-            f"for (I part = 0; part < {self.size(ROW_PARTS.expr)}; ++part) total_{name}.merge({part});",
-            f"const auto {name} = total_{name}.result();",
-        )
-
-    def _finish_columns(self) -> None:
-        writes: list[Write] = [w for w in self.kernel.writes if w.level is Level.COLUMN]
-        vectors = self.size(self.vectors)
-        self.code(f"const I begin = sw::share({vectors}, task, tasks);")
-        self.code(f"const I end = sw::share({vectors}, task + 1, tasks);")
-        with self.code.block(
-            f"for (I batch = 0; batch < {self.size(self.kernel.extents[0])}; ++batch)"
-        ):
-            self._coordinates(self.kernel.batch, "batch")
-            self.kept = []
-            self._columns(list(writes), (), set(self.down))
-
-
-_WORDS = "const sw::Word* p, const sw::Word* s"
+            if has_tail:
+                with code.block("if (k < stop)"):
+                    code(place, f"const int count = {self.size(last.extent % lanes)};")
+                    step()

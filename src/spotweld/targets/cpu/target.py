@@ -1,147 +1,128 @@
-"""Schedules kernels for the CPU, builds them, and runs them."""
+"""Schedules kernels for the CPU, and has them built."""
 
 from __future__ import annotations
 
-import ctypes
 import platform
-import struct
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 
-from spotweld.errors import DivisionByZero, IndexOutOfRange
-from spotweld.ir.index import DataAxis, Symbol
-from spotweld.ir.kernel import Fault, Kernel, Level, Prefix, with_two_pass_moments
+from spotweld.ir.kernel import Kernel, with_two_pass_moments
 from spotweld.options import Options
-from spotweld.targets.cpu import toolchain
-from spotweld.targets.cpu.emit import (
-    COLUMN_PARTS,
-    ROW_PARTS,
-    THREADS,
-    Program,
-    emit,
-    lanes_for,
-    vector_count,
-)
-from spotweld.targets.interface import Builder, Sizes
-from spotweld.targets.printer import dynamic_format, evaluate_recipe, pack_words
-
-_ROWS_PER_SUM = 512  # that one float32 column accumulator takes
-_COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
+from spotweld.targets.cpu import prelude, toolchain
+from spotweld.targets.cpu.emit import Program, emit
+from spotweld.targets.cpu.form import WORKERS, Form
+from spotweld.targets.cpu.launch import Part, Schedule, openmp_functions, runner
+from spotweld.targets.interface import Builder, Choice, Sizes
+from spotweld.targets.printer import evaluate_recipe
 
 
-def _fault_error(code: int, kernel: Kernel) -> Exception:
-    lines = ", ".join(dict.fromkeys(origin.line for origin in kernel.origins if origin.line))
-    where = f" (in the kernel for {lines})" if lines else ""
-    if code == Fault.INDEX.value:
-        return IndexOutOfRange(f"index out of range{where}")
-    if code == Fault.DIVISION.value:
-        return DivisionByZero(f"ZeroDivisionError: integer division by zero{where}")
-    return MemoryError(f"no memory for a kernel's workspace{where}")
+@dataclass(frozen=True)
+class _Built:
+    program: Program
+    binary: Future[bytes]
 
 
 class CpuTarget:
     def __init__(
         self, capability: str, thread_count: Callable[[], int], build: Builder, options: Options
     ) -> None:
-        self.isa, self.build, self.options = toolchain.instruction_set(capability), build, options
-        fixed = options.cpu.threads
+        self.isa = toolchain.instruction_set(capability, options.cpu.simd)
+        self.capability, self.build, self.options = capability, build, options
+        fixed = options.cpu.threads if openmp_functions() else 1
         self.thread_count = thread_count if fixed is None else lambda: fixed
-        self._programs: weakref.WeakKeyDictionary[Kernel, dict[bool, Program]]
-        self._programs = weakref.WeakKeyDictionary()
+        self._forms: weakref.WeakKeyDictionary[Kernel, tuple[Form, dict[bool, Program]]]
+        self._forms = weakref.WeakKeyDictionary()
 
     def specialize(
         self, kernels: Sequence[Kernel], sizes: Sizes, residues: Sequence[Sequence[int]]
     ) -> _Variant:
         return _Variant(self, kernels, sizes)
 
-    def program(self, kernel: Kernel, splits_rows: bool) -> Program:
-        programs = self._programs.setdefault(kernel, {})
-        if splits_rows not in programs:
-            lanes = lanes_for(kernel, self.isa.vector_bytes)
-            programs[splits_rows] = emit(with_two_pass_moments(kernel), lanes, splits_rows)
-        return programs[splits_rows]
+    def search_space(
+        self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
+    ) -> _SearchSpace | None:
+        return _SearchSpace(self, kernel, sizes) if kernel.columns else None
 
-    def divide_work(self, kernel: Kernel, sizes: Sizes, threads: int) -> dict[Symbol, int]:
-        batch, rows, columns = (extent.evaluate(sizes) for extent in kernel.extents)
-        vectors = vector_count(kernel, lanes_for(kernel, self.isa.vector_bytes))[1].evaluate(sizes)
-        threads = max(min(threads, batch * rows * columns // self.options.cpu.grain), 1)
-        if any(
-            write.combine or any(isinstance(axis, DataAxis) for axis in write.index.axes)
-            for write in kernel.writes
-        ):
-            threads = 1  # writes may meet, and must then happen in order
-        row_parts, column_parts = max(min(threads, rows), 1), 1
-        if kernel.schedule == "tile":
-            column_parts = threads
-        elif kernel.reductions(Level.COLUMN):
-            if kernel.schedule == "column":
-                column_parts = max(-(-vectors // _COLUMN_VECTORS), 1)
-            row_parts = max(-(-threads // column_parts), -(-rows // _ROWS_PER_SUM))
-            row_parts = max(min(row_parts, rows), 1)
-        elif rows < threads and self.options.fusion.split_reductions and _can_split(kernel):
-            row_parts, column_parts = 1, threads
-        return {THREADS: threads, ROW_PARTS: row_parts, COLUMN_PARTS: column_parts}
+    def compile(self, text: str, flags: list[str]) -> Future[bytes]:
+        compiler = self.options.build.cxx
+        key = [platform.machine(), platform.system(), compiler or "", *flags, text]
+        return self.build(key, partial(toolchain.compile_library, text, flags, compiler))
 
-
-def _can_split(kernel: Kernel) -> bool:
-    return not kernel.segment and not any(isinstance(value, Prefix) for value in kernel.body)
-
-
-class _Scheduled:
-    """One kernel, for given sizes and a given number of threads."""
-
-    def __init__(self, target: CpuTarget, kernel: Kernel, sizes: Sizes, threads: int) -> None:
-        shares = target.divide_work(kernel, sizes, threads)
-        program = target.program(kernel, kernel.schedule == "row" and shares[COLUMN_PARTS] > 1)
-        self.kernel, self.source = kernel, program.source
-        self.sizes = pack_words(evaluate_recipe(program.recipe, {**sizes, **shares}))
-        lanes = lanes_for(kernel, target.isa.vector_bytes)
-        text = f"#define SW_LANES {lanes}\n{toolchain.prelude()}{program.source}"
-        flags = toolchain.flags_for(target.isa)
-        compile_ = partial(toolchain.compile_library, text, flags, target.options.build.cxx)
-        key = [platform.machine(), platform.system(), target.options.build.cxx or "", *flags, text]
-        self.binary = target.build(key, compile_)
-
-    def load(self) -> Callable[..., None]:
-        function = toolchain.load_library(self.binary.result()).kernel
-        function.argtypes = [ctypes.c_char_p, ctypes.c_char_p]
-        pack, sizes, kernel = (
-            struct.Struct(dynamic_format(self.kernel)).pack,
-            self.sizes,
-            self.kernel,
+    def schedule(self, kernel: Kernel, sizes: Sizes, threads: int) -> tuple[Part, _Built]:
+        if kernel not in self._forms:
+            form = Form(with_two_pass_moments(kernel), self.isa.vector_bytes)
+            self._forms[kernel] = form, {}
+        form, programs = self._forms[kernel]
+        shares = form.share(sizes, threads, self.options)
+        if shares.splits_rows not in programs:
+            programs[shares.splits_rows] = emit(form, shares.splits_rows)
+        program, values = programs[shares.splits_rows], {**sizes, **shares.values}
+        part = Part(
+            kernel,
+            evaluate_recipe(program.recipe, values),
+            program.workspace.evaluate(values),
+            [count.evaluate(values) for count in program.tasks],
+            shares.values[WORKERS],
+            shares.work,
         )
-
-        def run(*words: float) -> None:
-            if fault := function(pack(*words), sizes):
-                raise _fault_error(fault, kernel)
-
-        return run
+        text = prelude.for_kernel(form) + program.source
+        return part, _Built(program, self.compile(text, toolchain.flags_for(self.isa)))
 
 
 class _Variant:
     def __init__(self, target: CpuTarget, kernels: Sequence[Kernel], sizes: Sizes) -> None:
         self.target, self.kernels, self.sizes = target, kernels, sizes
-        self.sources = [part.source for part in self._schedule(target.thread_count())]
+        self.threads = target.thread_count()
+        self.scheduled = self._schedule(self.threads)
+        self.sources = [built.program.source for _, built in self.scheduled]
+        self.launcher = target.compile(prelude.launcher(), toolchain.flags_for(toolchain.PLAIN))
 
-    def _schedule(self, threads: int) -> list[_Scheduled]:
-        return [_Scheduled(self.target, kernel, self.sizes, threads) for kernel in self.kernels]
+    def _schedule(self, threads: int) -> list[tuple[Part, _Built]]:
+        return [self.target.schedule(kernel, self.sizes, threads) for kernel in self.kernels]
+
+    def _load(self, threads: int) -> Schedule:
+        scheduled = self.scheduled if threads == self.threads else self._schedule(threads)
+        libraries = [toolchain.load_library(built.binary.result()) for _, built in scheduled]
+        parts = [part for part, _ in scheduled]
+        return Schedule(parts, libraries, threads, self.target.options.cpu.grain)
+
+    def spilled_bytes(self) -> int:
+        return 0
 
     def load(self) -> Callable[..., None]:
-        by_threads: dict[int, list[tuple[Callable[..., None], slice]]] = {}
-        thread_count = self.target.thread_count
+        launcher = toolchain.load_library(self.launcher.result())
+        return runner(launcher, self.kernels, self.target.thread_count, self._load)
 
-        def prepare(threads: int) -> list[tuple[Callable[..., None], slice]]:
-            parts, start = [], 0
-            for part in self._schedule(threads):
-                end = start + len(dynamic_format(part.kernel))
-                parts.append((part.load(), slice(start, end)))
-                start = end
-            return by_threads.setdefault(threads, parts)
 
-        def run(*words: float) -> None:
-            threads = thread_count()
-            for function, own in by_threads.get(threads) or prepare(threads):
-                function(*words[own])
+class _SearchSpace:
+    """The width of the vectors, and how many of the threads take part."""
 
-        return run
+    def __init__(self, target: CpuTarget, kernel: Kernel, sizes: Sizes) -> None:
+        self.target, self.kernel, self.sizes = target, kernel, sizes
+        self.threads, self.widest = target.thread_count(), 8 * target.isa.vector_bytes
+        self.part = target.schedule(kernel, sizes, self.threads)[0]
+        self.machine = f"{platform.machine()} {target.capability} x{self.threads}"
+        self.default: Choice = {"simd": self.widest, "workers": self.part.workers}
+        self.others: list[Choice] = [{**self.default, "workers": n} for n in (1, self.threads)]
+
+    def moves(self, choice: Choice, radius: int) -> dict[str, list[dict[str, int]]]:
+        factors = [2.0**power for power in range(-radius, radius + 1) if power]
+        return {name: [{name: int(int(choice[name]) * f)} for f in factors] for name in choice}
+
+    def fit(self, choice: Choice) -> Choice | None:
+        simd, workers = choice["simd"], choice["workers"]
+        if simd not in (128, 256, 512) or int(simd) > self.widest or int(workers) < 1:
+            return None
+        return {"simd": simd, "workers": min(int(workers), self.threads)}
+
+    def variant(self, choice: Choice) -> _Variant:
+        target = self.target
+        if choice != self.default:
+            # As a grain, the choice still holds when the number of threads changes.
+            grain = max(self.part.work // int(choice["workers"]), 1)
+            options = target.options.updated({"cpu.simd": choice["simd"], "cpu.grain": grain})
+            target = CpuTarget(target.capability, target.thread_count, target.build, options)
+        return _Variant(target, [self.kernel], self.sizes)

@@ -4,69 +4,88 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import importlib.util
 import os
+import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from spotweld.errors import BuildError
-from spotweld.targets.printer import read_header
 
 _FLAGS = (
-    "-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-fwrapv", "-ffp-contract=off",
-    "-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fno-strict-aliasing", "-w",
+    "-std=c++17", "-O2", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off", "-fno-math-errno",
+    "-fno-trapping-math", "-fno-strict-aliasing", "-fno-exceptions", "-fno-rtti",
+    "-fno-asynchronous-unwind-tables", "-fno-stack-protector", "-fno-tree-vectorize", "-g0", "-w",
     "-Wno-psabi", "-pipe",
+    # Linking takes a fraction of the time, and the process already has libc and libm.
+    *(("-nostdlib",) if sys.platform == "linux" else ()),
 )  # fmt: skip
-_HEADERS = (
-    ("cpu", "platform.h"), ("", "types.h"), ("cpu", "halves.h"), ("", "scalar.h"),
-    ("cpu", "vector.h"), ("", "reducers.h"), ("cpu", "loops.h"),
-)  # fmt: skip
+_NO_COMPILER = (
+    "spotweld needs a C++ compiler for CPU kernels: install g++ or clang, or run"
+    " `pip install 'spotweld[toolchain]'`"
+)
 
 
 @dataclass(frozen=True)
 class InstructionSet:
     vector_bytes: int
-    flags: tuple[str, ...]
+    flags: tuple[str, ...]  # these are part of the cache key
 
 
-# By torch's name for what the processor can do. The flags are part of the cache key.
-_INSTRUCTION_SETS = {
-    "AVX512": InstructionSet(64, ("-march=x86-64-v4", "-mprefer-vector-width=512")),
-    "AVX2": InstructionSet(32, ("-march=x86-64-v3",)),
-}
+PLAIN = InstructionSet(16, ())
+_AVX2 = InstructionSet(32, ("-mavx2", "-mfma", "-mf16c"))
+_AVX512 = InstructionSet(64, (*_AVX2.flags, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"))
 
 
-def instruction_set(capability: str) -> InstructionSet:
-    return _INSTRUCTION_SETS.get(capability, InstructionSet(16, ()))
-
-
-def prelude() -> str:
-    return "".join(read_header(f"spotweld.targets.{p}".rstrip("."), name) for p, name in _HEADERS)
+def instruction_set(capability: str, most_bits: int) -> InstructionSet:
+    """`capability` is torch's name for what the processor can do."""
+    usable = {"AVX512": [_AVX512, _AVX2], "AVX2": [_AVX2]}.get(capability, [])
+    return next((isa for isa in usable if 8 * isa.vector_bytes <= most_bits), PLAIN)
 
 
 def flags_for(isa: InstructionSet) -> list[str]:
     return [*_FLAGS, *isa.flags]
 
 
-def _find_compiler(chosen: str | None) -> str:
-    chosen = chosen or os.environ.get("CXX")
-    for name in [chosen] if chosen else ["g++", "clang++", "c++"]:
-        if path := shutil.which(name):
-            return path
-    if chosen:
+def _zig() -> list[str] | None:
+    """The clang in the ziglang wheel. Unless told otherwise it builds for this very processor."""
+    package = importlib.util.find_spec("ziglang")
+    program = package and package.origin and shutil.which("zig", path=Path(package.origin).parent)
+    return [program, "cc", "-mcpu=baseline"] if program else None
+
+
+def _find_compiler(chosen: str | None) -> list[str]:
+    if chosen := chosen or os.environ.get("CXX"):
+        program, *arguments = [chosen] if shutil.which(chosen) else shlex.split(chosen) or [chosen]
+        if path := shutil.which(program):
+            return [path, *arguments]
         raise BuildError(f"the C++ compiler {chosen!r}, named by build.cxx or CXX, was not found")
-    raise BuildError("spotweld needs a C++ compiler for CPU kernels: install g++ or clang")
+    for name in ("g++", "clang++", "c++"):
+        if path := shutil.which(name):
+            return [path]
+    if command := _zig():
+        return command
+    raise BuildError(_NO_COMPILER)
 
 
 def compile_library(source: str, flags: list[str], compiler: str | None) -> bytes:
     with tempfile.TemporaryDirectory(prefix="spotweld-") as folder:
-        library = Path(folder, "kernel.so")
-        command = [_find_compiler(compiler), *flags, "-x", "c++", "-", "-o", str(library)]
-        done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+        text, library = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
+        text.write_text(source, encoding="utf-8")
+        command = [*_find_compiler(compiler), *flags, str(text), "-o", str(library)]
+        # zig would otherwise keep every object in a cache of its own.
+        environment = {**os.environ, "ZIG_LOCAL_CACHE_DIR": folder, "ZIG_GLOBAL_CACHE_DIR": folder}
+        try:
+            done = subprocess.run(command, capture_output=True, env=environment, check=False)
+        except OSError as error:
+            raise BuildError(f"the C++ compiler {command[0]} could not start: {error}") from error
         if done.returncode or not library.exists():
-            raise BuildError(f"{command[0]} ended with status {done.returncode}:\n{done.stderr}")
+            output = done.stderr.decode(errors="replace")
+            raise BuildError(f"{command[0]} ended with status {done.returncode}:\n{output}")
         return library.read_bytes()
 
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from spotweld.ir.index import Axis, Expr
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from spotweld.ir.index import Expr
 from spotweld.ir.kernel import (
+    Access,
     Bind,
     Guard,
     Index,
@@ -12,109 +16,139 @@ from spotweld.ir.kernel import (
     Load,
     Prefix,
     Random,
+    Test,
     Value,
     Write,
-    stride_along,
 )
 from spotweld.ir.ops import FOLDS
+from spotweld.targets.cpu.form import Form
 from spotweld.targets.printer import Code, Printer
+
+_SMALL_STEP = 1 << 20  # of a test whose lanes are compared in 32 bits
+
+
+class SizePrinter(Printer):
+    """Passes large constants at launch, so that kernels that differ only in them are built once."""
+
+    def __init__(self, kernel: Kernel, largest_constant: int) -> None:
+        super().__init__(kernel, wide=True)
+        self.largest_constant = largest_constant
+
+    def size(self, expr: Expr) -> str:
+        if expr.constant is not None and abs(expr.constant) <= self.largest_constant:
+            return str(expr.constant)
+        return self._words.setdefault((expr, False), f"n{len(self._words)}")
+
+    def divide(self, value: str, divisor: Expr) -> str:
+        if divisor == 1:
+            return value
+        return f"sw::quotient(I({value}), I({divisor.constant or self.size(divisor)}))"
 
 
 class ValueWriter:
-    """Inside a vector step, `first` is the position of lane 0 and `count` the lanes in use."""
+    """In a vector step, the last axis is the position of lane 0, and `count` the lanes in use."""
 
-    def __init__(self, kernel: Kernel, printer: Printer, code: Code) -> None:
-        self.kernel, self.printer, self.code = kernel, printer, code
-        self.names = {value: f"v{i}" for i, value in enumerate(kernel.body)}
-        self.last: Axis | None = kernel.columns[-1] if kernel.columns else None
-        printer.atoms |= {v.axis: self.names[v] for v in kernel.body if isinstance(v, Bind)}
-
-    def is_vector(self, value: Value) -> bool:
-        return self.last in self.kernel.varies_with[value]
+    def __init__(self, form: Form, printer: Printer, code: Code) -> None:
+        self.form, self.kernel, self.printer, self.code = form, form.kernel, printer, code
+        self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
+        printer.atoms |= {v.axis: self.names[v] for v in self.kernel.body if isinstance(v, Bind)}
 
     def vector(self, value: Value) -> str:
         name = self.names[value]
-        return name if self.is_vector(value) else f"sw::splat<sw::Vec<{value.dtype}>>({name})"
+        return name if self.form.is_vector(value) else f"sw::splat<sw::Vec<{value.dtype}>>({name})"
 
-    def lane(self, value: Value) -> str:
-        return self.names[value] + ("[lane]" if self.is_vector(value) else "")
+    def address(self, access: Access) -> str:
+        return f"p{access.slot} + {self.printer.index(access.index)}"
+
+    def has_stream(self, value: Value) -> bool:
+        """Whether these random numbers come from a `stream_` variable."""
+        if not isinstance(value, Random) or self.form.is_vector(value.args[0]):
+            return False
+        return self.form.step(value) == 1
 
     def emit(self, value: Value) -> None:
         if isinstance(value, Write):
             self._write(value)
             return
+        is_vector = self.form.is_vector
         if isinstance(value, Guard):
             holds = self.names[value.args[1]]
-            holds = f"sw::all_of({holds}, count)" if self.is_vector(value.args[1]) else holds
+            holds = f"sw::all_of({holds}, count)" if is_vector(value.args[1]) else holds
             self.code(f"if (!{holds}) return {value.fault.value};")
-        if self.is_vector(value):
+        if is_vector(value):
             self.code(f"const sw::Vec<{value.dtype}> {self.names[value]} = {self._vector(value)};")
         else:
             self.code(f"const {value.dtype} {self.names[value]} = {self._scalar(value)};")
 
     def _scalar(self, value: Value) -> str:
-        """The value itself or, inside `_lanewise`, one lane of it."""
-        operands = [self.lane(arg) for arg in value.args]
+        """The value itself or, inside `_one_lane`, a lane of it."""
+        operands = [self._lane(arg) for arg in value.args]
         if isinstance(value, Guard | Bind):
             return operands[0]
         if isinstance(value, Random):
-            return f"sw::random({operands[0]}, I({self._position(value)}))"
+            return f"sw::random({operands[0]}, I({self.printer.index(value.index)}))"
         if isinstance(value, Load):
-            loaded = f"sw::widen(p{value.slot}[{self._position(value)}])"
+            loaded = f"sw::widen(*({self.address(value)}))"
             return f"{operands[0]} ? {loaded} : {value.dtype}(0)" if value.masked else loaded
         return self.printer.scalar(value, operands)
 
     def _vector(self, value: Value) -> str:
+        name = self.names[value]
         if isinstance(value, Guard | Bind):
             return self.vector(value.args[0])
         if isinstance(value, Prefix):
-            return f"sw::scan(carry_{self.names[value]}, {self.vector(value.args[0])}, count)"
+            return f"scan_{name}({self.vector(value.args[0])}, sw::first_lanes(count))"
         if not isinstance(value, Indexed):
             return self.printer.scalar(value, [self.vector(arg) for arg in value.args])
-        step = self._step(value)
-        if isinstance(value, Index) and step is not None:
-            start = self.printer.index(value.index, exact=True)
-            return f"sw::ramp<i64>({start}, {self.printer.size(step)})"
-        lanes = f"sw::lanewise(count, [&](int lane) {{ {self._at_lane(value)} }})"
-        if not (isinstance(value, Load) and step == 1):
-            return lanes
-        whole = f"sw::load(p{value.slot} + {self._position(value)}, count)"
-        if not value.masked:
-            return whole
-        return f"sw::all_of({self.vector(value.args[0])}, count) ? {whole} : {lanes}"
+        step, index = self.form.step(value), self.printer.index
+        if value in self.form.transposed:
+            return f"line_{name}[k]"
+        if self.has_stream(value):
+            return f"stream_{name}.at({self.names[value.args[0]]}, {index(value.index)})"
+        if step is not None:
+            if isinstance(value, Load):
+                lanes = "count"
+                if value.masked:
+                    lanes = f"sw::among({self.vector(value.args[0])}, count)"
+                return f"sw::load({self._place(value, step)}, {lanes})"
+            if isinstance(value, Index):
+                return f"sw::ramp<i64>({index(value.index, exact=True)}, {self.printer.size(step)})"
+            if isinstance(value, Test) and abs(step.constant or _SMALL_STEP) < _SMALL_STEP:
+                return f"sw::reaches_zero({index(value.index)}, {step.constant})"
+        with self._one_lane(value):
+            lane = f"{value.dtype}({self._scalar(value)})"
+        return f"sw::lanewise(count, [&](int lane) SW_INLINE {{ return {lane}; }})"
+
+    def _place(self, access: Access, step: Expr) -> str:
+        return self.address(access) + ("" if step == 1 else f", {self.printer.size(step)}")
 
     def _write(self, write: Write) -> None:
-        dtype, source = self.kernel.buffers[write.slot].dtype, write.args[0]
-        if self.is_vector(write) and self._step(write) == 1 and not write.combine:
-            address = f"p{write.slot} + {self._position(write)}"
-            self.code(f"sw::store({address}, {self.vector(source)}, count);")
+        source, is_vector = write.args[0], self.form.is_vector(write)
+        step = self.form.step(write) if is_vector else None
+        if step == 1 or (step is not None and not write.combine):
+            place, value = self._place(write, step), self.vector(source)
+            if write.combine:
+                value = f"sw::{FOLDS[write.combine]}(sw::load({place}, count), {value})"
+            self.code(f"sw::store({place}, {value}, count);")
             return
-        outer, value = dict(self.printer.atoms), self.lane(source)
-        self._enter_lane(write)
-        place = f"p{write.slot}[{self._position(write)}]"
-        self.printer.atoms = outer
+        with self._one_lane(write):
+            place, value = f"*({self.address(write)})", self._lane(source)
         if write.combine:
-            value = f"sw::{FOLDS[write.combine]}({place}, {value})"
-        loop = "for (int lane = 0; lane < count; ++lane) " if self.is_vector(write) else ""
-        self.code(f"{loop}{place} = sw::narrow<{dtype}>({value});")
+            value = f"sw::{FOLDS[write.combine]}(sw::widen({place}), {value})"
+        loop = "SW_ROLLED for (int lane = 0; lane < count; ++lane) " if is_vector else ""
+        self.code(f"{loop}{place} = sw::narrow<{self.kernel.buffers[write.slot].dtype}>({value});")
 
-    def _step(self, value: Indexed) -> Expr | None:
-        """How far the index moves from lane to lane, if evenly."""
-        if self.last is None or any(isinstance(x, Bind) and self.is_vector(x) for x in value.args):
-            return None
-        return stride_along(value.index, self.last)
+    def _lane(self, value: Value) -> str:
+        return self.names[value] + ("[lane]" if self.form.is_vector(value) else "")
 
-    def _position(self, value: Indexed) -> str:
-        return self.printer.index(value.index)
-
-    def _enter_lane(self, value: Value) -> None:
-        if self.last is not None and self.is_vector(value):
-            self.printer.atoms[self.last] = f"({self.printer.atoms[self.last]} + lane)"
-        self.printer.atoms |= {x.axis: self.lane(x) for x in value.args if isinstance(x, Bind)}
-
-    def _at_lane(self, value: Value) -> str:
-        outer = dict(self.printer.atoms)
-        self._enter_lane(value)
-        text = f"return {value.dtype}({self._scalar(value)});"
+    @contextmanager
+    def _one_lane(self, value: Value) -> Iterator[None]:
+        """Indices printed in here are those of lane number `lane`."""
+        outer, last = self.printer.atoms, self.form.last
+        self.printer.atoms = outer | {
+            arg.axis: self._lane(arg) for arg in value.args if isinstance(arg, Bind)
+        }
+        if last is not None and self.form.is_vector(value):
+            self.printer.atoms[last] = f"({outer[last]} + lane)"
+        yield
         self.printer.atoms = outer
-        return text

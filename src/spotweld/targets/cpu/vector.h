@@ -1,66 +1,109 @@
-// Vectors of SW_LANES elements, and the primitives on them.
+// Vectors of SW_LANES elements, and the primitives that the compiler's vector types give us.
 
 namespace sw {
 
 constexpr int W = SW_LANES;
 struct Full { constexpr operator int() const { return W; } };  // a lane count known to be W
 
+template <class T, int N> struct Packed {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N = W> using Pack = typename Packed<T, N>::type;
+
+template <int Bytes> struct Signed;
+template <> struct Signed<1> { using type = i8; };
+template <> struct Signed<2> { using type = i16; };
+template <> struct Signed<4> { using type = i32; };
+template <> struct Signed<8> { using type = i64; };
+
 // Bools are lanes of 0 and -1.
 template <class T> struct LaneOf { using type = T; };
 template <> struct LaneOf<bool> { using type = i32; };
+template <class T> using Lane = typename LaneOf<T>::type;
+template <class T> using Native = Pack<Lane<T>>;
 template <class T> struct Vec {
-  using Lane = typename LaneOf<T>::type;
-  typedef Lane Native __attribute__((vector_size(W * sizeof(Lane))));
-  Native v;
+  Native<T> v;
   SW_FN T operator[](int lane) const { return T(v[lane]); }
-  SW_FN void set(int lane, T x) { v[lane] = same<T, bool> ? Lane(-Lane(x)) : Lane(x); }
 };
-template <class T> using Native = typename Vec<T>::Native;
 using Mask = Vec<bool>;
 
 template <class T> struct Shape { using Element = T; template <class U> using Like = U; };
-template <class T> struct Shape<Vec<T>> { using Element = T; template <class U> using Like = Vec<U>; };
+template <class T> struct Shape<Vec<T>> {
+  using Element = T;
+  template <class U> using Like = Vec<U>;
+};
 template <class T> using Element = typename Shape<T>::Element;
 template <class T, class U> using Like = typename Shape<T>::template Like<U>;
 
+// The numbers 0 to N - 1, as a parameter pack.
+template <int... I> struct Numbers { using Doubled = Numbers<I..., (I + int(sizeof...(I)))...>; };
+template <int N> struct Counting { using type = typename Counting<N / 2>::type::Doubled; };
+template <> struct Counting<1> { using type = Numbers<0>; };
+template <int N = W> using UpTo = typename Counting<N>::type;
+
+template <class T> SW_FN Lane<T> to_lane(T x) { return same<T, bool> ? Lane<T>(-i32(x)) : x; }
+
 template <class T> SW_FN T splat(Element<T> x) {
   if constexpr (same<T, Element<T>>) return x;
-  else if constexpr (same<T, Mask>) return {-i32(x) - Native<i32>{}};
-  else return {x - typename T::Native{}};
+  else return {to_lane(x) - Native<Element<T>>{}};
 }
 
 // The way out for whatever has no vector form. Lanes from `count` on are zero.
 template <class F> SW_FN auto lanewise(int count, F f) {
-  Vec<decltype(f(0))> result{};
-  for (int lane = 0; lane < count; ++lane) result.set(lane, f(lane));
+  using T = decltype(f(0));
+  Lane<T> lanes[W] = {};
+  SW_ROLLED for (int lane = 0; lane < count; ++lane) lanes[lane] = to_lane(f(lane));
+  Vec<T> result;
+  SW_MEMCPY(&result, lanes, sizeof(lanes));
   return result;
 }
 
+template <class T, int... I> SW_FN Native<T> lane_numbers(Numbers<I...>) { return Native<T>{I...}; }
 template <class T> SW_FN Vec<T> ramp(T start, T step) {
-  Vec<T> lanes;
-  SW_UNROLL for (int lane = 0; lane < W; ++lane) lanes.v[lane] = lane;
-  return {start + lanes.v * step};
-}
-template <class N> SW_FN Mask as_mask(N compared) { return {__builtin_convertvector(compared, Native<i32>)}; }
-SW_FN Mask first_lanes(int count) { return as_mask(ramp<i32>(0, 1).v < count); }
-SW_FN bool all_of(Mask mask, int count) {
-  const Native<i32> failed = ~mask.v & first_lanes(count).v;
-  i32 any = 0;
-  SW_UNROLL for (int lane = 0; lane < W; ++lane) any |= failed[lane];
-  return !any;
+  return {start + lane_numbers<T>(UpTo<>()) * step};
 }
 
-template <class T> SW_FN Vec<T> where(Mask condition, Vec<T> x, Vec<T> y) {
-  using Selector = decltype(x.v == y.v);
-  return {__builtin_convertvector(condition.v, Selector) ? x.v : y.v};
+// Lane i of the result is lane `Order::at(i, lanes)` of x followed by y.
+template <class Order, class N, int... I> SW_FN N shuffle(N x, N y, Numbers<I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, y, Order::at(I, sizeof...(I))...);
+#else
+  return __builtin_shuffle(x, y, decltype(x == y){Order::at(I, sizeof...(I))...});
+#endif
 }
-template <class To, class From> SW_FN Vec<To> bitcast(Vec<From> x) { return {(Native<To>)x.v}; }
+template <class Order, class N> SW_FN N shuffle(N x, N y) {
+  return shuffle<Order>(x, y, UpTo<sizeof(N) / sizeof(x[0])>());
+}
+#define SW_ORDER(Name, lane) \
+  template <int K = 0> struct Name { static constexpr int at(int i, int n) { return lane; } };
+
+// Compilers do well only on conversions that at most halve or double the width.
+template <class To, class N> SW_FN Pack<To> convert(N x) {
+  constexpr int from = sizeof(x[0]), to = sizeof(To);
+  if constexpr (from > 2 * to)
+    return convert<To>(__builtin_convertvector(x, Pack<typename UnsignedOf<from / 2>::type>));
+  else if constexpr (to > 2 * from) return convert<To>(convert<typename Signed<2 * from>::type>(x));
+  else return __builtin_convertvector(x, Pack<To>);
+}
+
+template <class N> SW_FN Mask as_mask(N compared) { return {convert<i32>(compared)}; }
+SW_FN Mask first_lanes(int count) { return {lane_numbers<i32>(UpTo<>()) < count}; }
+
+template <class T> SW_FN Vec<T> where(Mask condition, Vec<T> x, Vec<T> y) {
+  return {convert<typename Signed<sizeof(Lane<T>)>::type>(condition.v) ? x.v : y.v};
+}
+template <class To, class From> SW_FN Vec<To> bitcast(Vec<From> x) {
+  if constexpr (same<To, bool>) return as_mask(x.v != 0);
+  else if constexpr (same<From, bool>) return {convert<To>(-x.v)};
+  else return {(Native<To>)x.v};
+}
 template <class To, class From> SW_FN Vec<To> cast(Vec<From> x) {
   if constexpr (same<To, bool>) return as_mask(x.v != 0);
-  else if constexpr (same<From, bool>) return {__builtin_convertvector(-x.v, Native<To>)};
-  else if constexpr (is_float<From> && same<To, u8>) return cast<To>(cast<i64>(x));
-  else if constexpr (is_float<From> && !is_float<To> && sizeof(To) < 4) return cast<To>(cast<i32>(x));
-  else return {__builtin_convertvector(x.v, Native<To>)};
+  else if constexpr (same<From, bool>) return cast<To>(Vec<i32>{-x.v});
+  else if constexpr (same<From, f64> && same<To, u8>) return cast<To>(cast<i64>(x));
+  else if constexpr (is_float<From> != is_float<To> && (sizeof(To) < 4 || sizeof(From) < 4))
+    return cast<To>(cast<i32>(x));
+  else return {convert<To>(x.v)};
 }
 
 // Signed lanes wrap because of -fwrapv.
@@ -68,58 +111,69 @@ template <class To, class From> SW_FN Vec<To> cast(Vec<From> x) {
   template <class T> SW_FN Vec<T> name(Vec<T> x, Vec<T> y) { return {x.v op y.v}; }
 #define SW_COMPARISON(name, op) \
   template <class T> SW_FN Mask name(Vec<T> x, Vec<T> y) { \
-    if constexpr (same<T, bool>) return as_mask(-x.v op -y.v); \
+    if constexpr (same<T, bool>) return {-x.v op -y.v}; \
     else return as_mask(x.v op y.v); \
   }
 SW_OPERATOR(add, +) SW_OPERATOR(sub, -) SW_OPERATOR(mul, *) SW_OPERATOR(div, /)
 SW_OPERATOR(bit_and, &) SW_OPERATOR(bit_or, |) SW_OPERATOR(bit_xor, ^)
 SW_COMPARISON(eq, ==) SW_COMPARISON(ne, !=) SW_COMPARISON(lt, <) SW_COMPARISON(le, <=)
+SW_FN Mask add(Mask x, Mask y) { return bit_or(x, y); }
+SW_FN Mask mul(Mask x, Mask y) { return bit_and(x, y); }
 template <class T> SW_FN Vec<T> neg(Vec<T> x) { return {-x.v}; }
 template <class T> SW_FN Vec<T> bit_not(Vec<T> x) { return {~x.v}; }
-template <class T> SW_FN Vec<T> max(Vec<T> x, Vec<T> y) { return where(bit_or(lt(y, x), ne(x, x)), x, y); }
-template <class T> SW_FN Vec<T> min(Vec<T> x, Vec<T> y) { return where(bit_or(lt(x, y), ne(x, x)), x, y); }
 
+// An unordered comparison picks y, so only a NaN in x needs care.
+#define SW_EXTREME(name, op, of_bools) \
+  template <class T> SW_FN Vec<T> name(Vec<T> x, Vec<T> y) { \
+    if constexpr (same<T, bool>) return of_bools(x, y); \
+    const Native<T> chosen = x.v op y.v ? x.v : y.v; \
+    return {x.v == x.v ? chosen : x.v}; \
+  }
+SW_EXTREME(max, >, bit_or) SW_EXTREME(min, <, bit_and)
+
+template <class T> constexpr Bits<T> sign_bit = Bits<T>(1) << (8 * sizeof(T) - 1);
+template <class T> SW_FN Pack<Bits<T>> bits_of(Vec<T> x) { return (Pack<Bits<T>>)x.v; }
+template <class T> SW_FN Vec<T> abs(Vec<T> x) {
+  if constexpr (is_float<T>) return {(Native<T>)(bits_of(x) & ~sign_bit<T>)};
+  else if constexpr (same<T, bool>) return x;
+  else return {x.v < 0 ? -x.v : x.v};
+}
+template <class T> SW_FN Vec<T> copysign(Vec<T> x, Vec<T> y) {
+  return {(Native<T>)((bits_of(x) & ~sign_bit<T>) | (bits_of(y) & sign_bit<T>))};
+}
+template <class T> SW_FN Mask signbit(Vec<T> x) {
+  return as_mask((Pack<typename Signed<sizeof(T)>::type>)x.v < 0);
+}
+template <class T> SW_FN Vec<T> shift_left(Vec<T> x, Vec<T> by) {
+  constexpr Bits<T> most = 8 * sizeof(T) - 1;
+  return {bits_of(by) <= most ? (Native<T>)(bits_of(x) << (bits_of(by) & most)) : Native<T>{}};
+}
+template <class T> SW_FN Vec<T> shift_right(Vec<T> x, Vec<T> by) {
+  constexpr Bits<T> most = 8 * sizeof(T) - 1;
+  const Native<T> beyond = x.v < 0 ? ~Native<T>{} : Native<T>{};
+  return {bits_of(by) <= most ? x.v >> (by.v & T(most)) : beyond};
+}
+
+// Whether `start + lane * step >= 0`, for a step small enough that 32 bits hold the difference.
+SW_FN Mask reaches_zero(i64 start, i32 step) {
+  const i32 near = i32(max<i64>(min<i64>(start, 1 << 30), -(1 << 30)));
+  return {lane_numbers<i32>(UpTo<>()) * step >= -near};
+}
+
+// These go lane by lane, unless math.h has a version for float32.
 #define SW_EACH(name) \
-  template <class T> SW_FN auto name(Vec<T> x) { \
+  template <class T> SW_APART Vec<T> name(Vec<T> x) { \
     return lanewise(W, [&](int lane) { return sw::name(x[lane]); }); \
   }
 #define SW_EACH_PAIR(name) \
-  template <class T> SW_FN Vec<T> name(Vec<T> x, Vec<T> y) { \
+  template <class T> SW_APART Vec<T> name(Vec<T> x, Vec<T> y) { \
     return lanewise(W, [&](int lane) { return sw::name(x[lane], y[lane]); }); \
   }
 SW_EACH(exp) SW_EACH(exp2) SW_EACH(expm1) SW_EACH(log) SW_EACH(log2) SW_EACH(log10) SW_EACH(log1p)
 SW_EACH(sin) SW_EACH(cos) SW_EACH(tan) SW_EACH(asin) SW_EACH(acos) SW_EACH(atan) SW_EACH(sinh)
 SW_EACH(cosh) SW_EACH(tanh) SW_EACH(asinh) SW_EACH(acosh) SW_EACH(atanh) SW_EACH(erf) SW_EACH(erfc)
-SW_EACH(lgamma) SW_EACH(sqrt) SW_EACH(rsqrt) SW_EACH(floor) SW_EACH(ceil) SW_EACH(trunc)
-SW_EACH(round) SW_EACH(abs) SW_EACH(sigmoid) SW_EACH(normal_cdf) SW_EACH(signbit) SW_EACH_PAIR(pow)
-SW_EACH_PAIR(atan2) SW_EACH_PAIR(hypot) SW_EACH_PAIR(copysign) SW_EACH_PAIR(fmod)
-SW_EACH_PAIR(remainder) SW_EACH_PAIR(floordiv) SW_EACH_PAIR(truncdiv) SW_EACH_PAIR(shift_left)
-SW_EACH_PAIR(shift_right)
-template <class T> SW_FN Vec<T> fma(Vec<T> x, Vec<T> y, Vec<T> z) {
-  return lanewise(W, [&](int lane) { return fma(x[lane], y[lane], z[lane]); });
-}
-template <class T> SW_FN Vec<f32> round_to(Vec<f32> x) {
-  return lanewise(W, [&](int lane) { return round_to<T>(x[lane]); });
-}
-template <class T> SW_FN T weight_of(T count) { return div(splat<T>(1), count); }
-
-// Memory. `count` is Full or, in a tail, a number of lanes.
-
-template <class T, class Count> SW_FN Vec<Compute<T>> load(const T* from, Count count) {
-  if constexpr (same<Count, Full> && same<T, Compute<T>> && !same<T, bool>) {
-    Vec<T> result;
-    __builtin_memcpy(&result, from, sizeof(result));
-    return result;
-  } else {
-    return lanewise(count, [&](int lane) { return widen(from[lane]); });
-  }
-}
-template <class T, class Count> SW_FN void store(T* to, Vec<Compute<T>> x, Count count) {
-  if constexpr (same<Count, Full> && same<T, Compute<T>> && !same<T, bool>) {
-    __builtin_memcpy(to, &x, sizeof(x));
-  } else {
-    for (int lane = 0; lane < count; ++lane) to[lane] = narrow<T>(x[lane]);
-  }
-}
+SW_EACH(lgamma) SW_EACH(sigmoid) SW_EACH(normal_cdf) SW_EACH_PAIR(pow) SW_EACH_PAIR(atan2)
+SW_EACH_PAIR(hypot) SW_EACH_PAIR(fmod) SW_EACH_PAIR(remainder) SW_EACH_PAIR(floordiv)
+SW_EACH_PAIR(truncdiv)
 
 }  // namespace sw

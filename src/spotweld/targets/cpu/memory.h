@@ -1,0 +1,176 @@
+// Loads and stores of vectors, with the conversions of the types that exist only in memory.
+// `count` is Full or, in a tail, a number of lanes.
+
+namespace sw {
+
+// As the scalar `encode`.
+template <int E, int M> SW_FN Pack<i32> encode(Vec<f32> x, i32 over, i32 nan) {
+  constexpr i32 bias = (1 << (E - 1)) - 1, dropped = 23 - M, anchor = (128 - bias + dropped) << 23;
+  const Pack<i32> size = (Pack<i32>)abs(x).v, none{};
+  const Pack<i32> subnormal = (Pack<i32>)(abs(x).v + bitcast<f32>(anchor)) - anchor;
+  const Pack<i32> half = (1 << (dropped - 1)) - 1 + (size >> dropped & 1);
+  Pack<i32> result = (size - ((127 - bias) << 23) + half) >> dropped;
+  result = result > over ? none + over : result;
+  result = size < (128 - bias) << 23 ? subnormal : result;
+  result = size > 0x7f800000 ? none + nan : result;
+  return result | (Pack<i32>)(bits_of(x) >> 31 << (E + M));
+}
+
+SW_FN Pack<f32> decode_f16(Pack<u32> bits) {
+  const Pack<u32> shifted = (bits & 0x7fff) << 13;
+  const Pack<u32> finite = (Pack<u32>)((Pack<f32>)shifted * 0x1p112f);
+  const Pack<u32> size = (bits & 0x7c00) == 0x7c00 ? shifted | 0x7f800000 : finite;
+  return (Pack<f32>)(size | (bits & 0x8000) << 16);
+}
+
+// In the high half of each lane, with stray bits below.
+SW_FN Pack<u32> encode_bf16(Vec<f32> x) {
+  const Pack<u32> bits = bits_of(x);
+  return x.v == x.v ? bits + 0x7fff + (bits >> 16 & 1) : Pack<u32>{} + 0x7fc00000;
+}
+
+#ifdef __F16C__
+constexpr bool converts_f16 = W >= 8;
+#else
+constexpr bool converts_f16 = false;
+#endif
+
+template <class T> SW_FN Vec<Compute<T>> widen_lanes(Pack<Bits<T>> bits) {
+  if constexpr (same<T, bool>) {
+    return {convert<i32>(bits) != 0};
+  } else if constexpr (same<T, Compute<T>>) {
+    return {(Pack<T>)bits};
+  } else if constexpr (same<T, f16> && converts_f16) {
+    Pack<Compute<T>> x;
+    asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(bits));
+    return {x};
+  } else {
+    const Pack<u32> wide = convert<u32>(bits);
+    if constexpr (same<T, bf16>) return {(Pack<f32>)(wide << 16)};
+    if constexpr (same<T, f16>) return {decode_f16(wide)};
+    if constexpr (same<T, e5m2>) return {decode_f16(wide << 8)};
+    const Pack<f32> value = 256 * decode_f16((wide & 0x80) << 8 | (wide & 0x7f) << 7);
+    return {(wide & 0x7f) == 0x7f ? Pack<f32>{} + Limits<f32>::nan() : value};
+  }
+}
+
+template <class T> SW_FN Pack<Bits<T>> narrow_lanes(Vec<Compute<T>> x) {
+  if constexpr (same<T, f16> && converts_f16) {
+    Pack<Bits<T>> bits;
+    asm("vcvtps2ph $0, %1, %0" : "=v"(bits) : "v"(x.v));
+    return bits;
+  }
+  else if constexpr (same<T, bool>) return convert<u8>(-x.v);
+  else if constexpr (same<T, bf16>) return convert<u16>(encode_bf16(x) >> 16);
+  else if constexpr (same<T, f16>) return convert<u16>(encode<5, 10>(x, 0x7c00, 0x7e00));
+  else if constexpr (same<T, e4m3>) return convert<u8>(encode<4, 3>(x, 0x7f, 0x7f));
+  else if constexpr (same<T, e5m2>) return convert<u8>(encode<5, 2>(x, 0x7c, 0x7f));
+  else return bits_of(x);
+}
+
+template <class T> SW_FN Vec<f32> round_to(Vec<f32> x) {
+  if constexpr (same<T, bf16>) return {(Pack<f32>)(encode_bf16(x) & 0xffff0000)};
+  else return widen_lanes<T>(narrow_lanes<T>(x));
+}
+
+template <class B> SW_APART Pack<B> load_each(const B* from, i64 step, u32 lanes) {
+  return lanewise(W, [&](int lane) { return lanes >> lane & 1 ? from[lane * step] : B(0); }).v;
+}
+template <class B> SW_APART void store_each(B* to, i64 step, Pack<B> x, int count) {
+  SW_ROLLED for (int lane = 0; lane < count; ++lane) to[lane * step] = x[lane];
+}
+
+// `lanes` is a count or a Mask. The other lanes are zero.
+template <class B, class Lanes> SW_FN Pack<B> load_bits(const B* from, Lanes lanes) {
+  Pack<B> bits;
+  if constexpr (same<Lanes, Full>) SW_MEMCPY(&bits, from, sizeof(bits));
+  else if constexpr (has_masked_moves<B>) bits = load_some(from, lanes);
+  else if (const u32 used = lane_bits(lanes); used == lane_bits(W)) bits = load_bits(from, Full());
+  else bits = used ? load_each(from, 1, used) : Pack<B>{};
+  return bits;
+}
+template <class T, class Lanes> SW_FN Vec<Compute<T>> load(const T* from, Lanes lanes) {
+  return widen_lanes<T>(load_bits((const Bits<T>*)from, lanes));
+}
+template <class T, class Count> SW_FN void store(T* to, Vec<Compute<T>> x, Count count) {
+  const Pack<Bits<T>> bits = narrow_lanes<T>(x);
+  if constexpr (same<Count, Full>) SW_MEMCPY(to, &bits, sizeof(bits));
+  else if constexpr (has_masked_moves<T>) store_some((Bits<T>*)to, bits, count);
+  else store_each((Bits<T>*)to, 1, bits, count);
+}
+
+// The lanes that a masked load reads.
+SW_FN Mask among(Mask mask, Full) { return mask; }
+SW_FN Mask among(Mask mask, int count) { return bit_and(mask, first_lanes(count)); }
+
+SW_ORDER(Backward, n - 1 - i)
+SW_ORDER(EveryOther, 2 * i < n ? 2 * i : 2 * i + 1)  // of two vectors that share one element
+
+template <class B, int... I> SW_FN Pack<B> load_spread(const B* from, i64 step, Numbers<I...>) {
+  return Pack<B>{from[I * step]...};
+}
+template <class T, class Lanes> SW_FN Vec<Compute<T>> load(const T* from, i64 step, Lanes lanes) {
+  const Bits<T>* const first = (const Bits<T>*)from;
+  if constexpr (!same<Lanes, Full>) {
+    const u32 used = lane_bits(lanes);
+    if (same<Lanes, Mask> && used == lane_bits(W)) return load(from, step, Full());
+    return widen_lanes<T>(load_each(first, step, used));
+  } else if (__builtin_constant_p(step) && step == -1) {
+    const auto bits = load_bits(first - (W - 1), lanes);
+    return widen_lanes<T>(shuffle<Backward<>>(bits, bits));
+  } else if (__builtin_constant_p(step) && step == 2) {
+    const auto low = load_bits(first, lanes), high = load_bits(first + W - 1, lanes);
+    return widen_lanes<T>(shuffle<EveryOther<>>(low, high));
+  } else {
+    return widen_lanes<T>(load_spread(first, step, UpTo<>()));
+  }
+}
+template <class T> SW_FN void store(T* to, i64 step, Vec<Compute<T>> x, int count) {
+  store_each((Bits<T>*)to, step, narrow_lanes<T>(x), count);
+}
+
+// Swaps the off-diagonal K by K blocks of two rows that lie K apart.
+SW_ORDER(UpperRow, i & K ? n + i - K : i)
+SW_ORDER(LowerRow, i & K ? n + i : i + K)
+template <int K, class T> SW_FN void transpose(Vec<T> (&rows)[W]) {
+  SW_UNROLL for (int row = 0; row < W; ++row) {
+    if (row & K) continue;
+    const Native<T> upper = rows[row].v, lower = rows[row + K].v;
+    rows[row].v = shuffle<UpperRow<K>>(upper, lower);
+    rows[row + K].v = shuffle<LowerRow<K>>(upper, lower);
+  }
+  if constexpr (K > 1) transpose<K / 2>(rows);
+}
+
+// Lane l of `tile[r * pitch + k]` becomes `from[r + (k * W + l) * step]`.
+// The tile has room for whole blocks of W rows.
+template <class T> SW_APART void stage_transposed(
+    Vec<Compute<T>>* tile, i64 pitch, const T* from, i64 step, i64 rows, i64 columns) {
+  for (i64 column = 0; column < columns; column += W) {
+    const i64 last = min<i64>(columns - column, W) - 1;
+    for (i64 row = 0; row < rows; row += W) {
+      // A block that would cross the edge moves back, over rows that are done.
+      const i64 top = max<i64>(min(row, rows - W), 0);
+      const T* line = from + top + column * step;
+      Vec<Compute<T>> block[W];
+      if (rows >= W) {
+        SW_UNROLL for (int i = 0; i < W; line += i++ < last ? step : 0) block[i] = load(line, Full());
+      } else {
+        SW_ROLLED for (int i = 0; i < W; line += i++ < last ? step : 0)
+          block[i] = load(line, int(rows));
+      }
+      transpose<W / 2>(block);
+      SW_UNROLL for (int i = 0; i < W; ++i) tile[(top + i) * pitch + column / W] = block[i];
+    }
+  }
+}
+
+// Vector k of a row of scratch, where each has room for any type.
+template <class T> SW_FN Vec<T>& held(char* scratch, i64 k) {
+  return *(Vec<T>*)(scratch + k * SW_VECTOR_BYTES);
+}
+
+// Asks for memory ahead of its use. Any address is safe.
+template <class T> SW_FN void prefetch(const T* at) { __builtin_prefetch(at, 0, 2); }
+
+}  // namespace sw

@@ -1,0 +1,37 @@
+"""The C++ that precedes a kernel. A header that it does not use is left out, to build sooner."""
+
+from spotweld.ir.kernel import Op, Random
+from spotweld.targets.cpu.form import Form
+from spotweld.targets.printer import read_header
+
+_VECTOR_MATH = frozenset({
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "sigmoid", "erf",
+    "normal_cdf",
+})  # fmt: skip
+
+
+def _own(*names: str) -> str:
+    return "".join(read_header("spotweld.targets.cpu", name) for name in names)
+
+
+def _shared(name: str) -> str:
+    return read_header("spotweld.targets", name)
+
+
+def for_kernel(form: Form) -> str:
+    kernel = form.kernel
+    vectors = list(filter(form.is_vector, kernel.body))
+    text = f"#define SW_LANES {form.lanes}\n#define SW_VECTOR_BYTES {form.vector_bytes}\n"
+    text += _own("platform.h") + _shared("types.h") + _own("halves.h") + _shared("scalar.h")
+    text += _own("vector.h", "instructions.h", "memory.h")
+    if any(isinstance(value, Op) and value.op in _VECTOR_MATH for value in vectors):
+        text += _own("math.h")
+    if any(isinstance(value, Random) for value in vectors):
+        text += _own("random.h")
+    if kernel.schedule != "tile":
+        text += _shared("reducers.h") + _own("folds.h")
+    return text
+
+
+def launcher() -> str:
+    return _own("platform.h") + _shared("types.h") + _own("launch.h")

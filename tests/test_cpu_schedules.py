@@ -1,0 +1,185 @@
+"""The CPU target's loops: tails, passes over rows, transposes, and shares of threads."""
+
+import ctypes
+import mmap
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import agree
+
+import spotweld
+
+WIDTHS = pytest.mark.parametrize("simd", [128, 256, 512])
+EAGER_TO_SPLIT = {"cpu.grain": 1, "cpu.threads": 3}
+
+
+@pytest.fixture
+def restore_threads():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+def fenced(values):
+    """A copy that ends where a page that cannot be touched begins."""
+    pages = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), dtype=torch.uint8)
+    fence = ctypes.c_void_p(memory.data_ptr() + pages)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return memory[pages - values.nbytes : pages].view(values.dtype).view(values.shape).copy_(values)
+
+
+@WIDTHS
+def test_tails_and_masks_touch_nothing_beyond_a_tensor(cpu, simd):
+    def fn(wide, single, half, byte):
+        sums = [F.pad(x, (2, 19)).sum() + x[::2].sum() + x.flip(0)[0] for x in (single, byte)]
+        return sums, [x.add_(1) for x in (wide, single, half, byte)]
+
+    compiled = cpu.compile(fn, dynamic=True, options={"cpu.simd": simd})
+    kinds = torch.float64, torch.float32, torch.bfloat16, torch.int8
+    for length in range(5, 40):
+        args = [torch.arange(length).to(kind) for kind in kinds]
+        torch.testing.assert_close(compiled(*map(fenced, args)), fn(*args))
+
+
+def row_work(x, weight):
+    """Passes that keep values in outputs and in scratch, with each kind of row reduction."""
+    total = x + weight
+    normal = F.layer_norm(total.tanh(), x.shape[-1:], weight)
+    return total, normal, x.softmax(-1).half(), x.argmax(-1), x.amin(-1), (x > 1).any(-1)
+
+
+@WIDTHS
+def test_rows_of_any_length_whole_or_split(cpu, simd):
+    compiled = cpu.compile(row_work, dynamic=True, options={**EAGER_TO_SPLIT, "cpu.simd": simd})
+    for rows, columns in [(5, 17), (2, 3), (7, 64), (3, 4200), (2, 6151), (4, 9000)]:
+        x = cpu.randn(rows, columns)
+        x[0, columns // 2] = x[0, -1] = 9  # a tie, in different lanes and parts
+        agree(compiled, row_work, x, cpu.randn(columns))
+        x[-1, -1] = torch.nan
+        agree(compiled, row_work, x, cpu.randn(columns))
+
+
+@WIDTHS
+def test_scans(cpu, simd):
+    def fn(x, counts):
+        shares = x.softmax(-1).cumsum(-1)
+        return shares / shares.amax(-1, True), (1 + x / 64).cumprod(-1), counts.cumsum(-1)
+
+    compiled = cpu.compile(fn, dynamic=True, options={"cpu.simd": simd})
+    for columns in (3, 16, 45, 1000):
+        agree(compiled, fn, cpu.randn(4, columns), cpu.randint(-9, 9, 5, columns))
+
+
+def test_float32_scan_survives_cancellation(cpu):
+    x = torch.tensor([1e8, 1, -1e8, 0, 0] * 20)
+    cpu.check(lambda x: x.cumsum(0), x, tolerance=(0, 0))
+
+
+@pytest.mark.parametrize("segment", [4, 32])
+def test_segments_between_row_passes(cpu, segment):
+    def fn(x):
+        blocks = x.softmax(-1).unflatten(-1, (-1, segment))
+        scaled = blocks / blocks.amax(-1, keepdim=True)
+        return scaled / scaled.sum((-2, -1), keepdim=True), scaled.sum(-1)
+
+    cpu.check(fn, cpu.randn(5, 7 * segment), options=EAGER_TO_SPLIT)
+
+
+@WIDTHS
+def test_columns_with_one_part_or_many(cpu, simd):
+    def fn(x):
+        return *torch.var_mean(x + 100, 1), x.amax(1), x.argmin(1)
+
+    compiled = cpu.compile(fn, dynamic=True, options={**EAGER_TO_SPLIT, "cpu.simd": simd})
+    for shape in [(2, 11, 19), (3, 1300, 5), (2, 3, 9001), (2, 40, 33)]:
+        agree(compiled, fn, cpu.randn(*shape), tolerance=(1e-3, 1e-4))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_rows_with_column_sums(cpu, threads):
+    def fn(x, scale, shift):
+        return F.layer_norm(x, (70,)) * scale + shift
+
+    compiled = cpu.compile(fn, dynamic=True, options={"cpu.grain": 1, "cpu.threads": threads})
+    for batch, rows in [(2, 5), (3, 4), (4, 600)]:
+        args = cpu.randn(batch, rows, 70), cpu.randn(batch, 1, 70), cpu.randn(batch, 1, 70)
+        agree(compiled, fn, *(arg.requires_grad_() for arg in args), tolerance=(1e-3, 1e-4))
+
+
+def test_long_sums_stay_accurate(cpu):
+    x = torch.full((1 << 21, 3), 0.1)
+    whole, columns = cpu.compile(lambda x: (x.sum(), x.sum(0)))(x)
+    torch.testing.assert_close(whole.double(), x.double().sum(), rtol=4e-6, atol=0)
+    torch.testing.assert_close(columns.double(), x.double().sum(0), rtol=1e-5, atol=0)
+
+
+@WIDTHS
+def test_blocked_transposes(cpu, simd):
+    def fn(x, y, keep):
+        return x + torch.where(keep, y, -y).transpose(1, 2)
+
+    compiled = cpu.compile(fn, dynamic=True, options={**EAGER_TO_SPLIT, "cpu.simd": simd})
+    for rows, columns in [(21, 35), (3, 5), (64, 256), (67, 300), (200, 9)]:
+        y = cpu.randn(2, columns, rows, dtype=torch.bfloat16)
+        args = cpu.randn(2, rows, columns), fenced(y), fenced(cpu.randn(2, columns, rows) > 0)
+        assert torch.equal(compiled(*args), fn(*args))
+    assert "stage_transposed" in spotweld.explain(fn, *args).kernels[0].source
+
+
+def test_many_small_kernels_share_one_launch(cpu):
+    def fn(tensors):
+        return [(t * 2, t.sum()) for t in tensors]
+
+    cpu.check(fn, [cpu.randn(n) for n in (35, 3000, 70, 9001, 100)], options={"cpu.threads": 3})
+
+
+def test_sizes_alone_need_no_new_source(cpu):
+    def source(*shape):
+        report = spotweld.explain(
+            lambda x, y: (x + y).relu(), cpu.randn(*shape), cpu.randn(shape[1])
+        )
+        return report.kernels[0].source
+
+    assert source(100, 640) == source(333, 1280)
+
+
+@pytest.mark.usefixtures("restore_threads")
+def test_follows_torchs_thread_count_at_each_call(cpu, monkeypatch):
+    from spotweld.targets.cpu import target
+
+    seen, schedule = [], target.Schedule
+
+    def spy(parts, *args):
+        seen.append(parts[0].workers)
+        return schedule(parts, *args)
+
+    monkeypatch.setattr(target, "Schedule", spy)
+    compiled, x = cpu.compile(lambda x: x.sum(), dynamic=True), torch.ones(1 << 20)
+    for threads in (1, 3, 2):
+        torch.set_num_threads(threads)
+        assert compiled(x) == len(x)
+    assert compiled(x[:100]) == 100
+    assert seen == [1, 3, 2, 1]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_faults_raise_from_any_thread(cpu, threads):
+    options = {"cpu.threads": threads, "cpu.grain": 1}
+    gather = cpu.compile(lambda x, index: x[index].sum(), options=options)
+    divide = cpu.compile(lambda x, y: x // y, options=options)
+    ones = torch.ones(1001, dtype=torch.int64)
+    for place in (0, 500, 1000):
+        with pytest.raises(IndexError):
+            gather(ones, ones.index_fill(0, torch.tensor(place), 1001))
+        with pytest.raises(ZeroDivisionError):
+            divide(ones, ones.index_fill(0, torch.tensor(place), 0))
+    # The unused lanes of the tail hold zeros, which must not count as divisors.
+    assert gather(ones, ones) == 1001 and torch.equal(divide(ones, ones), ones)
+
+
+def test_tuning_keeps_results_right(cpu, tmp_path):
+    options = {"tune.kernels": True, "cache.dir": tmp_path}
+    cpu.check(lambda x: x.softmax(-1), cpu.randn(9, 100), options=options)
+    assert len(list((tmp_path / "tuning").iterdir())) == 1
