@@ -46,6 +46,9 @@ def test_launches_reach_the_driver(tmp_path, major):
     folders = [str(tmp_path), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
     environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
     done = subprocess.run(
-        [sys.executable, "-Xfaulthandler", "-c", SCRIPT, str(major)], env=environment, capture_output=True, text=True
+        [sys.executable, "-Xfaulthandler", "-c", SCRIPT, str(major)],
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr

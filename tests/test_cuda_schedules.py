@@ -118,6 +118,16 @@ def test_rows_with_column_sums(gpu_platform, columns, choice, dynamic):
     assert forcing.taken
 
 
+@pytest.mark.parametrize("persistent", [True, False])
+def test_column_sums_of_row_results_at_any_length(gpu_platform, persistent):
+    def fn(x):
+        return (x / x.square().mean(-1, keepdim=True)).sum(1)
+
+    compiled = gpu_platform.compile(fn, dynamic=True, options={"fusion.persistent": persistent})
+    for columns in (48, 1001, 70004):
+        agree(compiled, fn, gpu_platform.randn(2, 7, columns))
+
+
 def column_statistics(x, bias):
     shifted = x + bias
     return shifted, *torch.var_mean(shifted, 0), shifted.argmin(0), (shifted > 2).any(0)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from spotweld.frontend import library, torch_private
+from spotweld.frontend import dropout, library, torch_private
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.ir.graph import CallKind
 
@@ -30,7 +30,7 @@ _FROM_TORCH = (
     "as_strided_copy", "exponential", "ldexp",
 )  # fmt: skip
 
-_OURS: dict[Any, Callable[..., Any]] = {}
+_OURS: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: dropout.native_dropout}
 
 
 def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

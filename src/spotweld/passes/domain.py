@@ -144,12 +144,12 @@ def _check_shared_buffers(
 def _check_rows_with_columns(
     stages: Sequence[Stage], levels: dict[Stage, tuple[Level, Level]], domain: Domain
 ) -> None:
-    """Rows too long for the chip run as two kernels, so the two halves must be separable."""
+    """Rows too long for the chip run as two kernels, or slowly if the halves are not separable."""
     if domain.segmented or any(
         stage.role is Role.UPDATE or isinstance(stage.node, Scan) for stage in stages
     ):
         raise Refusal("column sums do not share a kernel with scans, segments or updates")
-    if (product(a.extent for a in domain.columns).constant or 1 << 62) <= _ON_CHIP_COLUMNS:
+    if product(axis.extent for axis in domain.columns).hint <= _ON_CHIP_COLUMNS:
         return
     after_rows: set[Buffer] = set()
     for stage in stages:

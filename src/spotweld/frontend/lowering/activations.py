@@ -6,6 +6,7 @@ import math
 
 from spotweld.frontend.lowering.context import Context, aten, lowers
 from spotweld.frontend.lowering.terms import Term, where
+from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Node
 
 # The tanh form of GELU is x * sigmoid(x * (LINEAR + CUBIC * x^2)).
@@ -78,4 +79,4 @@ def tanh_backward(c: Context, grad: Node, result: Node) -> Term:
 
 @lowers(aten.native_dropout_backward)
 def dropout_backward(c: Context, grad: Node, mask: Node, scale: float) -> Term:
-    return c.term(grad) * (c.term(mask, c.dtype.compute) * c.term(scale))
+    return c.term(grad) * where(c.term(mask, DType.BOOL), c.term(scale), 0)

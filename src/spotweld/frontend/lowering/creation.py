@@ -68,13 +68,22 @@ def _ramp(c: Context, start: Any, step: Any) -> Node | Term:
     return (c.term(start, wide) + count * c.term(step, wide)).to(c.dtype)
 
 
-def _bits(c: Context, generator: torch.Generator | None = None) -> Term:
+def random_bits(c: Context, seed: Node) -> Term:
     """32 random bits for each logical element, whatever the layout or the schedule."""
+    element = c.builder.iota(dot(positions(c.shape), dense_strides(c.shape)), c.device, c.shape)
+    seeds = c.builder.broadcast(seed, c.shape)
+    return Term(c.builder, c.builder.map("random", seeds, element, dtype=DType.I32))
+
+
+def is_kept(bits: Term, p: float) -> Term:
+    """False with probability `p`."""
+    return bits >= min(round(p * 2**32), 2**32 - 1) - 2**31
+
+
+def _bits(c: Context, generator: torch.Generator | None = None) -> Term:
     if generator is not None:
         raise Unsupported("an explicit generator")
-    seed = c.builder.broadcast(c.translator.next_seed(c.device), c.shape)
-    element = c.builder.iota(dot(positions(c.shape), dense_strides(c.shape)), c.device, c.shape)
-    return Term(c.builder, c.builder.map("random", seed, element, dtype=DType.I32))
+    return random_bits(c, c.translator.next_seed(c.device))
 
 
 def _wide_bits(c: Context, generator: torch.Generator | None) -> Term:
@@ -119,7 +128,8 @@ def randint(c: Context, *bounds_and_shape: Any, **_: Any) -> Term:
     *low, high, _shape = bounds_and_shape
     if not isinstance(high, int) or not all(isinstance(bound, int) for bound in low):
         raise Unsupported("symbolic bounds")
-    if not 0 < (count := high - sum(low)) <= 2**32:
+    count = high - sum(low)
+    if not 0 < count <= (2**62 if count.bit_count() == 1 else 2**32):
         raise Unsupported("an empty range, or one too wide to draw evenly from 64 bits")
     return _wide_bits(c, None).apply("remainder", count) + sum(low)
 
@@ -136,5 +146,5 @@ def dropout(c: Context, x: Node, p: float, train: bool | None) -> tuple[Node | T
     if train is False or p in (0, 1):
         keeps = train is False or p == 0
         return x if keeps else c.term(x) * 0, c.tensor(keeps, DType.BOOL)
-    kept = _bits(c) >= min(round(p * 2**32), 2**32 - 1) - 2**31
+    kept = is_kept(_bits(c), p)
     return c.term(x) * where(kept, c.term(1 / (1 - p)), 0), kept

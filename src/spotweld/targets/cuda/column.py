@@ -50,15 +50,19 @@ class ColumnTotals:
 
     def save(self, sites: Sites, count: int, place: Callable[[], None], line: str) -> None:
         """Leave this block's totals as line `line` of the partial results."""
+        slots = self.slots(sites, line)
+        with sites.code.block(UNROLLED.format("u", count)):
+            place()
+            sites.code(*(f"if (ok) {slots[v]} = down_{sites.names[v]}[u];" for v in self.values))
+
+    def slots(self, sites: Sites, line: str) -> dict[Value, str]:
+        """Where the partial results of the vector at column `first` lie."""
         function = sites.function
         for value, start in self.starts.items():
             kind = f"sw::Totals<{reducer(value)}, {self.vector}>"
             function.workspace_array(f"parts_{sites.names[value]}", kind, start)
-        with sites.code.block(UNROLLED.format("u", count)):
-            place()
-            slot = f"i64({line}) * {function.size(self.vectors)} + first / {self.vector}"
-            for name in map(sites.names.get, self.values):
-                sites.code(f"if (ok) parts_{name}[{slot}] = down_{name}[u];")
+        slot = f"i64({line}) * {function.size(self.vectors)} + first / {self.vector}"
+        return {value: f"parts_{sites.names[value]}[{slot}]" for value in self.values}
 
     def write_results(self, sites: Sites, place: Callable[[], None], ragged: bool) -> None:
         lane = "l" if sites.vector > 1 else "0"

@@ -20,6 +20,7 @@ from spotweld.targets.cuda.space import (
 
 _THREADS = 256
 _RESIDENT_THREADS = 1024  # on one multiprocessor, at 64 registers each
+_SYMBOLIC_UNROLLS = ((4, 8, 20, 32), (1, 2, 4, 8, 16))  # for single elements, and for vectors
 
 
 def _bytes_per_column(problem: Problem) -> int:
@@ -64,7 +65,7 @@ class Scheduler:
         if ceil_div(problem.columns, vector) <= 2 * self.machine:
             return Schedule(Method.TILE, vector, 1, _THREADS if self.packed else _THREADS // 2)
         narrow = problem.narrow_accesses(problem.widest_vector)
-        if narrow and (by_rows := problem.seen_by(Method.STREAMED)) and by_rows.columns >= 512:
+        if narrow and (by_rows := problem.seen_by(Method.STREAMED)) and by_rows.columns >= 1024:
             wide, peel = by_rows.best_vector(may_peel=True)
             if wide >= vector and len(by_rows.narrow_accesses(wide, peel)) < len(narrow):
                 return self._pointwise_by_rows(by_rows, wide, peel)
@@ -114,7 +115,7 @@ class Scheduler:
         vector, peel = problem.best_vector(may_peel=not kernel.segment)
         vectors = vectors_in_row(problem, vector, peel)
         # A thread holds about 64 bytes of its row.
-        most = max(min(64 // (vector * _bytes_per_column(problem)), 32 // vector, 16), 1)
+        most = max(min(64 // (vector * _bytes_per_column(problem)), 32 // vector), 1)
         held = reread_loads(kernel)
         widest = _THREADS if self.packed else 2 * _THREADS
         if (self.options.persistent or not held) and vectors <= widest * most:
@@ -123,7 +124,7 @@ class Scheduler:
             size = sum(max(vector * kernel.buffers[load.slot].dtype.size, 4) for load in held)
             if schedule := self._row_in_shared_memory(problem, vector, peel, vectors * size):
                 return schedule
-        unroll = power_of_two_below(most)
+        unroll = min(power_of_two_below(most), 8)
         parts = min(
             self.machine // _THREADS // max(problem.rows, 1), vectors // (_THREADS * unroll)
         )
@@ -137,18 +138,24 @@ class Scheduler:
         least = ceil_div(vectors, _THREADS if self.packed else 2 * _THREADS)
         most = max(min(most, problem.rows * vectors // self.machine), least)
         # With symbolic sizes, fewer choices mean fewer builds.
-        unrolls = [n for n in range(least, most + 1) if problem.is_fixed or n.bit_count() == 1]
+        ladder = range(33) if problem.is_fixed else _SYMBOLIC_UNROLLS[vector > 1]
+        unrolls = [n for n in ladder if least <= n <= most]
+
+        # A narrower team would waste memory transactions.
+        narrowest = min(vectors, 8 if vector > 1 else 16 if vectors <= 64 else 32)
+        narrowest = max(narrowest, problem.kernel.segment // vector)
 
         def schedule(unroll: int) -> Schedule:
-            width = team_size(max(ceil_div(vectors, unroll), problem.kernel.segment // vector))
+            width = team_size(max(ceil_div(vectors, unroll), narrowest))
             width = power_of_two_above(width) if self.packed else width
             height = max((_THREADS if self.packed else _THREADS // 2) // width, 1)
             return Schedule(Method.REGISTERS, vector, unroll, width, height, peel=peel)
 
         def cost(s: Schedule) -> float:
-            # Each thread has its overhead, but a narrow team wastes memory transactions.
-            is_narrow = s.unroll > 1 and (s.threads_x < 8 or s.threads_x * vector < 16)
-            return s.threads_x * (s.unroll + 1.5) * (8 if is_narrow else 1)
+            """In vectors: each thread has its overhead, and more if it must wait for other warps."""
+            return s.threads_x * (
+                s.unroll + (1.5 if vector > 1 else 4) * (1 + (s.threads_x > 32) / 2)
+            )
 
         return min(map(schedule, unrolls or [power_of_two_above(least)]), key=cost)
 
@@ -175,8 +182,9 @@ class Scheduler:
         separable = not any(kernel.phases[value] for value in kernel.reductions(Level.COLUMN))
         unroll = min(max(8 // vector, 1), power_of_two_above(vectors))
         blocks = min(power_of_two_above(ceil_div(vectors, 1024 * unroll)), gpu.max_cluster)
-        if separable and (vectors > 1024 * unroll * blocks or not self.options.persistent):
-            return None
+        if vectors > 1024 * unroll * blocks or not self.options.persistent:
+            parts = max(min(2 * gpu.multiprocessors // max(problem.batch, 1), problem.rows), 1)
+            return None if separable else Schedule(Method.STREAMED, vector, 2, 512, row_parts=parts)
         unroll *= 2 if vectors > 512 * unroll * blocks else 1
         width = team_size(ceil_div(vectors, unroll * blocks))
         height = max(_THREADS // width, 1) if blocks == 1 else 1

@@ -43,6 +43,15 @@ def _relaxed(kernel: Kernel, limit: int) -> frozenset[Value]:
         value
         for value in kernel.body
         if isinstance(value, Op) and value.op in _RELAXED_FORMS and value.dtype is DType.F32
-        # Fusing a product into the sum that takes it matters less than the order of summing.
-        if need[value] <= limit or (value.op == "mul" and only_summed[value])
+        if need[value] <= limit or (only_summed[value] and _is_harmless_in_a_sum(value))
     )
+
+
+def _is_harmless_in_a_sum(value: Op) -> bool:
+    """Whether the cheap form changes a sum by less than the order of summing does."""
+    (operand, *_) = value.args
+    if value.op == "exp" and isinstance(operand, Op) and operand.op == "sub":
+        # Below a maximum, the terms whose relative error grows are those that vanish.
+        x, top = operand.args
+        return isinstance(top, Reduction) and top.op == "max" and top.args == (x,)
+    return value.op == "mul"

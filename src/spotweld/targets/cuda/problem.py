@@ -99,8 +99,8 @@ class Problem:
         if kind == "column":
             return self if method is Method.COLUMN else None
         if kind == "row":
-            allowed = (Method.REGISTERS,) if self.kernel.reductions(Level.COLUMN) else ROW_METHODS
-            return self if method in allowed else None
+            is_out = method is Method.SHARED and self.kernel.reductions(Level.COLUMN)
+            return self if method in ROW_METHODS and not is_out else None
         if method in (Method.TILE, Method.TRANSPOSE):
             return self if method is Method.TILE or template.tiles else None
         view = {Method.STREAMED: template.by_rows, Method.COLUMN: template.by_columns}.get(method)
@@ -144,7 +144,8 @@ class Problem:
         choices = [(widest, False)]
         if self.kernel.segment:
             return choices[0]
-        choices += [(widest, True)] * (may_peel and self.columns >= 16 * widest)
+        # In a short row, the partial vectors at the ends cost more than wide accesses save.
+        choices += [(widest, True)] * (may_peel and self.columns >= 128 * widest)
         choices += [(vector, False) for vector in (4, 2) if vector < widest]
         for vector, peel in choices:
             slow = sum(map(self.traffic.__getitem__, self.narrow_accesses(vector, peel)))
@@ -196,10 +197,11 @@ class Problem:
             lanes = self._analysis(self._flat(method), schedule.vector, schedule.peel)
         parts = {Method.COLUMN: schedule.row_parts, Method.STREAMED: schedule.column_parts}
         split = parts.get(method, 1) > 1 or (method in parts and self.kernel.schedule == "tile")
-        threads = schedule.threads_x * schedule.threads_y
+        width, threads = schedule.threads_x, schedule.threads_x * schedule.threads_y
 
         def launch_value(name: str) -> Expr:
             is_known = self.is_fixed or method in (Method.TILE, Method.TRANSPOSE)
+            is_known |= name == "threads_x" and method is Method.REGISTERS and width == 32
             is_known |= name == "column_parts" and not (split and method is Method.STREAMED)
             return as_expr(getattr(schedule, name)) if is_known else _LAUNCH_SYMBOLS[name].expr
 

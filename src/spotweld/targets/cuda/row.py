@@ -98,6 +98,7 @@ class _RowWriter:
         self.steps = ceil_div(ceil_div(self.kernel.extents[2] + slack, self.vector), self.team)
         self.known: Known = {}
         self.staged: dict[Value, str] = {}
+        self.column_sums: dict[Value, str] = {}
         self.awaits_cluster = form.cluster > 1
 
     def write(self, phases: Sequence[int]) -> Pass:
@@ -137,7 +138,21 @@ class _RowWriter:
         batch, rows, columns = self.kernel.extents
         self.function.split("group", form.row_parts, "plane", "row_part")
         self.function.coordinates(self.flat.batch, "plane")
-        self.totals.declare(self.sites, form.unroll)
+        line = f"row_part * {size(batch)} + plane"
+
+        def place(step: str = "u") -> None:
+            code(f"const I first = (own + {step} * pitch) * {self.vector};")
+            code(f"const bool ok = y == 0 && first < {size(columns)};")
+
+        if form.method is Method.REGISTERS:
+            self.totals.declare(self.sites, form.unroll)
+            self.column_sums = {v: f"down_{self.names[v]}[u]" for v in self.totals.values}
+        else:
+            # No row is too long for this: each thread adds straight into its partial results.
+            self.column_sums = self.totals.slots(self.sites, line)
+            with code.block(f"for (I k = 0; k < {size(self.steps)}; ++k)"):
+                place("k")
+                code(*(f"if (ok) {slot} = {slot}.empty();" for slot in self.column_sums.values()))
         self._await_cluster()
         # Rows take turns at two sets of slots, so a fast warp cannot overwrite a slow one's.
         code("int turn = 0;", '_Pragma("unroll 1")')
@@ -147,13 +162,9 @@ class _RowWriter:
                 self._prefetch(f"top + y + {step}")
             code("const I row = top + y;")
             self._row(phases)
-        self.totals.merge_block(self.sites, form.unroll, form.threads_x, form.threads_y)
-
-        def place() -> None:
-            code(f"const I first = (own + u * pitch) * {self.vector};")
-            code(f"const bool ok = y == 0 && first < {size(columns)};")
-
-        self.totals.save(self.sites, form.unroll, place, f"row_part * {size(batch)} + plane")
+        if form.method is Method.REGISTERS:
+            self.totals.merge_block(self.sites, form.unroll, form.threads_x, form.threads_y)
+            self.totals.save(self.sites, form.unroll, place, line)
 
     def _prefetch(self, row: str) -> None:
         """The block's own loads wait for its barriers, so start the next row's towards L2."""
@@ -262,7 +273,9 @@ class _RowWriter:
         if not goals and not sums:
             return
         along = [value for value in sums if value not in self.totals.values]
-        targets: dict[Value, str] = {v: f"down_{self.names[v]}[u].lane[l]" for v in sums}
+        targets: dict[Value, str] = {
+            v: f"{self.column_sums[v]}.lane[l]" for v in sums if v not in along
+        }
         targets |= {value: f"along_{self.names[value]}" for value in along}
         code(*(f"auto {targets[value]} = {reducer(value)}::empty();" for value in along))
         batch = Batch(

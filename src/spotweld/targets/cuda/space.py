@@ -79,13 +79,14 @@ def fitted(
         not s.peel or (method in ROW_METHODS and not has_totals and s.vector > 1),
         not s.prefetch or (method is Method.REGISTERS and has_totals),
         s.row_parts == 1 or method is Method.COLUMN or has_totals,
+        not (has_totals and method is Method.STREAMED) or s.threads_y * s.column_parts == 1,
         s.row_parts <= max(seen.rows, 1),
         s.column_parts == 1 or method in ROW_METHODS,
         not holds or (s.column_parts in (1, 2, 4, 8) and s.column_parts <= gpu.max_cluster),
         s.threads_y == 1 or method not in (Method.TILE, Method.TRANSPOSE),
         method is not Method.TRANSPOSE or (threads in (128, 256, 512) and s.unroll == 1),
         options.split_reductions or not splits or kernel.schedule == "tile",
-        options.persistent or not holds or has_totals,
+        options.persistent or not holds,
     )
     if not all(rules):
         return None
