@@ -1,5 +1,8 @@
 """Runs translated graphs on the reference evaluator, so that a test needs no C++ compiler."""
 
+from dataclasses import replace
+from itertools import islice
+
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
@@ -12,7 +15,17 @@ from spotweld.frontend.torch_types import TORCH_DTYPES, is_plain
 from spotweld.frontend.translate import translate
 from spotweld.ir.dtypes import DType
 from spotweld.ir.evaluate import evaluate
-from spotweld.ir.graph import Input, Node, Operand, Update, leaves, map_leaves
+from spotweld.ir.graph import (
+    Input,
+    Node,
+    Operand,
+    Result,
+    Store,
+    Strided,
+    Update,
+    leaves,
+    map_leaves,
+)
 from spotweld.ir.verify import verify_graph
 
 
@@ -44,14 +57,33 @@ def _invoke(call, args, kwargs):
     return tree_map_only(torch.Tensor, _to_array, result)
 
 
+def _placed(tensor, strides, offset):
+    """A copy at this place in a storage, since AOTAutograd rebuilds views from what we return."""
+    size = offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(tensor.shape, strides, strict=True))
+    storage = tensor.new_empty(size)
+    storage[torch.arange(size).as_strided(tensor.shape, strides, offset).flatten()] = (
+        tensor.flatten()
+    )
+    return storage.as_strided(tensor.shape, strides, offset)
+
+
 def run_graph(graph, args):
-    """A graph's outputs for torch arguments. Their strides and aliases mean nothing."""
+    """A graph's outputs for torch arguments. They alias nothing."""
     arrays = tree_map_only(torch.Tensor, _to_array, list(args))
-    outputs = evaluate(graph, arrays, _invoke)
+    views = [node for node in graph.outputs if isinstance(node, Strided)]
+    sizes = tuple(size for view in views for size in (*view.strides, view.offset))
+    values = iter(evaluate(replace(graph, outputs=graph.outputs + sizes), arrays, _invoke))
     for target in (node.inputs[0] for node in graph.nodes if isinstance(node, Update)):
-        assert isinstance(target, Input)
         args[target.position].data.copy_(_to_tensor(target, arrays[target.position]))
-    return [_to_tensor(node, value) for node, value in zip(graph.outputs, outputs, strict=True)]
+    outputs = [_to_tensor(node, next(values)) for node in graph.outputs]
+    for at, node in enumerate(graph.outputs):
+        if isinstance(node, Strided):
+            *strides, offset = islice(values, len(node.shape) + 1)
+            while node.inputs and not isinstance(node, Store | Result):
+                node = node.inputs[0]
+            offset += args[node.position].storage_offset() if isinstance(node, Input) else 0
+            outputs[at] = _placed(outputs[at], strides, offset)
+    return outputs
 
 
 def reference_backend(*passes):

@@ -78,7 +78,7 @@ PLATFORMS = {
 }
 
 
-def _twin(tensor):
+def twin(tensor):
     """A copy with the same strides and alignment."""
     storage = tensor.untyped_storage().clone()
     copy = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -90,7 +90,7 @@ def _labelled(kind, tree):
 
 
 def _observe(fn, args):
-    args = tree_map_only(torch.Tensor, _twin, args)
+    args = tree_map_only(torch.Tensor, twin, args)
     outputs = fn(*args)
     roots = [t for t in tree_leaves(outputs) if torch.is_tensor(t) and t.requires_grad]
     leaves = [t for t in tree_leaves(args) if torch.is_tensor(t) and t.requires_grad]
@@ -121,13 +121,13 @@ def _difference(actual, expected, tolerance):
     return None
 
 
-def agree(compiled, fn, *args, tolerance=None):
+def agree(compiled, fn, *args, tolerance=None, strides=True):
     got, want = _observe(compiled, args), _observe(fn, args)
     assert got.keys() == want.keys()
     problems = []
     for label, expected in want.items():
         problem = _difference(got[label], expected, tolerance)
-        has_strides = label.startswith("output") and torch.is_tensor(expected) and not problem
+        has_strides = strides and not problem and "output" in label and torch.is_tensor(expected)
         if has_strides and significant_strides(got[label]) != significant_strides(expected):
             problem = f"strides {got[label].stride()}, eager {expected.stride()}"
         if problem:

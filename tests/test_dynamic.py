@@ -46,6 +46,11 @@ def test_python_integers_as_positions(platform):
     platform.check_calls(fn, [(x, *rest) for rest in ((2, 4), (5, 3), (-3, 2), (8, 40))])
 
 
+def test_backward_that_gets_a_size_only_inside_another(platform):
+    calls = [(platform.leaf(*shape),) for shape in ((4, 6), (7, 3))]
+    platform.check_calls(lambda x: torch.nn.functional.pad(x, (1, 2)).diag_embed(2), calls)
+
+
 def test_sizes_that_reach_one_and_zero(platform):
     def fn(x):
         tail = x[:, 2:]

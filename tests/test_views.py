@@ -112,6 +112,20 @@ def test_arguments_are_read_before_they_are_overwritten(platform):
     platform.check(fn, a, b, square, line)
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_view_of_an_overwritten_argument_keeps_its_offset(platform, trains):
+    def fn(x, line, stepped):
+        line[1:] += 1
+        stepped.mul_(2)
+        return x * line, line[2:], stepped[1:]
+
+    pool = platform.randn(20)
+    calls = [
+        (platform.randn(n).requires_grad_(trains), pool[-n:], pool.neg()[n::2]) for n in (7, 9)
+    ]
+    platform.check_calls(fn, calls)
+
+
 def test_outputs_alias_as_in_eager(platform):
     def fn(x):
         y = x * 2

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import fx
 
+from spotweld.frontend import torch_private
+
 _SAVES = "run_and_save_rng_state"  # (op, *args) gives (state, result)
 _RESTORES = "run_with_rng_state"  # (state, op, *args)
 _BY_GENERATOR = "graphsafe_run_with_rng_state"  # (op, *args, rng_state=generator)
@@ -26,13 +28,10 @@ class Replay:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def example(self, graph: fx.Graph) -> Any:
+    def example(self) -> Any:
         """The operation's fake result, which the partitioner drops when it wraps it."""
-        examples = (node.meta.get("val") for node in graph.nodes)
-        mode = next(x.fake_mode for x in examples if hasattr(x, "fake_mode"))
         args, kwargs = fx.node.map_arg((self.args, self.kwargs), lambda node: node.meta["val"])
-        with mode:
-            return self.op(*args, **kwargs)
+        return torch_private.fake_result(self.op, args, kwargs)
 
 
 def unwrap(node: fx.Node) -> Replay | None:

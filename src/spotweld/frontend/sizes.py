@@ -82,7 +82,7 @@ class Sizes:
 
     def _structural(self, expr: Any) -> Expr | None:
         if expr.is_Symbol:
-            raise SpotweldError(f"no input of the graph gives the size {expr}")
+            return self._solved(expr)
         if not all(arg.is_integer for arg in expr.args):
             return None
         if expr.is_Pow and not (expr.exp.is_Integer and expr.exp >= 0):
@@ -105,6 +105,18 @@ class Sizes:
         if isinstance(expr, torch_private.REMAINDERS) and nonnegative(args[1]):
             return args[0] % args[1]
         return None
+
+    def _solved(self, symbol: Any) -> Expr:
+        """A symbol that came only inside a size, as when backward gets just the padded length."""
+        for whole, name in list(self._known.items()):
+            others = whole.free_symbols - {symbol}
+            if symbol in whole.free_symbols and all(other in self._known for other in others):
+                line = whole.as_poly(symbol)
+                if line is not None and line.degree() == 1:
+                    factor, rest = map(self._convert, line.all_coeffs())
+                    if nonnegative(factor):
+                        return (name - rest) // factor
+        raise SpotweldError(f"no input of the graph gives the size {symbol}")
 
     def _opaque(self, expr: Any) -> Expr:
         """A fresh symbol for what our algebra cannot say, such as a size scaled by a float."""

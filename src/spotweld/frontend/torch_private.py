@@ -168,3 +168,33 @@ def direct(op: Any) -> Callable[..., Any]:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors and other C++ objects hold a storage."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def fake_result(op: Any, args: Any, kwargs: Any) -> Any:
+    """What an operator returns for fake arguments of the graph that is being compiled."""
+    with torch._guards.detect_fake_mode(args):
+        return op(*args, **kwargs)
+
+
+def makes_sizes(node: torch.fx.Node) -> bool:
+    """Whether a node's result has sizes or an offset that are known only once it has run."""
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def views_of_mutated_inputs(placeholders: Sequence[torch.fx.Node]) -> dict[int, torch.fx.Node]:
+    """For the outputs of a forward graph that are such views, by position, their inputs."""
+    context = TracingContext.try_get()
+    metadata = context and context.fw_metadata
+    if not metadata or any(node.name.startswith("tangents") for node in placeholders):
+        return {}
+    if metadata.tokens or len(metadata.input_info) != len(placeholders):
+        return {}  # the graph's signature is not the one that the metadata describes
+    if any(hasattr(kind, "attrs") for kind in metadata.subclass_fw_graph_out_meta):
+        return {}  # a tensor subclass takes several positions
+    outputs = enumerate(metadata.output_info, start=metadata.num_mutated_inp_runtime_indices)
+    return {
+        position: placeholders[info.base_idx]
+        for position, info in outputs
+        if info.output_type.name in ("alias_of_input", "is_input")
+        and metadata.input_info[info.base_idx].mutates_data
+    }

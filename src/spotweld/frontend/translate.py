@@ -77,7 +77,8 @@ class Translator:
         self.stores: dict[fx.Node, Node] = {}
         self.data_dependent: set[fx.Node] = set()
         updates = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
-        self.overwritten = {update.args[0]: update.args[1] for update in updates}
+        self.overwritten = {update.args[0] for update in updates}
+        self.updates: dict[fx.Node, Node] = {}
         self.draws: dict[str, tuple[Node, int]] = {}
 
     def run(self) -> Graph:
@@ -91,7 +92,8 @@ class Translator:
             elif node.op == "call_function":
                 self.values[node] = self._operation(node)
         self.builder.origin = Origin()
-        outputs = [self._output(value) for value in nodes[-1].args[0]]
+        viewed = torch_private.views_of_mutated_inputs(placeholders)
+        outputs = [self._output(out, viewed.get(at)) for at, out in enumerate(nodes[-1].args[0])]
         return self.builder.finish(outputs, len(placeholders))
 
     # Values that come from outside
@@ -188,8 +190,7 @@ class Translator:
         for tensor in results + operands:
             if isinstance(tensor, torch.Tensor) and not is_plain(tensor):
                 raise Unsupported(f"a {tensor.dtype} {tensor.layout} tensor on {tensor.device}")
-        sizes = (size for tensor in results for size in (*tensor.shape, tensor.storage_offset()))
-        if not all(isinstance(size, int) or self.sizes.knows(size) for size in sizes):
+        if torch_private.makes_sizes(node):
             raise Unsupported("its size depends on data")
         args, kwargs = fx.node.map_arg((args, kwargs), self.values.__getitem__)
         context = Context(self, node, [self._layout(result) for result in results])
@@ -197,7 +198,7 @@ class Translator:
 
     def _replay(self, node: fx.Node, wrapped: replay.Replay) -> Any:
         """Generate the operation as usual, and let the wrapper replay just the draw of its seed."""
-        example = wrapped.example(self.module.graph)
+        example = wrapped.example()
         node.meta["val"] = (None, example) if wrapped.saves_state else example
         if wrapped.op not in LOWERINGS:
             return self._call_node(node, library.classify(wrapped.op))
@@ -236,7 +237,7 @@ class Translator:
         value = self.builder.broadcast(self.builder.cast(value, target.dtype), target.shape)
         strides = dense_strides(target.shape, slowest_first([s.hint for s in target.strides]))
         ready = self.builder.derive(Store, value, inputs=(value,), strides=strides, fresh=False)
-        self.builder.derive(Update, target, inputs=(target, ready))
+        self.updates[node.args[0]] = self.builder.derive(Update, target, inputs=(target, ready))
         self.externals[node] = target
         return value
 
@@ -301,17 +302,34 @@ class Translator:
 
     # Memory
 
-    def _output(self, value: Any) -> Any:
-        if not isinstance(_example(value), torch.Tensor):
-            return self._operand(value, fresh=True)
-        base = self._base_of(value)
-        if base in self.overwritten:
+    def _output(self, value: Any, viewed: fx.Node | None) -> Any:
+        """`viewed` is the overwritten input, if any, of which this output is a view."""
+        if viewed is not None and (example := self._same_view_of(viewed, value)) is not None:
+            # AOTAutograd rebuilds it from the input, with our result's strides and offset.
+            return self._view(self.updates.get(viewed, self.externals[viewed]), viewed, example)
+        if isinstance(_example(value), torch.Tensor) and self._base_of(value) in self.overwritten:
             # The partitioner saves an input for backward even if forward then overwrites it.
             return self.view_in_memory(value, copied=True)
-        # AOTAutograd rebuilds views of an updated input from the input, so a copy would be wasted.
-        # A partitioned graph is excepted, since there equal values may have been merged.
-        is_rebuilt = base in self.overwritten.values() and "partitioner_tag" not in base.meta
-        return self._operand(value, fresh=not is_rebuilt)
+        return self._operand(value, fresh=True)
+
+    def _same_view_of(self, other: fx.Node, node: fx.Node) -> torch.Tensor | None:
+        """The fake tensor that `node` would be, if its views had started from `other`."""
+        chain, base = [], self._base_of(node)
+        while node is not base:
+            chain.append(node)
+            node = node.args[0]
+        example = _example(other)
+        if not (is_plain(example) and is_plain(_example(base))):
+            return None
+        if self._layout(example) != self._layout(_example(base)):
+            return None
+        for view in reversed(chain):
+            args, kwargs = fx.node.map_arg((view.args[1:], view.kwargs), _example)
+            try:
+                example = torch_private.fake_result(view.target, (example, *args), kwargs)
+            except (RuntimeError, ValueError):
+                return None  # the new value's strides allowed a `view` that the input's do not
+        return example
 
     def _operand(self, value: Any, fresh: bool) -> Any:
         """What a call or the caller gets for an FX value: tensors are laid out as in eager."""
@@ -352,13 +370,14 @@ class Translator:
 
     def view_in_memory(self, node: fx.Node, fresh: bool = False, copied: bool = False) -> Node:
         """A view, by its strides, of the memory of the tensor that it is a view of."""
-        base, example = self._base_of(node), _example(node)
+        base = self._base_of(node)
         memory = self._memory(base, fresh)
         if copied:
-            strides = tuple(map(self.sizes, _example(base).stride()))
-            memory = self.builder.derive(
-                Store, memory, inputs=(memory,), strides=strides, fresh=True
-            )
+            layout = {"strides": tuple(map(self.sizes, _example(base).stride())), "fresh": True}
+            memory = self.builder.derive(Store, memory, inputs=(memory,), **layout)
+        return self._view(memory, base, _example(node))
+
+    def _view(self, memory: Node, base: fx.Node, example: torch.Tensor) -> Node:
         return self.builder.derive(
             Strided,
             memory,

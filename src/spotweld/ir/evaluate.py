@@ -174,7 +174,8 @@ class _Evaluator:
         return self._at(node.shape, (sum(terms, start=Expr({})),))[0]
 
     def _memory(self, node: Node) -> Array:
-        offsets, value = self._offsets(node), self.values[node]
+        owner = node.inputs[0] if isinstance(node, graph.Update) else node
+        offsets, value = self._offsets(owner), self.values[node]
         memory = np.zeros(offsets.max(initial=0) + 1, value.dtype)
         memory[offsets] = value
         return memory

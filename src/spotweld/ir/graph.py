@@ -181,7 +181,10 @@ class Store(Node):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Strided(Node):
-    """A view of the memory of an `External` or a `Store`; `offset` counts from its start."""
+    """A view of the memory of an `External` or a `Store`; `offset` counts from its start.
+
+    An output of the graph may also view an `Update`.
+    """
 
     strides: Shape
     offset: Expr

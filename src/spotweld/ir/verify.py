@@ -54,7 +54,7 @@ def _node_problem(node: Node) -> str | None:
         if node.op not in known or node.inputs[0].dtype.is_narrow:
             return "has an unknown operation, or accumulates in a narrow type"
     if isinstance(node, graph.Call | graph.Strided | graph.Update):
-        in_memory = graph.External | graph.Store | graph.Strided
+        in_memory = graph.External | graph.Store | graph.Strided | graph.Update
         if not all(isinstance(x, in_memory) for x in node.inputs):
             return "needs its inputs in memory"
     return None

@@ -51,7 +51,8 @@ class _Stager:
             if isinstance(node, Call):
                 self._invoke(node)
             elif isinstance(node, Strided):
-                source = self.homes[node.inputs[0]]
+                (memory,) = node.inputs
+                source = self.homes[memory.inputs[0] if isinstance(memory, Update) else memory]
                 self.homes[node] = Home(source.buffer, node.strides, source.offset + node.offset)
             elif isinstance(node, Store):
                 self._store(node)
