@@ -82,7 +82,7 @@ class Shim:
         limits = dict(re.findall(r"SW_(CLUSTER|MAX_THREADS|MAX_REGISTERS)\((\d+)\)", grid.source))
         cluster = int(limits.get("CLUSTER", 1))
         assert grid.threads % 32 == 0 and grid.threads <= int(limits.get("MAX_THREADS", 1024))
-        assert grid.threads * int(limits.get("MAX_REGISTERS", 0)) <= 65536
+        assert -(-grid.threads // 128) * 32 * int(limits.get("MAX_REGISTERS", 0)) <= 16384
         assert grid.shared_bytes <= self.gpu.shared_bytes and cluster <= self.gpu.max_cluster
 
         def launch(parameters):

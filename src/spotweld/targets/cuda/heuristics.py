@@ -14,6 +14,7 @@ from spotweld.targets.cuda.space import (
     completed,
     power_of_two_above,
     power_of_two_below,
+    resident_threads,
     team_size,
     vectors_in_row,
 )
@@ -191,11 +192,11 @@ class Scheduler:
         # Accumulators and the row's own values need about this many registers.
         registers = 32 + unroll * vector * (len(kernel.reductions(Level.COLUMN)) + 2)
         registers = next((n for n in (64, 80, 96) if registers <= n), 128)
-        resident = max(65536 // (registers * width * height), 1)
-        parts = gpu.multiprocessors * resident // (blocks * max(problem.batch, 1))
+        resident = resident_threads(registers) // (width * height)
+        parts = gpu.multiprocessors * max(resident, 1) // (blocks * max(problem.batch, 1))
         return Schedule(
             Method.REGISTERS, vector, unroll, width, height, blocks,
             row_parts=max(min(parts, ceil_div(problem.rows, height)), 1),
-            max_registers=registers if registers * width * height <= 65536 else 0,
+            max_registers=registers if resident else 0,
             prefetch=True,
         )  # fmt: skip

@@ -67,12 +67,12 @@ SW_FN void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); 
 #if __CUDA_ARCH__ >= 900
 // A launch may begin before the one in front of it ends. It waits here, before touching memory.
 SW_FN void await_previous_launch() {
-  asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 }
-SW_FN void cluster_started() { asm volatile("barrier.cluster.arrive.relaxed.aligned;"); }
-SW_FN void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
-SW_FN void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+SW_FN void cluster_started() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+SW_FN void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+SW_FN void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 // Writes to the place in block `rank` of the cluster that `to` is in this one.
 SW_FN void store_in_block(void* to, int rank, u32 word) {
   asm volatile("{ .reg .u32 a; mapa.shared::cluster.u32 a, %0, %1; st.shared::cluster.u32 [a], %2; }"

@@ -10,7 +10,6 @@ from spotweld.options import FusionOptions
 from spotweld.targets.cuda.form import ROW_METHODS, Gpu, Method, Schedule
 from spotweld.targets.cuda.problem import Problem
 
-_REGISTER_FILE = 65536
 _LADDERS = {
     "vector": (1, 2, 4, 8),
     "unroll": (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24),
@@ -35,6 +34,11 @@ def power_of_two_below(n: int) -> int:
 def team_size(threads: int) -> int:
     """The smallest team of at least this many threads: a power of two, or whole warps."""
     return power_of_two_above(threads) if threads <= 32 else ceil_div(threads, 32) * 32
+
+
+def resident_threads(registers: int) -> int:
+    """How many fit on a multiprocessor. Each of its four quarters has 16384 registers."""
+    return min(4 * (16384 // (32 * max(registers, 1))) * 32, 2048)
 
 
 def vectors_in_row(problem: Problem, vector: int, peel: bool) -> int:
@@ -73,7 +77,7 @@ def fitted(
     rules = (
         threads % 32 == 0 and threads <= 1024,
         s.max_registers in _LADDERS["max_registers"]
-        and s.max_registers * threads <= _REGISTER_FILE,
+        and threads <= resident_threads(s.max_registers),
         s.unroll * s.vector <= 64,
         not kernel.segment or (kernel.segment // 32 <= s.vector <= kernel.segment and not s.peel),
         not s.peel or (method in ROW_METHODS and not has_totals and s.vector > 1),
