@@ -30,11 +30,16 @@ template <class R> struct Queue<R, 1> {
   SW_FN R merged() const { return next; }
 };
 
+// `max` and `min` test their first operand for NaN, which should not wait for the total.
+template <class R, class... T> SW_FN void fold_in(R& total, T... x) { total.add(x...); }
+template <class T> SW_FN void fold_in(Max<T>& total, T x) { total.value = max(x, total.value); }
+template <class T> SW_FN void fold_in(Min<T>& total, T x) { total.value = min(x, total.value); }
+
 template <class R, int Ways> struct Relay : Queue<R, Ways> {
   SW_FN Relay() { this->clear(); }
   template <class Count, class... T> SW_FN void add(Count count, T... x) {
     R updated = this->next;
-    updated.add(x...);
+    fold_in(updated, x...);
     if constexpr (!same<Count, Full>) {
       const auto used = [&](auto now, auto old) SW_INLINE {
         return where(first_lanes(count), now, old);

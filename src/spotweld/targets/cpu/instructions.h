@@ -27,6 +27,27 @@ SW_FN u32 lane_bits(Mask mask) {
 SW_FN u32 lane_bits(int count) { return (1u << count) - 1; }
 SW_FN bool all_of(Mask mask, int count) { return !(~lane_bits(mask) & lane_bits(count)); }
 
+// `larger` and `smaller` give y if either operand is NaN. `max` and `min` give the NaN.
+#ifdef __AVX2__
+#define SW_CHOOSE(name) \
+  if constexpr (same<T, f32>) { \
+    asm("v" #name "ps %2, %1, %0" : "=v"(x.v) : "v"(x.v), "v"(y.v)); \
+    return x; \
+  }
+#else
+#define SW_CHOOSE(name)
+#endif
+#define SW_EXTREME(name, plain, op, of_bools) \
+  template <class T> SW_FN Vec<T> plain(Vec<T> x, Vec<T> y) { \
+    SW_CHOOSE(name) \
+    return {x.v op y.v ? x.v : y.v}; \
+  } \
+  template <class T> SW_FN Vec<T> name(Vec<T> x, Vec<T> y) { \
+    if constexpr (same<T, bool>) return of_bools(x, y); \
+    else return {x.v == x.v ? plain(x, y).v : x.v}; \
+  }
+SW_EXTREME(max, larger, >, bit_or) SW_EXTREME(min, smaller, <, bit_and)
+
 #ifdef __AVX2__
 
 template <class T> SW_FN Vec<T> sqrt(Vec<T> x) {

@@ -6,14 +6,22 @@ namespace sw {
 using Floats = Vec<f32>;
 
 SW_FN Floats all(f32 x) { return splat<Floats>(x); }
-SW_FN Floats horner(Floats, f32 last) { return all(last); }
-template <class... Rest> SW_FN Floats horner(Floats x, f32 first, Rest... rest) {
-  return multiply_add(horner(x, rest...), x, all(first));
+
+// Horner's rule in x * x, over pairs of terms: a loop is bound by the length of this chain.
+SW_FN Floats in_pairs(Floats, Floats, f32 a) { return all(a); }
+template <class... Rest> SW_FN Floats in_pairs(Floats x, Floats square, f32 a, f32 b, Rest... rest) {
+  const Floats pair = multiply_add(all(b), x, all(a));
+  if constexpr (sizeof...(rest) == 0) return pair;
+  else return multiply_add(in_pairs(x, square, rest...), square, pair);
+}
+// The first term comes last and alone, since its rounding matters most.
+template <class... Rest> SW_FN Floats polynomial(Floats x, f32 first, Rest... rest) {
+  return multiply_add(in_pairs(x, mul(x, x), rest...), x, all(first));
 }
 
 // Both leave a NaN as it is.
-SW_FN Floats at_most(Floats x, f32 high) { return {high < x.v ? all(high).v : x.v}; }
-SW_FN Floats at_least(Floats x, f32 low) { return {low > x.v ? all(low).v : x.v}; }
+SW_FN Floats at_most(Floats x, f32 high) { return smaller(all(high), x); }
+SW_FN Floats at_least(Floats x, f32 low) { return larger(all(low), x); }
 
 // Added to a small number, this leaves the nearest integer in the lowest bits.
 constexpr f32 rounder = 0x1.8p23f;
@@ -37,18 +45,20 @@ struct Exponent { Floats biased, r, curve; };
 SW_FN Exponent split_exponent(Floats x) {
   const Floats biased = multiply_add(x, all(1.44269504f), all(rounder)), n{biased.v - rounder};
   const Floats r = multiply_add(n, all(-1.42860677e-6f), multiply_add(n, all(-0x1.62e4p-1f), x));
-  return {biased, r, horner(r, 0.49999997f, 0.16666542f, 0.041667428f, 0.0083668735f, 0.0013872194f)};
+  const Floats curve = in_pairs(
+      r, mul(r, r), 0.49999997f, 0.16666542f, 0.041667428f, 0.0083668735f, 0.0013872194f);
+  return {biased, r, curve};
 }
 
 // A result that vanishes is made from a zero: some processors are slow to underflow.
 SW_FN Floats exp(Floats x) {
   const auto [biased, r, curve] = split_exponent(at_most(at_least(x, -104), 89));
-  const Floats near_one = multiply_add(multiply_add(curve, r, all(1)), r, all(1));
+  const Floats near_one = add(multiply_add(mul(r, r), curve, r), all(1));
   return scaled({x.v < -104 ? Pack<f32>{} : near_one.v}, biased);
 }
 
 SW_FN Floats exp2_near_zero(Floats x) {
-  return horner(
+  return polynomial(
       x, 1, 0.6931472f, 0.24022648f, 0.055503596f, 0.009618499f, 0.001339097f, 0.0001532931f);
 }
 SW_FN Floats exp2(Floats x) {
@@ -84,7 +94,7 @@ SW_FN Logarithm split_logarithm(Floats x) {
   const Pack<i32> bits = (Pack<i32>)(subnormal ? x.v * 0x1p23f : x.v);
   const Pack<i32> n = (bits - bitcast<i32>(0.70710678f)) >> 23;
   const Floats r{(Pack<f32>)(bits - (n << 23)) - 1};
-  const Floats curve = horner(
+  const Floats curve = polynomial(
       r, -0.49999988f, 0.33333325f, -0.250016f, 0.20002f, -0.16608763f, 0.14181219f, -0.13244689f,
       0.12908499f, -0.07622862f);
   return {{convert<f32>(n - (subnormal & 23))}, multiply_add(mul(r, r), curve, r)};
@@ -118,10 +128,10 @@ SW_FN Floats log1p(Floats x) {
 
 SW_FN Floats erf(Floats x) {
   const Floats size = at_most(abs(x), 4);
-  const Floats slope = horner(
+  const Floats slope = polynomial(
       mul(size, size), 0.12837915f, -0.37612504f, 0.112819076f, -0.026769469f, 0.0049967514f,
       -0.0006006129f);
-  const Floats tail = small_exp2(horner(
+  const Floats tail = small_exp2(polynomial(
       {size.v - 0.875f}, -2.2113981f, -3.506073f, -1.1923655f, -0.06797212f, 0.01683369f,
       -0.0034334238f, 0.00041760475f));
   return copysign(Floats{size.v < 0.875f ? multiply_add(slope, size, size).v : 1 - tail.v}, x);
@@ -130,7 +140,7 @@ SW_FN Floats erf(Floats x) {
 // The logarithm of the tail is close to a polynomial. Past 6 the tail is under 1e-9, and taken as 0.
 SW_FN Floats normal_cdf(Floats x) {
   const Floats size = at_most(abs(x), 6);
-  const Floats near = small_exp2(horner(
+  const Floats near = small_exp2(polynomial(
       size, -1, -1.1511073f, -0.4591829f, -0.052593466f, 0.0072318455f, -0.00028552135f,
       -0.00011738774f, 2.3590848e-05f, -1.4304011e-06f));
   const Pack<f32> tail = size.v >= 6 ? Pack<f32>{} : near.v;
@@ -149,9 +159,9 @@ template <int Quarters> SW_FN Floats shifted_sine(Floats x) {
   const Pack<f64> wide = convert<f64>(x.v), n = wide * 0.6366197723675814 + 0x1.8p52 - 0x1.8p52;
   const Floats r{convert<f32>(wide - n * 0x1.921fb544p0 - n * 0x1.0b4611a626331p-34)};
   const Floats square = mul(r, r);
-  const Floats curve = horner(square, -0.16666648f, 0.0083317505f, -0.0001946246f);
+  const Floats curve = polynomial(square, -0.16666648f, 0.0083317505f, -0.0001946246f);
   const Floats sine = copysign(multiply_add(mul(square, r), curve, r), r);
-  const Floats cosine = horner(square, 1, -0.5f, 0.041666634f, -0.0013886783f, 2.437476e-05f);
+  const Floats cosine = polynomial(square, 1, -0.5f, 0.041666634f, -0.0013886783f, 2.437476e-05f);
   const Pack<u32> quarter = (Pack<u32>)convert<i32>(n) + Quarters;
   const Pack<u32> size = (quarter & 1) != 0 ? bits_of(cosine) : bits_of(sine);
   const Floats near{(Pack<f32>)(size ^ (quarter & 2) << 30)};

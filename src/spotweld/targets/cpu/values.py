@@ -37,6 +37,9 @@ class SizePrinter(Printer):
     def size(self, expr: Expr) -> str:
         if expr.constant is not None and abs(expr.constant) <= self.largest_constant:
             return str(expr.constant)
+        return self.word(expr)
+
+    def word(self, expr: Expr) -> str:
         return self._words.setdefault((expr, False), f"n{len(self._words)}")
 
     def divide(self, value: str, divisor: Expr) -> str:
@@ -48,7 +51,7 @@ class SizePrinter(Printer):
 class ValueWriter:
     """In a vector step, the last axis is the position of lane 0, and `count` the lanes in use."""
 
-    def __init__(self, form: Form, printer: Printer, code: Code) -> None:
+    def __init__(self, form: Form, printer: SizePrinter, code: Code) -> None:
         self.form, self.kernel, self.printer, self.code = form, form.kernel, printer, code
         self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
         printer.atoms |= {v.axis: self.names[v] for v in self.kernel.body if isinstance(v, Bind)}
@@ -58,7 +61,9 @@ class ValueWriter:
         return name if self.form.is_vector(value) else f"sw::splat<sw::Vec<{value.dtype}>>({name})"
 
     def address(self, access: Access) -> str:
-        return f"p{access.slot} + {self.printer.index(access.index)}"
+        # Kernels that fill the parts of a stack differ only in such a fixed place.
+        offset = self.printer.index if access.index.axes else self.printer.word
+        return f"p{access.slot} + {offset(access.index)}"
 
     def has_stream(self, value: Value) -> bool:
         """Whether these random numbers come from a `stream_` variable."""

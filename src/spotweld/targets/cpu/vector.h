@@ -41,6 +41,7 @@ template <int N> struct Counting { using type = typename Counting<N / 2>::type::
 template <> struct Counting<1> { using type = Numbers<0>; };
 template <int N = W> using UpTo = typename Counting<N>::type;
 
+template <class T> T value_of(T x);  // for decltype, to drop a reference
 template <class T> SW_FN Lane<T> to_lane(T x) { return same<T, bool> ? Lane<T>(-i32(x)) : x; }
 
 template <class T> SW_FN T splat(Element<T> x) {
@@ -77,9 +78,28 @@ template <class Order, class N> SW_FN N shuffle(N x, N y) {
 #define SW_ORDER(Name, lane) \
   template <int K = 0> struct Name { static constexpr int at(int i, int n) { return lane; } };
 
-// Compilers do well only on conversions that at most halve or double the width.
+// g++ splits a change of integer width into halves, where x86 has one instruction for it.
+#define SW_RESIZE(instruction, applies) \
+  if constexpr (applies && !is_float<To> && !is_float<From> && (from < to ? from : to) * W >= 8) { \
+    Pack<To> result; \
+    asm(instruction " %1, %0" : "=v"(result) : "v"(x)); \
+    return result; \
+  }
+#define SW_WIDEN(letters, small, large) \
+  SW_RESIZE("vpmovsx" letters, from == small && to == large && fits && From(-1) < 0) \
+  SW_RESIZE("vpmovzx" letters, from == small && to == large && fits && From(-1) > 0)
+
 template <class To, class N> SW_FN Pack<To> convert(N x) {
-  constexpr int from = sizeof(x[0]), to = sizeof(To);
+  using From = decltype(value_of(x[0]));
+  constexpr int from = sizeof(From), to = sizeof(To);
+#if defined(__AVX2__) && !defined(__clang__)
+  constexpr bool fits = sizeof(N) <= SW_VECTOR_BYTES && sizeof(Pack<To>) <= SW_VECTOR_BYTES;
+  SW_WIDEN("bd", 1, 4) SW_WIDEN("wd", 2, 4) SW_WIDEN("dq", 4, 8)
+#ifdef __AVX512F__
+  SW_RESIZE("vpmovdb", from == 4 && to == 1) SW_RESIZE("vpmovdw", from == 4 && to == 2)
+#endif
+#endif
+  // The other conversions compile well if they at most halve or double the width.
   if constexpr (from > 2 * to)
     return convert<To>(__builtin_convertvector(x, Pack<typename UnsignedOf<from / 2>::type>));
   else if constexpr (to > 2 * from) return convert<To>(convert<typename Signed<2 * from>::type>(x));
@@ -121,15 +141,6 @@ SW_FN Mask add(Mask x, Mask y) { return bit_or(x, y); }
 SW_FN Mask mul(Mask x, Mask y) { return bit_and(x, y); }
 template <class T> SW_FN Vec<T> neg(Vec<T> x) { return {-x.v}; }
 template <class T> SW_FN Vec<T> bit_not(Vec<T> x) { return {~x.v}; }
-
-// An unordered comparison picks y, so only a NaN in x needs care.
-#define SW_EXTREME(name, op, of_bools) \
-  template <class T> SW_FN Vec<T> name(Vec<T> x, Vec<T> y) { \
-    if constexpr (same<T, bool>) return of_bools(x, y); \
-    const Native<T> chosen = x.v op y.v ? x.v : y.v; \
-    return {x.v == x.v ? chosen : x.v}; \
-  }
-SW_EXTREME(max, >, bit_or) SW_EXTREME(min, <, bit_and)
 
 template <class T> constexpr Bits<T> sign_bit = Bits<T>(1) << (8 * sizeof(T) - 1);
 template <class T> SW_FN Pack<Bits<T>> bits_of(Vec<T> x) { return (Pack<Bits<T>>)x.v; }
