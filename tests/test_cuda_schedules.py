@@ -81,6 +81,40 @@ def test_row_methods(gpu_platform, name, fn, dtype, dynamic):
     assert forcing.taken
 
 
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"method": "registers", "unroll": 21, "threads_y": 64},
+        {"method": "registers", "unroll": 5, "threads_y": 32},
+        {"method": "streamed", "threads_x": 1, "threads_y": 32, "unroll": 8},
+        {"method": "streamed", "threads_x": 3, "threads_y": 32, "unroll": 4},
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_rows_that_lie_side_by_side(gpu_platform, choice, dynamic):
+    def fn(x):
+        return x.softmax(1), x.var(1), x.argmax(1)
+
+    forcing = Forcing(gpu_platform, vector=1, abreast=True, **choice)
+    for f in (fn, lambda x: x.cumsum(1)):
+        forcing.platform.check(f, gpu_platform.randn(3, 21, 50), dynamic=dynamic)
+    assert forcing.taken == 2
+
+
+@pytest.mark.parametrize(("dtype", "vector"), [(BF16, 8), (F32, 4), (torch.uint8, 8), (F32, 2)])
+@pytest.mark.parametrize(("columns", "dynamic"), [(64, False), (48, True), (36, False)])
+def test_lanes_that_interleave_repeat_or_reverse(gpu_platform, dtype, vector, columns, dynamic):
+    def fn(x):
+        even, odd = x[:, ::2], x[:, 1::2]
+        swapped = torch.stack((odd, even), -1).flatten(1)
+        return torch.maximum(swapped, x.flip(1)) * odd.repeat_interleave(2, 1), even + odd
+
+    forcing = Forcing(gpu_platform, "tile", vector=vector)
+    x = gpu_platform.randint(0, 12, 6, columns, dtype=dtype)
+    forcing.platform.check(fn, x, dynamic=dynamic, options={"fusion.horizontal": False})
+    assert forcing.taken == 2
+
+
 def quantize(x, w):
     normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True)) * w
     blocks = normed.unflatten(-1, (-1, 64))

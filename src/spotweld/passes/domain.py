@@ -18,6 +18,7 @@ from spotweld.passes.stage import Role, Stage
 
 _SEGMENTS = (2, 4, 8, 16, 32, 64, 128, 256)  # a vector for each thread of at most a warp
 _ON_CHIP_COLUMNS = 8192
+_SHORT_ROW = 512
 _LARGE = 1 << 15  # points, from which a badly ordered access costs more than a launch
 
 
@@ -57,6 +58,21 @@ def _runs_along_memory(stage: Stage) -> bool:
     return stage.axes[-1] in stage.reduced
 
 
+def _are_short_rows_abreast(stages: Sequence[Stage], first: Stage) -> bool:
+    """Whether a reduction across memory is better run as rows, since its input is used again."""
+    length = product(axis.extent for axis in first.reduced).hint
+    is_small = first.points < _LARGE
+    suits_gpu = first.target.buffer.device != "cpu" and first.points >= 4096 * length
+    results: set[Buffer] = set()
+    for stage in stages:
+        follows = any(buffer in results for buffer, _ in stage.reads)
+        if follows and len(stage.axes) == len(first.axes):
+            return length <= _SHORT_ROW and (is_small or suits_gpu)
+        if follows or stage.reduced:
+            results.add(stage.target.buffer)
+    return False
+
+
 def arrange(stages: Sequence[Stage]) -> Domain:
     domain = _choose_axes(stages)
     levels = {stage: domain.levels(stage) for stage in stages}
@@ -87,8 +103,11 @@ def _choose_axes(stages: Sequence[Stage]) -> Domain:
         return len(stage.axes), scans, bool(stage.reduced), stage.pinned
 
     axes = max(stages, key=rank).axes
-    along = [stage for stage in stages if stage.reduced and _runs_along_memory(stage)]
-    down = {stage.reduced for stage in stages if stage.reduced and not _runs_along_memory(stage)}
+    reducing = [stage for stage in stages if stage.reduced]
+    along = [stage for stage in reducing if _runs_along_memory(stage)]
+    if reducing and not along and _are_short_rows_abreast(stages, reducing[0]):
+        along = reducing
+    down = {stage.reduced for stage in reducing if stage not in along}
     inner = max((stage.reduced for stage in along), key=len, default=frozenset())
     if len(down) > 1 or any(inner & rows for rows in down):
         raise Refusal("they reduce over different axes")

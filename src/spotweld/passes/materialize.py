@@ -1,5 +1,6 @@
 """Chooses the values that are computed once, in a stage of their own. The rest are inlined."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from spotweld.ir.graph import (
@@ -15,10 +16,14 @@ from spotweld.ir.graph import (
     Store,
     Strided,
     Update,
+    positions,
 )
 from spotweld.ir.ops import PRIMITIVES
 from spotweld.options import FusionOptions
+from spotweld.passes.layouts import Grain
 
+_LONG_RUN = 256
+_COST_PER_VECTOR = 32  # that is lost among the work on its elements
 _MAX_DEPTH = 64  # inlining recurses
 _LARGE = 1 << 16  # elements, from which repeated arithmetic costs more than a launch
 
@@ -27,10 +32,17 @@ _LARGE = 1 << 16  # elements, from which repeated arithmetic costs more than a l
 class _Recipe:
     """What it takes to compute a value where it is used."""
 
-    cost: int
-    size: int
-    depth: int
+    work: dict[Node, tuple[float, int]]  # cost and operations, for each use at another position
     reads: dict[Node, int]  # bytes, by source
+    depth: int = 0
+
+    @property
+    def cost(self) -> float:
+        return sum(cost for cost, _ in self.work.values())
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.work.values())
 
 
 def in_place_scatters(graph: Graph) -> tuple[dict[Node, Node], set[Node]]:
@@ -62,57 +74,85 @@ def in_place_scatters(graph: Graph) -> tuple[dict[Node, Node], set[Node]]:
     return targets, early
 
 
-def choose_staged(graph: Graph, forced: set[Node], options: FusionOptions) -> set[Node]:
+def _interleaves(node: Node) -> bool:
+    """Whether a concat's parts alternate so quickly that a GPU thread should write them all."""
+    if not isinstance(node, Concat) or node.device == "cpu" or node.dim < len(node.shape) - 1:
+        return False
+    return node.shape[-1].hint <= 4
+
+
+def _is_steady_along_memory(view: Node, users: list[Node], grains: Mapping[Node, Grain]) -> bool:
+    """Whether a broadcast holds still over long runs, so that a value serves a whole vector."""
+    moving = {axis for entry in getattr(view, "index", ()) for axis in entry.axes}
+    for user in users:
+        if not isinstance(user, Map):
+            return False
+        own, run = positions(view.shape), 1
+        for dim in reversed(grains[user].order(user)):
+            if own[dim].atom in moving:
+                break
+            run *= view.shape[dim].hint
+        if run < _LONG_RUN:
+            return False
+    return True
+
+
+def choose_staged(
+    graph: Graph, forced: set[Node], grains: Mapping[Node, Grain], options: FusionOptions
+) -> set[Node]:
     users = graph.users()
     uses: dict[Node, int] = {}  # how many computations read a node, seen through views
     widest: dict[Node, int] = {}  # the most elements that one of them has
+    widest_moving: dict[Node, int] = {}  # the same, of those that need it anew in each lane
+    steady: set[Node] = set()
     for node in reversed(graph.nodes):
         views = [user for user in users[node] if isinstance(user, Reindex)]
         uses[node] = len(users[node]) + sum(uses[view] - 1 for view in views)
+        steady.update(v for v in views if _is_steady_along_memory(v, users[v], grains))
+        moving = [view for view in views if view not in steady]
         widest[node] = max([node.numel.hint, *(widest[view] for view in views)])
+        widest_moving[node] = max([node.numel.hint, *(widest_moving[view] for view in moving)])
 
     staged: set[Node] = set()
     recipes: dict[Node, _Recipe] = {}
     for node in graph.nodes:
         size = node.numel.hint * node.dtype.size
-        recipe = _Recipe(0, 0, 0, {})
+        recipe = _Recipe({}, {})
         if isinstance(node, Map | Reindex | Concat):
-            recipe = _combined(node, [recipes[x] for x in node.inputs])
+            recipe = _combined(node, [recipes[x] for x in node.inputs], node in steady)
         computes = isinstance(node, Map | Concat) or (isinstance(node, Reindex) and node.lookups)
         is_shared = uses[node] > 1 and (
             recipe.cost > options.recompute_limit or sum(recipe.reads.values()) > 2.5 * size
         )
-        is_repeated = widest[node] >= max(_LARGE, 4 * node.numel.hint) and (
-            recipe.cost > 4 or len(recipe.reads) > 1
+        many = max(_LARGE, 4 * node.numel.hint)
+        is_repeated = (widest[node] >= many and recipe.cost > _COST_PER_VECTOR) or (
+            widest_moving[node] >= many and (recipe.cost > 4 or len(recipe.reads) > 1)
         )
+        is_stored = any(isinstance(user, Store) for user in users[node])
         if (
             node in forced
             or isinstance(node, Reduce | Scan | Scatter)
             or (isinstance(node, Concat) and len(node.inputs) > options.max_cat_inputs)
-            or (computes and any(isinstance(user, Store) for user in users[node]))
+            or (computes and is_stored and not _interleaves(node))
             or (computes and (is_shared or is_repeated))
             or (computes and 2 * recipe.size > options.max_size)
             or recipe.depth >= _MAX_DEPTH
         ):
             staged.add(node)
         if node in staged or isinstance(node, External | Store | Strided):
-            recipe = _Recipe(0, 0, 0, {node: size})
+            recipe = _Recipe({}, {node: size})
         recipes[node] = recipe
     return staged
 
 
-def _combined(node: Node, parts: list[_Recipe]) -> _Recipe:
-    parts = list({id(part): part for part in parts}.values())
-    own = PRIMITIVES[node.op].cost if isinstance(node, Map) else len(node.inputs) - 1
-    reads: dict[Node, int] = {}
-    for part in parts:
-        reads |= part.reads
-    if isinstance(node, Reindex):
-        count = node.numel.hint
-        reads = {source: min(size, count * source.dtype.size) for source, size in reads.items()}
-    return _Recipe(
-        own + sum(part.cost for part in parts),
-        (own > 0) + sum(part.size for part in parts),
-        1 + max(part.depth for part in parts),
-        reads,
-    )
+def _combined(node: Node, parts: list[_Recipe], is_steady: bool) -> _Recipe:
+    reads = {source: size for part in parts for source, size in part.reads.items()}
+    depth = 1 + max(part.depth for part in parts)
+    if isinstance(node, Map):
+        work = {step: effort for part in parts for step, effort in part.work.items()}
+        return _Recipe(work | {node: (PRIMITIVES[node.op].cost, 1)}, reads, depth)
+    # Behind a view or a concat, work is done at another position, and so shared with nothing.
+    own = len(parts) - 1
+    cost = own + sum(part.cost for part in parts) / (8 if is_steady else 1)
+    reads = {x: min(size, node.numel.hint * x.dtype.size) for x, size in reads.items()}
+    return _Recipe({node: (cost, own + sum(part.size for part in parts))}, reads, depth)

@@ -7,7 +7,11 @@ from spotweld.options import Options
 from spotweld.passes.concats import concats_as_views
 from spotweld.passes.grouping import group_stages
 from spotweld.passes.planning import make_plan
-from spotweld.passes.reductions import simplify_reductions, split_interleaved_reductions
+from spotweld.passes.reductions import (
+    simplify_reductions,
+    split_interleaved_reductions,
+    sum_rows_first,
+)
 from spotweld.passes.rounding import round_where_observed
 from spotweld.passes.staging import make_stages
 from spotweld.passes.units import order_units
@@ -18,6 +22,7 @@ def plan_graph(graph: Graph, options: Options) -> Plan:
     graph = round_where_observed(graph)
     graph = concats_as_views(graph)
     graph = simplify_reductions(graph, options.fusion)
+    graph = sum_rows_first(graph)
     graph = split_interleaved_reductions(graph)
     verify_graph(graph)
     program = make_stages(graph, options.fusion)

@@ -66,6 +66,37 @@ def _sum_of_one_hot(builder: GraphBuilder, node: Reduce, x: Node) -> Node | None
     return builder.map("where", hit, value, builder.full_like(value, 0))
 
 
+def _is_broadcast(node: Node) -> bool:
+    source = node.inputs[0].shape
+    same_rank = isinstance(node, Reindex) and len(source) == len(node.shape)
+    return same_rank and getattr(node, "index", None) == positions(source)
+
+
+def sum_rows_first(graph: Graph) -> Graph:
+    """Where a total takes in results of its own rows, as a loss does, reduce each row first.
+
+    That step can then join the kernel that has the rows at hand.
+    """
+    row_dims: dict[Node, tuple[int, ...]] = {}  # of the reductions that were broadcast into a value
+    for node in graph.nodes:
+        known = [row_dims[x] for x in node.inputs if x in row_dims]
+        if isinstance(node, Reduce):
+            row_dims[node] = node.dims
+        elif known and (isinstance(node, Map) or _is_broadcast(node)):
+            row_dims[node] = known[0]
+
+    def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if not isinstance(node, Reduce) or node.op not in FOLDS or node.inputs[0] not in row_dims:
+            return None
+        (x,), inner = inputs, row_dims[node.inputs[0]]
+        length = math.prod(x.shape[dim].hint for dim in inner)
+        if not set(inner) < set(node.dims) or length < 16 or x.numel.hint < _WORTH_TWO_STEPS:
+            return None
+        return builder.reduce(node.op, builder.reduce(node.op, x, inner), node.dims)
+
+    return rewrite(graph, rule)
+
+
 def split_interleaved_reductions(graph: Graph) -> Graph:
     """Where kept dimensions cut the reduced ones into short runs, reduce the slow ones first.
 

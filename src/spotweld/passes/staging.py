@@ -40,7 +40,7 @@ class _Stager:
     def __init__(self, graph: Graph, options: FusionOptions) -> None:
         self.graph, self.users, self.grains = graph, graph.users(), grains(graph)
         self.in_place, early = in_place_scatters(graph)
-        self.staged = choose_staged(graph, early, options)
+        self.staged = choose_staged(graph, early, self.grains, options)
         self.homes: dict[Node, Home] = {}
         self.pinned: set[Buffer] = set()
         self.work: list[Stage | Invoke] = []

@@ -37,6 +37,12 @@ template <class R> SW_FN R collect(const R* slots, int count) {
   return across_lanes(total, width);
 }
 
+template <class R> SW_FN R collect_alone(const R* slots, int count, int pitch) {
+  R total = R::empty();
+  for (int i = 0; i < count; ++i) total.merge(slots[i * pitch]);
+  return total;
+}
+
 // An inclusive scan of the next `width` vectors of a row. `carry` is the total before them.
 template <class R, class T, int V> SW_FN void scan(R& carry, T (&lanes)[V], int width) {
   R through = R::empty();
@@ -49,10 +55,10 @@ template <class R, class T, int V> SW_FN void scan(R& carry, T (&lanes)[V], int 
       if (place >= distance) through.merge(earlier);
     }
   }
-  const R previous = from(through, own - 1);
+  const R previous = width > 1 ? from(through, own - 1) : through;
   R before = carry;
   if (place > 0) before.merge(previous);
-  carry.merge(from(through, own - place + width - 1));
+  carry.merge(width > 1 ? from(through, own - place + width - 1) : through);
   SW_UNROLL for (int lane = 0; lane < V; ++lane) {
     R total = before;
     total.add(lanes[lane]);

@@ -75,7 +75,9 @@ class ColumnTotals:
         batch, _, columns = self.kernel.extents
         merged = replace(self.kernel, batch=(), columns=self.kernel.batch + self.kernel.columns)
         function = Function(merged, self.form)
-        facts = LaneFacts(1, (Spread.UNIFORM,) * len(merged.body), 0, frozenset(), ragged=False)
+        facts = LaneFacts(
+            1, (Spread.UNIFORM,) * len(merged.body), 0, frozenset(), frozenset(), ragged=False
+        )
         sites, code, size = Sites(function, FlatKernel(merged), facts), function.code, function.size
         pitch = self.vectors * self.vector
         function.split("sw::thread_index()", as_expr(_FINISH_X), "y", "x")

@@ -47,6 +47,7 @@ class Schedule:
     column_parts: int = 1  # blocks that share a row: a cluster or, if streamed, any number
     row_parts: int = 1  # blocks that share a column reduction
     peel: bool = False  # start each row's vectors at an aligned address
+    abreast: bool = False  # rows lie side by side in memory, so neighbouring threads take one each
     prefetch: bool = False  # ask for the next row while working on this one
     max_registers: int = 0  # for each thread; with zero, the compiler chooses
 
@@ -63,6 +64,7 @@ class Form:
     within_warp: bool  # a row has at most 32 threads
     cluster: int
     split: bool  # blocks meet through global memory, between launches
+    abreast: bool
     prefetch: bool
     max_threads: int
     max_registers: int

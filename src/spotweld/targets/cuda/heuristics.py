@@ -113,6 +113,8 @@ class Scheduler:
 
     def row(self, problem: Problem) -> Schedule:
         kernel = problem.kernel
+        if problem.has_rows_abreast:
+            return self._rows_abreast(problem)
         vector, peel = problem.best_vector(may_peel=not kernel.segment)
         vectors = vectors_in_row(problem, vector, peel)
         # A thread holds about 64 bytes of its row.
@@ -133,6 +135,16 @@ class Scheduler:
             return Schedule(Method.STREAMED, vector, unroll, _THREADS, 1, parts, peel=peel)
         width = min(_THREADS if problem.rows * _THREADS >= self.machine else widest, vectors)
         return completed(problem, Schedule(Method.STREAMED, vector, unroll, width, peel=peel))
+
+    def _rows_abreast(self, problem: Problem) -> Schedule:
+        columns, most = max(problem.columns, 1), max(64 // _bytes_per_column(problem), 4)
+        width = power_of_two_above(ceil_div(columns, min(most, 32)))
+        method, unroll = Method.REGISTERS, ceil_div(columns, width)
+        if width > 16 or not self.options.persistent:
+            method, unroll = Method.STREAMED, 8
+            width = min(power_of_two_below(self.machine // problem.rows), 32)
+        unroll = unroll if problem.is_fixed else power_of_two_above(unroll)
+        return Schedule(method, 1, unroll, width, max(_THREADS // width, 32), abreast=True)
 
     def _row_in_registers(self, problem: Problem, vector: int, peel: bool, most: int) -> Schedule:
         vectors = vectors_in_row(problem, vector, peel)

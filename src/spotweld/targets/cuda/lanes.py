@@ -75,28 +75,56 @@ class FlatKernel:
         self.terms = {value: index.by_axes() for value, index in self.index.items()}
 
 
+class Window(NamedTuple):
+    """A wide load of `width` elements, of which lane l takes number `picks[l]`."""
+
+    width: int
+    picks: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class LaneFacts:
     vector: int
     spreads: tuple[Spread, ...]  # of each value in the body
     moving_levels: int  # how many of the flat column's quotients differ between lanes
     unaligned: frozenset[int]  # places in the body of accesses that are LANES, but neighbouring
+    windows: frozenset[tuple[int, Window]]  # of the PACKED loads that are not simply in order
     ragged: bool  # a vector may lie partly outside its row
     anchor: int | None = None  # the access, by its place in the body, that peeling aligns
 
 
 class _Lanes(NamedTuple):
-    """Lane l holds `start + l * step`, where `start` is `base` plus a multiple of `period`."""
+    """Lane l holds `offsets[l]` plus a multiple of `period` that is the same for all lanes."""
 
-    step: int
+    offsets: tuple[int, ...]
     period: int
-    base: int = 0
+
+    @property
+    def is_uniform(self) -> bool:
+        return len(set(self.offsets)) == 1
+
+    @property
+    def is_consecutive(self) -> bool:
+        return all(offset == self.offsets[0] + lane for lane, offset in enumerate(self.offsets))
 
     def starts_at_multiple_of(self, n: int, shift: int = 0) -> bool:
-        return self.period % n == 0 and (self.base + shift) % n == 0
+        return self.period % n == 0 and (self.offsets[0] + shift) % n == 0
 
+    def share_a_block_of(self, n: int) -> bool:
+        """Whether no multiple of `n` ever lies between two lanes."""
+        unit = math.gcd(self.period, n)
+        return len({offset // unit if unit else offset < 0 for offset in self.offsets}) == 1
 
-_ANY_UNIFORM = _Lanes(0, 1)
+    def divided(self, op: str, n: int) -> _Lanes | None:
+        if n > 0 and self.period % n == 0:
+            if op == "mod":
+                return _Lanes(tuple(offset % n for offset in self.offsets), 0)
+            return _Lanes(tuple(offset // n for offset in self.offsets), self.period // n)
+        if not self.share_a_block_of(n):
+            return None
+        if op == "mod":
+            return _Lanes(self.offsets, math.gcd(self.period, n))
+        return _Lanes((0,) * len(self.offsets), 1)
 
 
 class LaneAnalysis:
@@ -112,32 +140,35 @@ class LaneAnalysis:
     ) -> None:
         self.flat, self.sizes, self.residues = flat, sizes, residues
         self.vector, self.anchor = vector, anchor
+        self.ragged = bool(anchor or flat.kernel.extents[2].evaluate(sizes) % vector)
+        self.uniform = _Lanes((0,) * vector, 1)
         self.atoms: dict[Atom, _Lanes | None] = {}
         columns, inner = flat.columns, 1
+        column = _Lanes(tuple(range(vector)), 1 if anchor else vector)
         for axis, count in zip(reversed(columns.axes), reversed(columns.counts), strict=True):
-            if count is columns.counts[-1]:
-                self.atoms[count] = _Lanes(int(vector > 1), 1 if anchor else vector)
-            else:
-                whole = vector == 1 or (inner % vector == 0 and not anchor)
-                self.atoms[count] = _ANY_UNIFORM if whole else None
+            self.atoms[count] = column.divided("floordiv", inner)
             inner *= axis.extent.evaluate(sizes)
         for k, axis in enumerate(columns.axes):
             self.atoms[axis] = self._of(columns.axis_value(k).by_axes())
         self.spreads: dict[Value, Spread] = {}
         self.unaligned: set[Value] = set()
+        self.windows: dict[Value, Window] = {}
         for value in flat.kernel.body:
             self.spreads[value] = spread = self._spread(value)
             if isinstance(value, Bind) and spread is not Spread.UNIFORM:
                 self.atoms[value.axis] = None
 
     def facts(self) -> LaneFacts:
-        kernel = self.flat.kernel
-        moving = sum(self.atoms[count] is None for count in self.flat.columns.counts)
-        ragged = bool(self.anchor or kernel.extents[2].evaluate(self.sizes) % self.vector)
-        anchor = kernel.body.index(self.anchor) if self.anchor else None
-        unaligned = frozenset(i for i, value in enumerate(kernel.body) if value in self.unaligned)
+        places = {value: place for place, value in enumerate(self.flat.kernel.body)}
+        quotients = map(self.atoms.get, self.flat.columns.counts[:-1])
         return LaneFacts(
-            self.vector, tuple(self.spreads.values()), moving, unaligned, ragged, anchor
+            vector=self.vector,
+            spreads=tuple(self.spreads.values()),
+            moving_levels=sum(lanes is None or not lanes.is_uniform for lanes in quotients),
+            unaligned=frozenset(places[value] for value in self.unaligned),
+            windows=frozenset((places[value], window) for value, window in self.windows.items()),
+            ragged=self.ragged,
+            anchor=places[self.anchor] if self.anchor else None,
         )
 
     def _spread(self, value: Value) -> Spread:
@@ -145,30 +176,43 @@ class LaneAnalysis:
             return Spread.UNIFORM
         if isinstance(value, Reduction):
             return Spread.LANES if value.level is Level.COLUMN else Spread.UNIFORM
-        operands = value.args[isinstance(value, Write) :]
-        if isinstance(value, Prefix) or any(
-            self.spreads[x] is not Spread.UNIFORM for x in operands
-        ):
+        operands = (self.spreads[x] for x in value.args[isinstance(value, Write) :])
+        if isinstance(value, Prefix) or any(spread is not Spread.UNIFORM for spread in operands):
             return Spread.LANES
         if not isinstance(value, Indexed):
             return Spread.UNIFORM
         lanes = self._of(self.flat.terms[value])
-        if lanes is None:
+        if lanes is None or (isinstance(value, Write) and value.combine):
             return Spread.LANES
-        if lanes.step == 0:
+        if lanes.is_uniform or (isinstance(value, Test) and lanes.share_a_block_of(0)):
             return Spread.UNIFORM
-        if isinstance(value, Test) and abs(lanes.step) == 1:
-            aligned = lanes.starts_at_multiple_of(self.vector, int(lanes.step < 0))
-            return Spread.UNIFORM if aligned else Spread.LANES
-        if lanes.step != 1 or (isinstance(value, Write) and value.combine):
+        if isinstance(value, Load) and not lanes.is_consecutive:
+            if window := self._window(value, lanes):
+                self.windows[value] = window
+            return Spread.PACKED if window else Spread.LANES
+        if not lanes.is_consecutive:
             return Spread.LANES
         if isinstance(value, Random):
             aligned = self.vector % 4 == 0 and lanes.starts_at_multiple_of(4)
         else:
-            aligned = isinstance(value, Load | Write) and self._is_aligned(value, lanes)
+            aligned = isinstance(value, Access) and self._is_aligned(value, lanes)
         if not aligned and isinstance(value, Access):
             self.unaligned.add(value)
         return Spread.PACKED if aligned else Spread.LANES
+
+    def _window(self, load: Load, lanes: _Lanes) -> Window | None:
+        """For lanes that interleave, repeat or run backwards within a few aligned elements."""
+        buffer = self.flat.kernel.buffers[load.slot]
+        for width in (2, 4, 8, 16):
+            chunk = min(width, 16 // buffer.dtype.size)
+            start = min(lanes.offsets) // chunk * chunk
+            picks = tuple(offset - start for offset in lanes.offsets)
+            # Each chunk holds a wanted element, and the buffer ends on a chunk: none is outside it.
+            is_inside = {pick // chunk for pick in picks} == set(range(width // chunk))
+            is_inside &= buffer.span.evaluate(self.sizes) % chunk == 0 and not self.ragged
+            if is_inside and lanes.period % chunk == 0 and not self.residues[load.slot]:
+                return Window(width, picks) if width <= 2 * self.vector else None
+        return None
 
     def _is_aligned(self, access: Access, lanes: _Lanes) -> bool:
         buffers = self.flat.kernel.buffers
@@ -198,36 +242,31 @@ class LaneAnalysis:
         )
 
     def _of(self, terms: dict[Monomial, Expr]) -> _Lanes | None:
-        step = period = base = 0
+        offsets, period = (0,) * self.vector, 0
         for atoms, size in terms.items():
-            factor = size.evaluate(self.sizes)
-            if not atoms or not factor:
-                base += factor
-                continue
-            parts = [self._of_atom(atom) for atom in atoms]
-            lanes = parts[0]
-            if len(parts) > 1:
-                lanes = _ANY_UNIFORM if all(p and p.step == 0 for p in parts) else None
-            if lanes is None:
-                return None
-            step += factor * lanes.step
-            period = math.gcd(period, factor * lanes.period)
-            base += factor * lanes.base
-        return _Lanes(step, period, base)
+            if factor := size.evaluate(self.sizes):
+                lanes = self._of_product(atoms)
+                if lanes is None:
+                    return None
+                offsets = tuple(a + factor * b for a, b in zip(offsets, lanes.offsets, strict=True))
+                period = math.gcd(period, factor * lanes.period)
+        return _Lanes(offsets, period)
+
+    def _of_product(self, atoms: Monomial) -> _Lanes | None:
+        parts = [self._of_atom(atom) for atom in atoms]
+        if len(parts) < 2:
+            return parts[0] if parts else _Lanes((1,) * self.vector, 0)
+        return self.uniform if all(part and part.is_uniform for part in parts) else None
 
     def _of_atom(self, atom: Atom) -> _Lanes | None:
         if not isinstance(atom, Apply):
-            return self.atoms.get(atom, _ANY_UNIFORM)
+            return self.atoms.get(atom, self.uniform)
         left, right = self._of(atom.left.by_axes()), self._of(atom.right.by_axes())
-        if left is None or right is None or right.step:
+        if left is None or right is None or not right.is_uniform:
             return None
-        divides = atom.op in ("floordiv", "mod") and not right.period
-        whole = left.step == 1 and left.starts_at_multiple_of(self.vector)
-        if left.step and not (divides and whole and right.base % self.vector == 0):
-            return None
-        if divides and atom.op == "mod":
-            return _Lanes(left.step, math.gcd(left.period, right.base), left.base)
-        return _ANY_UNIFORM
+        if atom.op in ("floordiv", "mod") and not right.period:
+            return left.divided(atom.op, right.offsets[0])
+        return self.uniform if left.is_uniform else None
 
 
 def needs_wide_indices(kernel: Kernel, sizes: Sizes) -> bool:

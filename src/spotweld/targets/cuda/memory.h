@@ -55,6 +55,15 @@ template <class T> SW_FN void store_one(T* to, Compute<T> x, u32 wanted) {
   store<1>(to, lanes, wanted);
 }
 
+// W neighbouring elements, of which each lane takes the one that its byte of Picks names.
+template <class T, int W, u64 Picks> struct Window {
+  Pack<T, W> elements;
+  SW_FN Compute<T> operator[](int lane) const { return elements[Picks >> 8 * lane & 0xff]; }
+  static SW_FN Window load(const T* first, u32 wanted) {
+    return {sw::load<W>(first - (Picks & 0xff), wanted)};
+  }
+};
+
 // At the ends of a row, only some lanes lie inside it: those whose bit is set.
 template <int V, class I> SW_FN u32 lanes_inside(I first, I size, bool wanted) {
   const I low = max(I(-first), I(0)), high = min(I(size - first), I(V));

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from spotweld.ir.index import Expr, Symbol, as_expr
-from spotweld.ir.kernel import Access, Kernel, Level, Load, with_two_pass_moments
+from spotweld.ir.kernel import Access, Kernel, Level, Load, stride_along, with_two_pass_moments
 from spotweld.options import NumericsOptions
 from spotweld.targets.cuda.column import emit_column
 from spotweld.targets.cuda.form import ROW_METHODS, Emitted, Form, Method, Schedule
@@ -133,6 +133,17 @@ class Problem:
         sides = tiles[0].kernel.extents[1:] if tiles else ()
         return bool(sides) and all(4 * side.evaluate(self.sizes) >= TILE_SIDE for side in sides)
 
+    @property
+    def has_rows_abreast(self) -> bool:
+        """Whether most bytes are contiguous from row to row, and not along a row."""
+        if not self.kernel.rows or self.rows < 16 or self.kernel.segment:
+            return False
+        steps = {
+            access: stride_along(access.index, self.kernel.rows[-1]) for access in self.traffic
+        }
+        abreast = sum(self.traffic[access] for access, step in steps.items() if step == 1)
+        return 2 * abreast > sum(self.traffic.values())
+
     def narrow_accesses(self, vector: int, peel: bool = False) -> list[Access]:
         """Those that would go lane by lane."""
         spreads = self._analysis(self.template.flat, vector, peel).spreads
@@ -197,6 +208,7 @@ class Problem:
             lanes = self._analysis(self._flat(method), schedule.vector, schedule.peel)
         parts = {Method.COLUMN: schedule.row_parts, Method.STREAMED: schedule.column_parts}
         split = parts.get(method, 1) > 1 or (method in parts and self.kernel.schedule == "tile")
+        team = schedule.threads_x * schedule.column_parts
         width, threads = schedule.threads_x, schedule.threads_x * schedule.threads_y
 
         def launch_value(name: str) -> Expr:
@@ -211,9 +223,10 @@ class Problem:
             lanes=lanes.facts(),
             crosswise=crosswise,
             wide=needs_wide_indices(self.kernel, self.sizes),
-            within_warp=method in ROW_METHODS and schedule.threads_x * schedule.column_parts <= 32,
+            within_warp=method in ROW_METHODS and team <= (1 if schedule.abreast else 32),
             cluster=1 if split else schedule.column_parts,
             split=split,
+            abreast=schedule.abreast,
             prefetch=schedule.prefetch,
             max_threads=threads if self.is_fixed else 512 if threads <= 512 else 1024,
             max_registers=schedule.max_registers,

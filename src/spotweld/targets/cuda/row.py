@@ -106,7 +106,10 @@ class _RowWriter:
         batch, rows, _ = kernel.extents
         # The launch after the last pass over a split row may only have results to write.
         parts = form.column_parts if any(any(pass_roots(kernel, n)) for n in phases) else ONE
-        self.function.split("sw::thread_index()", form.threads_x, "y", "x")
+        if form.abreast:
+            self.function.split("sw::thread_index()", form.threads_y, "x", "y")
+        else:
+            self.function.split("sw::thread_index()", form.threads_x, "y", "x")
         self.function.split("block", parts, "group", "part")
         self._spread_team()
         if self.awaits_cluster:
@@ -125,11 +128,13 @@ class _RowWriter:
         """Define `own` and `pitch`: the thread's k-th vector is `own + k * pitch`."""
         form, code, size = self.form, self.code, self.size
         code(f"const int member = part * {size(form.threads_x)} + x;")
-        self.sites.scan_width = size(form.threads_x) if form.within_warp else "32"
+        width = 1 if form.abreast else 32
+        self.sites.scan_width = size(form.threads_x) if form.within_warp else str(width)
         if self.scans and not form.within_warp:
             # Each warp takes one stretch of the row, so that a scan needs no barrier within it.
             steps = form.unroll if form.method is Method.REGISTERS else size(self.steps)
-            code(f"const I own = I(member / 32) * 32 * {steps} + member % 32, pitch = 32;")
+            own = f"I(member / {width}) * {width} * {steps} + member % {width}"
+            code(f"const I own = {own}, pitch = {width};")
         else:
             code(f"const I own = member, pitch = {size(self.team)};")
 
@@ -228,9 +233,8 @@ class _RowWriter:
     def _load_into_shared_memory(self) -> None:
         code, size = self.code, self.size
         whole = (Spread.PACKED,) if self.vector > 1 else (Spread.UNIFORM,)
-        loads = [
-            v for v in reread_loads(self.kernel) if not v.args and self.sites.spread[v] in whole
-        ]
+        loads = [v for v in reread_loads(self.kernel) if self.sites.spread[v] in whole]
+        loads = [load for load in loads if not load.args and load not in self.sites.windows]
         slot = f"{size(self.threads)} + sw::thread_index()"
         for load in loads:
             bytes_ = max(self.vector * self.kernel.buffers[load.slot].dtype.size, 4)
@@ -338,6 +342,9 @@ class _RowWriter:
                 total = f"sw::across_lanes(along_{self.names[value]}, {size(form.threads_x)})"
                 self._define(value, total)
             return
+        if form.abreast:
+            self._merge_abreast(values)
+            return
         warps = form.threads_x // 32 * form.cluster
         own = "x / 32" if form.split else "member / 32"
         self._await_cluster()
@@ -368,6 +375,25 @@ class _RowWriter:
                 code(f"const auto block_{name} = sw::collect(slots_{name}, {size(warps)});")
                 slot = f"i64(row) * {size(form.column_parts)} + part"
                 code(f"if (x == 0) parts_{name}[{slot}] = block_{name};")
+
+    def _merge_abreast(self, values: list[Collective]) -> None:
+        """Each member of a team is in another warp."""
+        code, height = self.code, self.size(self.form.threads_y)
+        for value in values:
+            name = self.names[value]
+            self.function.shared_array(
+                f"slots_{name}", reducer(value), self.threads * reducer_size(value)
+            )
+            code(f"slots_{name}[sw::thread_index()] = along_{name};")
+        code(*["sw::sync_block();"] * bool(values))
+        for value in values:
+            name, is_scan = self.names[value], isinstance(value, Prefix)
+            count = "x" if is_scan else self.size(self.form.threads_x)
+            total = f"sw::collect_alone(slots_{name} + y, {count}, {height})"
+            if is_scan:
+                code(f"const auto before_{name} = {total};")
+            else:
+                self._define(value, total)
 
     def _collect(self, value: Collective, slots: str, count: str) -> None:
         if isinstance(value, Prefix):

@@ -57,6 +57,7 @@ class Sites:
         self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
         self.namespaces = namespaces(self.kernel, function.form.numerics)
         self.unaligned = {self.kernel.body[place] for place in facts.unaligned}
+        self.windows = {self.kernel.body[place]: window for place, window in facts.windows}
         self.scan_width = "32"
         self._kept: dict[Value, str] = {}  # the latest array for each value
 
@@ -154,7 +155,10 @@ class Sites:
         return f"{name}[u][l]"
 
     def pack_type(self, load: Load) -> str:
-        return f"sw::Pack<{self.kernel.buffers[load.slot].dtype}, {self.vector}>"
+        dtype = self.kernel.buffers[load.slot].dtype
+        if window := self.windows.get(load):
+            return f"sw::Window<{dtype}, {window.width}, 0x{bytes(window.picks[::-1]).hex()}ull>"
+        return f"sw::Pack<{dtype}, {self.vector}>"
 
     def _step(self, batch: Batch, known: Known, steps: dict[Value, int], step: int) -> None:
         """What can be done at a site before its next segment reduction or scan."""
@@ -257,13 +261,15 @@ class Sites:
             self._define(value, known, ok)
         elif isinstance(value, Load):
             mask = known[value.args[0]] if value.masked else ""
-            if batch.ragged:
+            wanted = f"ok && {mask}" if mask else "ok"
+            if value in self.windows:
+                loaded = f"{self.pack_type(value)}::load({self.address(value, known)}, {wanted})"
+            elif batch.ragged:
                 lanes = f"{mask} ? lanes : 0" if mask else "lanes"
-                loaded = f"load_lanes<{vector}>({self.partial_access(value, known, lanes)})"
+                loaded = f"sw::load_lanes<{vector}>({self.partial_access(value, known, lanes)})"
             else:
-                wanted = f"ok && {mask}" if mask else "ok"
-                loaded = f"load<{vector}>({self.address(value, known)}, {wanted})"
-            self.code(f"const auto {name} = sw::{loaded};")
+                loaded = f"sw::load<{vector}>({self.address(value, known)}, {wanted})"
+            self.code(f"const auto {name} = {loaded};")
             known[value] = f"{name}[l]"
         else:
             assert isinstance(value, Random)

@@ -53,6 +53,8 @@ def completed(problem: Problem, schedule: Schedule) -> Schedule:
     if schedule.method is Method.REGISTERS:
         vectors = vectors_in_row(problem, schedule.vector, schedule.peel)
         width = ceil_div(vectors, schedule.unroll * parts)
+    if schedule.abreast:
+        return replace(schedule, threads_x=width)
     width = team_size(max(width, problem.kernel.segment // schedule.vector, 32 * (parts > 1)))
     height = 1 if parts > 1 else max(schedule.threads_y, 32 // width)
     return replace(schedule, threads_x=width, threads_y=height)
@@ -81,6 +83,8 @@ def fitted(
         s.unroll * s.vector <= 64,
         not kernel.segment or (kernel.segment // 32 <= s.vector <= kernel.segment and not s.peel),
         not s.peel or (method in ROW_METHODS and not has_totals and s.vector > 1),
+        not s.abreast or (method in ROW_METHODS and s.vector * s.column_parts == 1),
+        not s.abreast or not (has_totals or kernel.segment),
         not s.prefetch or (method is Method.REGISTERS and has_totals),
         s.row_parts == 1 or method is Method.COLUMN or has_totals,
         not (has_totals and method is Method.STREAMED) or s.threads_y * s.column_parts == 1,

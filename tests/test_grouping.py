@@ -1,0 +1,124 @@
+"""Which kernels a graph becomes, and the options that limit them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import agree
+
+import spotweld
+from spotweld.frontend.backend import Backend
+from spotweld.ir.plan import Allocate, Launch
+
+
+def planned(fn, *args, **options):
+    """The plans of a function that also gives eager's answers."""
+    plans = []
+    backend = Backend(observe=lambda _, executable: plans.append(executable.plan))
+    settings = {f"fusion.{name}": value for name, value in options.items()}
+    agree(torch.compile(fn, backend=backend, options=settings), fn, *args, tolerance=(1e-3, 1e-3))
+    return plans
+
+
+def kernels(*args, **options):
+    steps = [step for plan in planned(*args, **options) for step in plan.steps]
+    return [part.kernel for step in steps if isinstance(step, Launch) for part in step.parts]
+
+
+def schedules(*args, **options):
+    return [kernel.schedule for kernel in kernels(*args, **options)]
+
+
+def norm_and_rotate(x, cos, sin):
+    x = F.rms_norm(x, x.shape[-1:]).transpose(0, 1)
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat((-high, low), -1) * sin
+
+
+def divergence(a, b):
+    return F.kl_div(a.log_softmax(-1), b.softmax(-1), reduction="sum")
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "expected"),
+    [
+        (norm_and_rotate, [(9, 3, 16), (9, 16), (9, 16)], ["row"]),
+        (lambda x: x.softmax(-1).cumsum(-1), [(5, 40)], ["row"]),
+        (lambda x: x.softmax(1), [(3, 20, 50)], ["row"]),
+        (lambda x: (x.exp(), x.exp().sum(0)), [(50, 40)], ["column"]),
+        (lambda x: F.group_norm(x, 4), [(2, 16, 48, 48)], ["row"]),
+        (divergence, [(64, 600), (64, 600)], ["row", "row"]),
+        (lambda x: torch.cat((x.sin(), x.cos()), 1), [(8, 32)], ["tile"]),
+    ],
+)
+def test_what_fuses(fn, shapes, expected):
+    assert schedules(fn, *map(torch.randn, shapes)) == expected
+
+
+def test_group_norm_with_channels_last_reduces_columns_first():
+    x = torch.randn(2, 16, 48, 48).contiguous(memory_format=torch.channels_last)
+    assert schedules(lambda x: F.group_norm(x, 4), x) == ["column", "row", "tile"]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, labels: F.cross_entropy(x, labels), lambda x, _: F.dropout(x, 1e-9).sum()],
+    ids=["cross entropy", "dropout"],
+)
+def test_training_saves_nothing_of_the_full_size(fn):
+    x = torch.randn(32, 500, requires_grad=True)
+    forward, _ = planned(fn, x, torch.randint(500, (32,)))
+    allocated = [step.buffer.span.hint for step in forward.steps if isinstance(step, Allocate)]
+    assert max(allocated) <= 32
+
+
+def test_max_size():
+    def fn(x):
+        for _ in range(20):
+            x = x.sin() + 1
+        return x
+
+    x = torch.randn(50)
+    assert len(kernels(fn, x)) == 1
+    assert len(kernels(fn, x, max_size=10)) >= 4
+
+
+def test_horizontal():
+    def fn(x):
+        return x.sin(), x.cos()
+
+    assert len(kernels(fn, torch.randn(50))) == 1
+    assert len(kernels(fn, torch.randn(50), horizontal=False)) == 2
+
+
+def test_recompute_limit():
+    def fn(x):
+        y = x.exp()
+        return y[1:] + y[:-1]
+
+    assert len(kernels(fn, torch.randn(50))) == 1
+    assert len(kernels(fn, torch.randn(50), recompute_limit=5)) == 2
+
+
+def test_max_cat_inputs():
+    def fn(*parts):
+        return torch.cat(parts) * 2
+
+    parts = [torch.randn(n) for n in (5, 6, 7)]
+    assert len(kernels(fn, *parts)) == 1
+    assert len(kernels(fn, *parts, max_cat_inputs=2)) == 4
+
+
+def test_unroll_reductions():
+    x = torch.randn(50, 4)
+    assert schedules(lambda x: x.sum(1), x) == ["tile"]
+    assert schedules(lambda x: x.sum(1), x, unroll_reductions=3) == ["row"]
+
+
+def test_an_optimiser_step_takes_few_launches():
+    def fn(params, grads):
+        clip = torch.stack([g.square().sum() for g in grads]).sum().rsqrt()
+        for p, g in zip(params, grads, strict=True):
+            p.sub_(g * clip)
+
+    params, grads = ([torch.randn(n) for n in (64, 32) * 10] for _ in range(2))
+    assert len(spotweld.explain(fn, params, grads).kernels) == 3
