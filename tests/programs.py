@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from support import PLATFORMS, agree, twin
 
 SIZES = (1, 2, 2, 3, 4, 4, 5, 6, 7, 8, 12, 16, 17, 32, 33, 64, 130)
+LONG = (257, 1000, 1031, 4096, 8200, 20001, 33000)
 DTYPES = ("float32", "float32", "float64", "bfloat16", "float16", "int64", "int32", "int8", "bool")
 
 # x is any earlier value, y has its shape, and z broadcasts to it. d and e are dimensions of x, and
@@ -92,8 +93,7 @@ def _input(rng, shape, dtype, device):
 
 
 def _overlaps_itself(x):
-    places = torch.arange(x.untyped_storage().nbytes() // x.itemsize)
-    return places.as_strided(x.shape, x.stride(), 0).unique().numel() < x.numel()
+    return any(size > 1 and step == 0 for size, step in zip(x.shape, x.stride(), strict=True))
 
 
 def _fields(rng, values):
@@ -130,7 +130,7 @@ def _run(lines, inputs):
         except (RuntimeError, IndexError, TypeError, ValueError, NotImplementedError):
             return None
         too_large = template not in ENDINGS and value.numel() and value.double().abs().max() > 100
-        if too_large or value.numel() > 150_000 or value.dim() > 5:
+        if too_large or value.numel() > 250_000 or value.dim() > 5:
             return None
     return values
 
@@ -141,9 +141,12 @@ def generate(seed, device="cpu"):
     dtypes = ("float64",) if trains else DTYPES
     rank = rng.choice([1, 2, 2, 3, 3, 4])
     shapes = [[rng.choice(SIZES) for _ in range(rank)] for _ in range(1 + dynamic)]
+    long_dim = rng.choice([None, None, None, -1, -1, 0])
     for shape in shapes:
-        while torch.Size(shape).numel() > 70_000:
-            shape[shape.index(max(shape))] = 3
+        if long_dim is not None:
+            shape[long_dim] = rng.choice(LONG)
+        while torch.Size(shape).numel() > 100_000:
+            shape[rng.randrange(rank)] = rng.choice([1, 2, 3])
 
     def arguments(shape, device):
         same = random.Random(seed)

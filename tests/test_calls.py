@@ -101,6 +101,28 @@ def test_a_view_made_by_aten_is_read_before_its_base_is_overwritten(platform):
     platform.check(fn, platform.randn(20, 2), platform.randn(5), options=WITH_FALLBACK)
 
 
+def test_overwriting_an_argument_that_only_aten_can_read(platform):
+    def fn(z, x):
+        parts = torch.view_as_real(z) * 2
+        x.add_(parts.sum())
+        product = z * x
+        z.mul_(2)
+        return parts, product, z[1:]
+
+    z = torch.view_as_complex(platform.randn(5, 2))
+    platform.check(fn, z, platform.randn(5), options=WITH_FALLBACK)
+
+
+def test_control_flow_operators(platform):
+    def fn(x):
+        branches = (lambda y: torch.native_dropout(y, 0.5, True)[0], lambda y: y.cos())
+        return torch.cond(x.sum() > 0, *branches, (x * 2,)) + 1
+
+    compiled, x = platform.compile(fn, options=WITH_FALLBACK), platform.tensor([1.0] * 100)
+    assert compiled(x).unique().tolist() == [1, 5]
+    torch.testing.assert_close(compiled(-x), fn(-x))
+
+
 def test_constants_and_transfers(platform):
     def fn(x, scale):
         table = torch.tensor([[1.0, 2.0, 3.0]], device=x.device)

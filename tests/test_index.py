@@ -132,6 +132,7 @@ def test_the_simplifications_that_fusion_relies_on():
     assert (outer * n + inner) // n == outer and (outer * n + inner) % n == inner
     assert dot([flat // n, flat % n], [n, as_expr(1)]) == flat
     assert FIXED.expr // 2 // 3 == FIXED.expr // 6 and FIXED.expr // 12 == ZERO
+    assert ((FIXED.expr + 5) % 12 + 9) % 12 == (FIXED.expr + 2) % 12
     assert within(outer * n + inner, M.expr * n) and within(n - 1 - inner, n)
     assert not nonnegative(M.expr - 1) and not nonnegative(SHIFT.expr)
     assert minimum(n, as_expr(2)) == 2 and maximum(M.expr, ZERO) == M.expr

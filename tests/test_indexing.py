@@ -71,6 +71,24 @@ def test_writes_and_their_gradients(platform, dynamic):
     platform.check(fn, platform.leaf(5, 7), picks, platform.leaf(5, 4), dynamic=dynamic)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_by_mask_and_by_flat_position(platform, dynamic):
+    def fn(x, mask, source, places):
+        return x.masked_scatter(mask, source), x.t().put(places, source[0]) + x.take(places).sum()
+
+    mask, places = platform.tensor([[True], [False], [True], [True]]), platform.tensor([7, -1, 0])
+    platform.check(fn, platform.leaf(4, 5), mask, platform.leaf(6, 3), places, dynamic=dynamic)
+
+
+def test_indices_from_python_lists(platform):
+    def fn(x):
+        y = x[:, [2, 0, -1]].sin()
+        y[[0, 3]] = x[:2, :3]
+        return y
+
+    platform.check(fn, platform.leaf(4, 5))
+
+
 def test_one_hot_and_empty_indices(platform):
     def fn(x, picks, none):
         return F.one_hot(picks, 7), x[none], x.index_put((none,), x[:0])

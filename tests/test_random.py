@@ -33,6 +33,18 @@ def test_distributions(platform, dtype):
     assert distance(waits, lambda v: 1 - (-2 * v).exp()) < 0.02
 
 
+def test_further_distributions(platform):
+    def fn(x):
+        normal = torch.normal(2.0, 0.5, x.shape, device=x.device)
+        return normal, x.clone().log_normal_(0, 1), x.clone().cauchy_(), x.clone().geometric_(0.25)
+
+    normal, log_normal, cauchy, tries = platform.compile(fn)(platform.randn(COUNT))
+    assert distance(normal, lambda v: torch.special.ndtr((v - 2) * 2)) < 0.02
+    assert distance(log_normal.log(), torch.special.ndtr) < 0.02
+    assert distance(cauchy, lambda v: 0.5 + v.atan() / torch.pi) < 0.02
+    assert (tries == 1).float().mean().item() == pytest.approx(0.25, abs=FIVE_SIGMA / 2)
+
+
 def test_discrete_distributions(platform):
     def fn(p):
         dice = torch.randint(-2, 4, p.shape, device=p.device)

@@ -127,6 +127,7 @@ NORMS = {
     "rms": lambda x, w, b: F.rms_norm(x.movedim(1, -1), w.shape, w, 1e-5) + b,
     "group": lambda x, w, b: F.group_norm(x, 3, w, b),
     "instance": lambda x, w, b: F.instance_norm(x, weight=w, bias=b),
+    "weight": lambda x, w, b: torch._weight_norm(x[0] + b[:, None], w[:, None]),
     "normalize": lambda x, w, b: F.normalize(x * w[:, None] + b[:, None]),
 }
 

@@ -87,6 +87,12 @@ def test_backward_twice_and_with_an_expanded_gradient(platform):
         torch.testing.assert_close(torch.autograd.grad(used.sum(), x, retain_graph=True)[0], want)
 
 
+def test_a_gradient_of_zeros_that_has_no_memory(platform):
+    x = platform.leaf(50)
+    platform.compile(lambda x: x.sin())(x).sgn().sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from support import EXACT, short_name
 
+from spotweld.ir.printing import format_plan
+
 
 def test_chains_of_views(platform):
     def fn(x):
@@ -27,6 +29,18 @@ def test_chains_of_views(platform):
         return {name: view * 2 for name, view in views.items()}
 
     platform.check(fn, platform.leaf(4, 6, 5))
+
+
+@pytest.mark.parametrize("between", [torch.clone, torch.neg])
+def test_a_long_chain_of_shuffles(platform, between):
+    def fn(x):
+        for step in range(14):
+            x = between(x.view(3 + step % 2 * 2, -1).t().flatten().roll(step))
+        return x
+
+    plans = platform.plans()
+    platform.check(fn, platform.randn(105))
+    assert len(format_plan(*plans)) < 50_000
 
 
 def test_views_with_symbolic_sizes(platform):
@@ -70,6 +84,13 @@ def test_padding(platform, mode):
         return F.pad(image.exp(), (2, 3, 1, 0), mode), F.pad(image[0], (-1, 2), mode) + 1
 
     platform.check(fn, platform.leaf(2, 3, 5, 7))
+
+
+def test_padding_of_channels_last_has_eagers_layout(platform):
+    def fn(image):
+        return [F.pad(image, (1, 2, 2, 0), mode) for mode in ("constant", "reflect", "replicate")]
+
+    platform.check(fn, platform.randn(2, 3, 5, 7).contiguous(memory_format=torch.channels_last))
 
 
 def test_padding_holds_its_value_and_reads_nothing(platform):

@@ -7,12 +7,13 @@ can choose which of the pieces to save and which to recompute.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from spotweld.frontend import dropout, library, torch_private
 from spotweld.frontend.lowering import LOWERINGS
@@ -27,7 +28,8 @@ _FROM_TORCH = (
     "_batch_norm_with_update", "_batch_norm_with_update_functional", "_batch_norm_no_update",
     "batch_norm_backward", "elu", "hardtanh", "linalg_vector_norm", "dist", "grid_sampler_2d",
     "bucketize", "narrow_copy", "permute_copy", "view_copy", "unbind_copy",
-    "as_strided_copy", "exponential", "ldexp",
+    "as_strided_copy", "exponential", "ldexp", "log_normal", "cauchy", "geometric",
+    "_fused_rms_norm", "_fused_rms_norm_backward",
 )  # fmt: skip
 
 _OURS: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: dropout.native_dropout}
@@ -123,6 +125,44 @@ def group_norm(
     return result.to(x.dtype), mean.to(kept), inverse_std.to(kept)
 
 
+@_decomposes(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(
+    grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> Any:
+    others = [other for other in range(direction.dim()) if other != dim]
+    if not others:
+        return NotImplemented
+    unit = _widened(direction) / norms
+    along = (_widened(grad) * unit).sum(others, keepdim=True)
+    across = (grad - unit * along) * (_widened(length) / norms)
+    return across.to(direction.dtype), along.to(length.dtype)
+
+
+@_decomposes(aten.index.Tensor, aten.index_put.default)
+def with_indices_at_hand(x: Tensor, indices: list[Tensor | None], *rest: Any) -> Any:
+    """Eager lets indices on the CPU, such as a Python list, index a tensor on a GPU."""
+    if not x.is_cuda or all(picks is None or picks.is_cuda for picks in indices):
+        return NotImplemented
+    if any(picks is not None and picks.dtype in (torch.bool, torch.uint8) for picks in indices):
+        return NotImplemented
+    moved = [None if picks is None else picks.to(x.device) for picks in indices]
+    return aten.index_put(x, moved, *rest) if rest else aten.index(x, moved)
+
+
+def _pad_in_channels_last(op: Any, layout: Any, x: Tensor, padding: list[int]) -> Any:
+    """Eager on the CPU keeps this layout, which torch 2.11 does not predict."""
+    batched = x.dim() == len(padding) // 2 + 2
+    if x.is_cuda or not batched or x.is_contiguous() or not x.is_contiguous(memory_format=layout):
+        return NotImplemented
+    return op(x.contiguous(), padding).contiguous(memory_format=layout)
+
+
+for _rank, _layout in ((2, torch.channels_last), (3, torch.channels_last_3d)):
+    for _mode in ("replication", "reflection"):
+        _op = getattr(aten, f"{_mode}_pad{_rank}d").default
+        _OURS[_op] = functools.partial(_pad_in_channels_last, _op, _layout)
+
+
 @_decomposes(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))
 def replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
     total = _widened(grad)
@@ -132,6 +172,40 @@ def replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Ten
         shape[dim] = x.shape[dim]
         total = total.new_zeros(shape).index_add(dim, sources.clamp(0, shape[dim] - 1), total)
     return total.to(grad.dtype)
+
+
+def _places_among_chosen(mask: Tensor, otherwise: Any) -> Tensor:
+    chosen = mask.flatten()
+    return torch.where(chosen, chosen.cumsum(0) - 1, otherwise)
+
+
+@_decomposes(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    if not statically_known_true(source.numel() > 0):
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    taken = source.flatten().index_select(0, _places_among_chosen(mask, 0))
+    return torch.where(mask, taken.view(x.shape), x).contiguous()
+
+
+@_decomposes(aten.masked_scatter_backward.default)
+def masked_scatter_backward(grad: Tensor, mask: Tensor, shape: list[int]) -> Tensor:
+    count = math.prod(shape)
+    places = _places_among_chosen(mask.expand_as(grad), count)  # the rest go to a spare place
+    return grad.new_zeros(count + 1).scatter(0, places, grad.flatten())[:count].view(shape).clone()
+
+
+@_decomposes(aten.put.default)
+def put(x: Tensor, places: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    flat = aten.index_put(x.flatten(), [places.flatten()], source.flatten(), accumulate)
+    return aten.copy(torch.empty_like(x), flat.view(x.shape))
+
+
+@_decomposes(aten.normal.float_float)
+def normal(mean: float, std: float, size: list[int], generator: Any = None, **options: Any) -> Any:
+    if generator is not None or std < 0:
+        return NotImplemented
+    return aten.normal_functional(torch.empty(size, **options), mean, std)
 
 
 @_decomposes(aten._efficientzerotensor.default)

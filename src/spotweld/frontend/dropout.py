@@ -14,7 +14,7 @@ from spotweld.frontend.lowering.terms import Term
 from spotweld.frontend.torch_types import is_plain
 from spotweld.ir.graph import Node
 
-# It exists only between tracing and lowering, so it has no kernel. The tag lets it be recomputed.
+# The tag lets the partitioner recompute it.
 _library = torch.library.Library("spotweld", "FRAGMENT")
 _library.define("kept(Tensor seed, SymInt[] size, float p) -> Tensor", tags=[torch.Tag.pointwise])
 _kept = torch.ops.spotweld.kept.default
@@ -23,6 +23,13 @@ _kept = torch.ops.spotweld.kept.default
 @torch.library.register_fake(_kept, lib=_library)
 def _fake_kept(seed: Tensor, size: Sequence[int], p: float) -> Tensor:
     return seed.new_empty(size, dtype=torch.bool)
+
+
+@torch.library.impl("spotweld::kept", "default", lib=_library)
+def _eager_kept(seed: Tensor, size: Sequence[int], p: float) -> Tensor:
+    """For the graphs that are not lowered, such as the branches of `torch.cond`."""
+    generator = torch.Generator(seed.device).manual_seed(int(seed))
+    return torch.rand(size, generator=generator, device=seed.device) >= p
 
 
 @lowers(_kept)

@@ -38,6 +38,7 @@ def through_autograd(
     def boxed(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         with _disable_current_modes():
             run: Any = compiler(graph, inputs)
+        run = _with_real_gradients(graph, run)
         run._boxed_call = True  # takes a list that it may clear, so saved tensors die early
         return run
 
@@ -198,3 +199,17 @@ def views_of_mutated_inputs(placeholders: Sequence[torch.fx.Node]) -> dict[int, 
         if info.output_type.name in ("alias_of_input", "is_input")
         and metadata.input_info[info.base_idx].mutates_data
     }
+
+
+def _with_real_gradients(graph: torch.fx.GraphModule, run: Callable[..., Any]) -> Any:
+    """Autograd may pass a gradient that is all zeros and has no memory, as `sgn`'s is."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    gradients = [at for at, node in enumerate(inputs) if node.name.startswith("tangents")]
+
+    def backward(args: list[Any]) -> Any:
+        for at in gradients:
+            if isinstance(args[at], torch.Tensor) and args[at]._is_zerotensor():
+                args[at] = args[at].new_empty_strided(args[at].shape, args[at].stride()).zero_()
+        return run(args)
+
+    return backward if gradients else run

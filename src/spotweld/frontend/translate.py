@@ -283,9 +283,14 @@ class Translator:
         )
         if getattr(op, "is_view", False) and self._base_of(node.args[0]) in self.overwritten:
             # Later passes would not know that the result reads the input's memory.
-            args = (self.view_in_memory(node.args[0], copied=True), *args[1:])
+            args = (self._from_a_copy(node.args[0]), *args[1:])
         example = _example(node)
         ordered = library.is_ordered(node.target) and not isinstance(example, _SYMBOLIC)
+        # What ATen overwrites, it must have read first.
+        ordered |= any(
+            source in self.overwritten and not is_plain(_example(source))
+            for source in node.all_input_nodes
+        )
         call = self.call(node.target, kind, args, dict(kwargs), ordered)
         self.externals[node] = self._results(call, example)
         return self.externals[node]
@@ -309,8 +314,20 @@ class Translator:
             return self._view(self.updates.get(viewed, self.externals[viewed]), viewed, example)
         if isinstance(_example(value), torch.Tensor) and self._base_of(value) in self.overwritten:
             # The partitioner saves an input for backward even if forward then overwrites it.
-            return self.view_in_memory(value, copied=True)
+            return self._from_a_copy(value)
         return self._operand(value, fresh=True)
+
+    def _from_a_copy(self, node: fx.Node) -> Node:
+        """An input, or a view of one, in memory that the update of the input does not touch."""
+        base = self._base_of(node)
+        original = self.externals[base]
+        if not is_plain(_example(base)):
+            # Unlike `clone`, this keeps the strides and the offset.
+            call = self.call(aten.copy.default, CallKind.HOST, (original, original), ordered=True)
+            return self._results(call, _example(base))
+        layout = {"strides": original.strides, "fresh": True}
+        copy = self.builder.derive(Store, original, inputs=(original,), **layout)
+        return self._view(copy, base, _example(node))
 
     def _same_view_of(self, other: fx.Node, node: fx.Node) -> torch.Tensor | None:
         """The fake tensor that `node` would be, if its views had started from `other`."""
@@ -368,14 +385,10 @@ class Translator:
 
     # What lowerings may ask for
 
-    def view_in_memory(self, node: fx.Node, fresh: bool = False, copied: bool = False) -> Node:
+    def view_in_memory(self, node: fx.Node, fresh: bool = False) -> Node:
         """A view, by its strides, of the memory of the tensor that it is a view of."""
         base = self._base_of(node)
-        memory = self._memory(base, fresh)
-        if copied:
-            layout = {"strides": tuple(map(self.sizes, _example(base).stride())), "fresh": True}
-            memory = self.builder.derive(Store, memory, inputs=(memory,), **layout)
-        return self._view(memory, base, _example(node))
+        return self._view(self._memory(base, fresh), base, _example(node))
 
     def _view(self, memory: Node, base: fx.Node, example: torch.Tensor) -> Node:
         return self.builder.derive(

@@ -31,11 +31,12 @@ from spotweld.ir.graph import (
     leaves,
     positions,
 )
-from spotweld.ir.index import ONE, ZERO, Expr, dot, nonnegative, product
+from spotweld.ir.index import ONE, ZERO, Expr, dot, nonnegative, product, repetition
 from spotweld.ir.ops import PRIMITIVES, identity
 
 N = TypeVar("N", bound=Node)
 Lookups = Sequence[tuple[Lookup, Node]]
+MAX_REPETITION = 128  # unchecked, an index grows exponentially along a chain of shuffles
 
 
 class GraphBuilder:
@@ -125,10 +126,11 @@ class GraphBuilder:
             if isinstance(x, Iota):
                 return self.iota(at(x.value, index), x.device, shape)
         if isinstance(x, Reindex) and not x.lookups and not (x.mask and mask):
-            if x.mask:
-                mask, fill = tuple(at(test, index) for test in x.mask), x.fill
             composed = [at(entry, index) for entry in x.index]
-            return self.reindex(x.inputs[0], shape, composed, mask, fill, lookups)
+            if repetition(composed) <= MAX_REPETITION:
+                if x.mask:
+                    mask, fill = tuple(at(test, index) for test in x.mask), x.fill
+                return self.reindex(x.inputs[0], shape, composed, mask, fill, lookups)
         return self.derive(
             Reindex,
             x,

@@ -10,6 +10,7 @@ import itertools
 import math
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -404,10 +405,25 @@ def _mod(value: Expr, divisor: Expr) -> Expr:
     if common := _common_factor(rest, divisor):
         factor, high, low, reduced = common
         return factor * (high % reduced) + low
-    inner = rest.atom
+    inner = (rest - rest.by_axes().get((), ZERO)).atom or rest.atom
     if isinstance(inner, Apply) and inner.op == "mod" and exact_quotient(inner.right, divisor):
-        return inner.left % divisor
+        return (rest - inner.expr + inner.left) % divisor
     return _apply("mod", rest, divisor)
+
+
+def repetition(index: Iterable[Expr]) -> int:
+    """How often the most used axis is written out. These multiply when indices are composed."""
+    counts: Counter[Atom] = Counter()
+    pending = [(entry, 1) for entry in index]
+    while pending:
+        expr, times = pending.pop()
+        for atom in (atom for moving in expr.by_axes() for atom in moving):
+            if isinstance(atom, Apply):
+                # A remainder is computed from a quotient, so its operands appear twice.
+                pending += [(side, times << (atom.op == "mod")) for side in (atom.left, atom.right)]
+            else:
+                counts[atom] += times
+    return max(counts.values(), default=1)
 
 
 def minimum(a: Expr, b: Expr) -> Expr:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from spotweld.ir.builder import MAX_REPETITION
 from spotweld.ir.graph import (
     Call,
     Concat,
     External,
     Graph,
     Input,
+    Map,
     Node,
     Reduce,
+    Reindex,
     Result,
     Scan,
     Scatter,
@@ -22,7 +25,7 @@ from spotweld.ir.graph import (
     Update,
     dense_strides,
 )
-from spotweld.ir.index import ZERO, Axis, DataAxis, Expr, exact_quotient, nonnegative
+from spotweld.ir.index import ZERO, Axis, DataAxis, Expr, exact_quotient, nonnegative, repetition
 from spotweld.ir.kernel import Indexed, Level, Load
 from spotweld.ir.plan import Buffer, Invoke, Receive, View
 from spotweld.options import FusionOptions
@@ -40,7 +43,7 @@ class _Stager:
     def __init__(self, graph: Graph, options: FusionOptions) -> None:
         self.graph, self.users, self.grains = graph, graph.users(), grains(graph)
         self.in_place, early = in_place_scatters(graph)
-        self.staged = choose_staged(graph, early, self.grains, options)
+        self.staged = choose_staged(graph, early | _tangled(graph), self.grains, options)
         self.homes: dict[Node, Home] = {}
         self.pinned: set[Buffer] = set()
         self.work: list[Stage | Invoke] = []
@@ -172,6 +175,18 @@ class _Stager:
             order=len(self.work),
         )
         self.work.append(_in_memory_order(_without_divisions(stage)))
+
+
+def _tangled(graph: Graph) -> set[Node]:
+    """The values to keep in memory, since the index of a read through them would be too long."""
+    found: set[Node] = set()
+    growth: dict[Node, int] = {}
+    for node in graph.nodes:
+        own = repetition(node.index) if isinstance(node, Reindex) else 1
+        inlined = node.inputs if isinstance(node, Map | Reindex | Concat) else ()
+        found.update(x for x in inlined if growth[x] > 1 and growth[x] * own > MAX_REPETITION)
+        growth[node] = own * max((growth[x] for x in inlined if x not in found), default=1)
+    return found
 
 
 def _without_divisions(stage: Stage) -> Stage:
