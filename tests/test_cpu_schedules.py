@@ -183,3 +183,14 @@ def test_tuning_keeps_results_right(cpu, tmp_path):
     options = {"tune.kernels": True, "cache.dir": tmp_path}
     cpu.check(lambda x: x.softmax(-1), cpu.randn(9, 100), options=options)
     assert len(list((tmp_path / "tuning").iterdir())) == 1
+
+
+@WIDTHS
+def test_positions_compare_with_any_int64(cpu, simd):
+    def fn(x, label):
+        place = torch.arange(x.shape[1])
+        tests = place == label, label <= place, 40 - 3 * place < label, place != 2 * place - 5
+        return [x.exp().where(test, 0).softmax(-1) for test in tests]
+
+    label = torch.tensor([0, 17, 36, 37, -1, 2**32 + 3, -(2**32) + 3, 2**63 - 1, -(2**63)])
+    cpu.check(fn, cpu.randn(9, 37), label[:, None], options={"cpu.simd": simd})

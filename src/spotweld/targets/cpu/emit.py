@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, minimum, product
-from spotweld.ir.kernel import Level, Load, Prefix, Reduction, Value, Write, stride_along
+from spotweld.ir.kernel import Level, Prefix, Reduction, Value, Write
 from spotweld.targets.cpu.form import (
     COLUMN_PARTS,
     FINISH_PARTS,
@@ -23,6 +23,7 @@ from spotweld.targets.cpu.form import (
     WORKERS,
     Form,
 )
+from spotweld.targets.cpu.prefetch import prefetches
 from spotweld.targets.cpu.sweeps import Sweep, Sweeps
 from spotweld.targets.cpu.values import SizePrinter, ValueWriter
 from spotweld.targets.printer import Code, Recipe, fold_type, reducer, reducer_size
@@ -32,7 +33,6 @@ _BLOCK = 256  # additions that a float32 accumulator takes before its total move
 _SHORT_ROW = 8  # vectors, up to which a row is worth code of its own length
 _SMALL_CONSTANT = 16
 _CACHE_LINE = 64
-_LONGEST_PREFETCHED = 1 << 16  # elements of a row; two longer ones would not stay in the cache
 
 
 @dataclass(frozen=True)
@@ -393,19 +393,8 @@ class _Emitter:
             self.code(f"all_{name}[own + k].add({operands});")
 
     def _prefetch(self, sweep: Sweep) -> None:
-        """While a row is worked on in the cache, memory is free to deliver the next one."""
-        kernel, sweeps = self.kernel, self.plan.sweeps
-        if not (self.whole_rows and kernel.rows and sweeps[1:]) or self.is_short:
-            return
-        if sweep is not max(sweeps[1:], key=lambda later: self.form.total_cost(later.values)):
-            return
-        fits = minimum(as_expr(_LONGEST_PREFETCHED) // kernel.extents[2], ONE)
-        for load in sweeps[0].values:
-            if isinstance(load, Load) and not load.args and self.form.step(load) == 1:
-                stride = stride_along(load.index, kernel.rows[-1])
-                if stride is not None and stride != 0:
-                    ahead = self.size(stride * fits)
-                    self.code(f"sw::prefetch({self.values.address(load)} + {ahead});")
+        for access, distance in prefetches(self.form, self.plan.sweeps, sweep, self.splits_rows):
+            self.code(f"sw::prefetch({self.values.address(access)} + {self.size(distance)});")
 
     def _vectors(self, step: Callable[[], None]) -> None:
         last, lanes, code = self.form.last, self.form.lanes, self.code

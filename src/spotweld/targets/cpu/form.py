@@ -9,6 +9,7 @@ from spotweld.ir.index import ONE, Axis, DataAxis, Expr, Symbol, product
 from spotweld.ir.kernel import (
     Access,
     Bind,
+    Index,
     Indexed,
     Kernel,
     Level,
@@ -17,6 +18,7 @@ from spotweld.ir.kernel import (
     Prefix,
     Random,
     Reduction,
+    Test,
     Value,
     stride_along,
 )
@@ -37,6 +39,8 @@ _COST_PER_POINT = 16  # the arithmetic that takes as long as a point's memory ac
 _WORST_IMBALANCE = 1.25  # of whole rows among threads, beyond which rows are split
 _SHORTEST_PART = 2048  # of a split row, in elements
 _MOST_TRANSPOSED = 8
+_SMALL_STEP = 1 << 20
+_COMPARISONS = ("eq", "ne", "lt", "le")
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,9 @@ class Form:
     def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
         self.kernel, self.vector_bytes = kernel, vector_bytes
         self.last: Axis | None = kernel.columns[-1] if kernel.columns else None
+        self.only_compared = self._find_only_compared()
         held = [v for v in kernel.body if self.is_vector(v) or isinstance(v, Reduction)]
+        held = [value for value in held if value not in self.only_compared]
         held += [arg for value in held if isinstance(value, Reduction) for arg in value.args]
         self.lanes = vector_bytes // max([4, *(value.dtype.size for value in held)])
         self.run_vectors = (self.last.extent + self.lanes - 1) // self.lanes if self.last else ONE
@@ -68,6 +74,31 @@ class Form:
         if self.last is None or any(isinstance(x, Bind) and self.is_vector(x) for x in value.args):
             return None
         return stride_along(value.index, self.last)
+
+    def small_step(self, value: Value) -> int | None:
+        """The step of a position or a test whose lanes lie within 32 bits of each other."""
+        if not self.is_vector(value):
+            return 0
+        step = self.step(value) if isinstance(value, Index | Test) else None
+        known = None if step is None else step.constant
+        return known if known is not None and abs(known) < _SMALL_STEP else None
+
+    def _find_only_compared(self) -> set[Value]:
+        """Positions that need no 64-bit lanes, which would halve the lanes of a whole kernel."""
+        body = self.kernel.body
+        found: set[Value] = {v for v in body if isinstance(v, Index) and self.small_step(v)}
+        while others := [
+            value
+            for value in body
+            if not found.isdisjoint(value.args)
+            and not (
+                isinstance(value, Op)
+                and value.op in _COMPARISONS
+                and all(arg in found or not self.is_vector(arg) for arg in value.args)
+            )
+        ]:
+            found.difference_update(*(value.args for value in others))
+        return found
 
     def total_cost(self, values: Iterable[Value]) -> int:
         """Roughly, instructions for one vector of each. Scalars are made outside the loop."""

@@ -9,7 +9,8 @@ SW_FN Floats all(f32 x) { return splat<Floats>(x); }
 
 // Horner's rule in x * x, over pairs of terms: a loop is bound by the length of this chain.
 SW_FN Floats in_pairs(Floats, Floats, f32 a) { return all(a); }
-template <class... Rest> SW_FN Floats in_pairs(Floats x, Floats square, f32 a, f32 b, Rest... rest) {
+template <class... Rest>
+SW_FN Floats in_pairs(Floats x, Floats square, f32 a, f32 b, Rest... rest) {
   const Floats pair = multiply_add(all(b), x, all(a));
   if constexpr (sizeof...(rest) == 0) return pair;
   else return multiply_add(in_pairs(x, square, rest...), square, pair);
@@ -137,7 +138,7 @@ SW_FN Floats erf(Floats x) {
   return copysign(Floats{size.v < 0.875f ? multiply_add(slope, size, size).v : 1 - tail.v}, x);
 }
 
-// The logarithm of the tail is close to a polynomial. Past 6 the tail is under 1e-9, and taken as 0.
+// The logarithm of the tail is close to a polynomial. Past 6 the tail is under 1e-9, so we give 0.
 SW_FN Floats normal_cdf(Floats x) {
   const Floats size = at_most(abs(x), 6);
   const Floats near = small_exp2(polynomial(

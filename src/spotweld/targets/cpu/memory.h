@@ -129,6 +129,9 @@ template <class T> SW_FN void store(T* to, i64 step, Vec<Compute<T>> x, int coun
   store_each((Bits<T>*)to, step, narrow_lanes<T>(x), count);
 }
 
+// Asks for memory ahead of its use. Any address is safe.
+template <class T> SW_FN void prefetch(const T* at) { __builtin_prefetch(at, 0, 2); }
+
 // Swaps the off-diagonal K by K blocks of two rows that lie K apart.
 SW_ORDER(UpperRow, i & K ? n + i - K : i)
 SW_ORDER(LowerRow, i & K ? n + i : i + K)
@@ -154,7 +157,10 @@ template <class T> SW_APART void stage_transposed(
       const T* line = from + top + column * step;
       Vec<Compute<T>> block[W];
       if (rows >= W) {
-        SW_UNROLL for (int i = 0; i < W; line += i++ < last ? step : 0) block[i] = load(line, Full());
+        SW_UNROLL for (int i = 0; i < W; line += i++ < last ? step : 0) {
+          block[i] = load(line, Full());
+          prefetch(line + W * step);
+        }
       } else {
         SW_ROLLED for (int i = 0; i < W; line += i++ < last ? step : 0)
           block[i] = load(line, int(rows));
@@ -169,8 +175,5 @@ template <class T> SW_APART void stage_transposed(
 template <class T> SW_FN Vec<T>& held(char* scratch, i64 k) {
   return *(Vec<T>*)(scratch + k * SW_VECTOR_BYTES);
 }
-
-// Asks for memory ahead of its use. Any address is safe.
-template <class T> SW_FN void prefetch(const T* at) { __builtin_prefetch(at, 0, 2); }
 
 }  // namespace sw

@@ -64,7 +64,8 @@ class Sweeps:
             for value in (value for value in needed if value in again):
                 if form.total_cost(self._needed([value], kept)) >= _WORTH_KEEPING:
                     kept.add(value)
-            seen.update(v for v in needed if form.is_vector(v) and v not in self._results)
+            seen.update(filter(form.is_vector, needed))
+            seen -= self._results | form.only_compared
             # A scan cannot run twice, and what is written out anyway is kept at no cost.
             kept.update(value for value in needed if isinstance(value, Prefix))
             written = (goal.args[0] for goal in goals if self._can_hold(goal, goal.args[0]))

@@ -14,6 +14,7 @@ from spotweld.ir.kernel import (
     Indexed,
     Kernel,
     Load,
+    Op,
     Prefix,
     Random,
     Test,
@@ -23,8 +24,6 @@ from spotweld.ir.kernel import (
 from spotweld.ir.ops import FOLDS
 from spotweld.targets.cpu.form import Form
 from spotweld.targets.printer import Code, Printer
-
-_SMALL_STEP = 1 << 20  # of a test whose lanes are compared in 32 bits
 
 
 class SizePrinter(Printer):
@@ -80,7 +79,7 @@ class ValueWriter:
             holds = self.names[value.args[1]]
             holds = f"sw::all_of({holds}, count)" if is_vector(value.args[1]) else holds
             self.code(f"if (!{holds}) return {value.fault.value};")
-        if is_vector(value):
+        if is_vector(value) and value not in self.form.only_compared:
             self.code(f"const sw::Vec<{value.dtype}> {self.names[value]} = {self._vector(value)};")
         else:
             self.code(f"const {value.dtype} {self.names[value]} = {self._scalar(value)};")
@@ -103,6 +102,10 @@ class ValueWriter:
             return self.vector(value.args[0])
         if isinstance(value, Prefix):
             return f"scan_{name}({self.vector(value.args[0])}, sw::first_lanes(count))"
+        if isinstance(value, Op) and not self.form.only_compared.isdisjoint(value.args):
+            left, right = (self.form.small_step(arg) or 0 for arg in value.args)
+            first_lanes = ", ".join(self.names[arg] for arg in value.args)
+            return f"sw::{value.op}(sw::gap({first_lanes}, {left - right}), sw::Vec<i32>{{}})"
         if not isinstance(value, Indexed):
             return self.printer.scalar(value, [self.vector(arg) for arg in value.args])
         step, index = self.form.step(value), self.printer.index
@@ -118,8 +121,8 @@ class ValueWriter:
                 return f"sw::load({self._place(value, step)}, {lanes})"
             if isinstance(value, Index):
                 return f"sw::ramp<i64>({index(value.index, exact=True)}, {self.printer.size(step)})"
-            if isinstance(value, Test) and abs(step.constant or _SMALL_STEP) < _SMALL_STEP:
-                return f"sw::reaches_zero({index(value.index)}, {step.constant})"
+            if isinstance(value, Test) and (small := self.form.small_step(value)):
+                return f"sw::le(sw::Vec<i32>{{}}, sw::gap({index(value.index)}, 0, {small}))"
         with self._one_lane(value):
             lane = f"{value.dtype}({self._scalar(value)})"
         return f"sw::lanewise(count, [&](int lane) SW_INLINE {{ return {lane}; }})"

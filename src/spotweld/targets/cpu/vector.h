@@ -165,10 +165,11 @@ template <class T> SW_FN Vec<T> shift_right(Vec<T> x, Vec<T> by) {
   return {bits_of(by) <= most ? x.v >> (by.v & T(most)) : beyond};
 }
 
-// Whether `start + lane * step >= 0`, for a step small enough that 32 bits hold the difference.
-SW_FN Mask reaches_zero(i64 start, i32 step) {
-  const i32 near = i32(max<i64>(min<i64>(start, 1 << 30), -(1 << 30)));
-  return {lane_numbers<i32>(UpTo<>()) * step >= -near};
+// Has the sign of `x + lane * step - y`, for a step of at most 2^21.
+SW_FN Vec<i32> gap(i64 x, i64 y, i32 step) {
+  i64 difference;
+  if (__builtin_sub_overflow(x, y, &difference)) difference = x < y ? -(1 << 30) : 1 << 30;
+  return ramp<i32>(i32(max<i64>(min<i64>(difference, 1 << 30), -(1 << 30))), step);
 }
 
 // These go lane by lane, unless math.h has a version for float32.

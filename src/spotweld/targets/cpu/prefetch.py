@@ -1,0 +1,46 @@
+"""Chooses what a loop asks of memory ahead of time, where the processor would not foresee it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from spotweld.ir.index import ONE, Axis, Expr, as_expr, minimum
+from spotweld.ir.kernel import Access, Bind, Load, stride_along
+from spotweld.targets.cpu.form import Form
+from spotweld.targets.cpu.sweeps import Sweep
+
+_LONGEST_ROW = 1 << 16  # elements; two longer rows would not stay in the cache
+_TILE_ROWS_AHEAD = 2
+_BYTES_AHEAD = 2048
+
+
+def prefetches(
+    form: Form, sweeps: Sequence[Sweep], sweep: Sweep, splits_rows: bool
+) -> Iterator[tuple[Access, Expr]]:
+    """Accesses, and how many elements past each to ask for."""
+    kernel = form.kernel
+    if form.across is not None:
+        # A block's rows are short, and far apart.
+        for access, stride in _streams(form, sweep, form.across):
+            yield access, stride * _TILE_ROWS_AHEAD
+    elif kernel.schedule == "row" and kernel.rows and sweeps[1:] and not splits_rows:
+        # While a row is worked on in the cache, memory is free to deliver the next one.
+        if sweep is max(sweeps[1:], key=lambda later: form.total_cost(later.values)):
+            fits = minimum(as_expr(_LONGEST_ROW) // kernel.extents[2], ONE)
+            for access, stride in _streams(form, sweeps[0], kernel.rows[-1]):
+                if isinstance(access, Load):
+                    yield access, stride * fits
+    elif kernel.columns:
+        # The processor's own prefetcher stops at the end of each page.
+        for access, _ in _streams(form, sweep, (kernel.rows[-1:] or kernel.columns)[0]):
+            yield access, as_expr(_BYTES_AHEAD // kernel.buffers[access.slot].dtype.size)
+
+
+def _streams(form: Form, sweep: Sweep, axis: Axis) -> Iterator[tuple[Access, Expr]]:
+    """The contiguous accesses that move with an axis, and their strides along it."""
+    for value in sweep.values:
+        if not isinstance(value, Access) or any(isinstance(arg, Bind) for arg in value.args):
+            continue
+        stride, is_masked = stride_along(value.index, axis), getattr(value, "masked", False)
+        if form.step(value) == 1 and stride is not None and stride != 0 and not is_masked:
+            yield value, stride
