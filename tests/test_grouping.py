@@ -71,6 +71,27 @@ def test_training_saves_nothing_of_the_full_size(fn):
     assert max(allocated) <= 32
 
 
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.transpose(0, 1) * 2, lambda x: (x * 2).expand(3, -1, -1, -1)]
+)
+def test_gradients_may_come_in_any_layout(fn):
+    x = torch.randn(4, 5, 6, requires_grad=True)
+    compiled, shape = torch.compile(fn, backend="spotweld"), fn(x).shape
+    for seed in (torch.randn(shape), torch.randn_like(fn(x)), torch.randn(6).expand(shape)):
+        grads = [torch.autograd.grad(f(x), x, seed) for f in (compiled, fn)]
+        torch.testing.assert_close(*grads)
+
+
+def test_a_gradient_in_the_layout_of_its_output_is_not_copied():
+    x = torch.randn(4, 5, 6, requires_grad=True)
+    compiled = torch.compile(lambda x: x.transpose(0, 1).sin(), backend="spotweld")
+    result = compiled(x)
+    seed = torch.randn_like(result)
+    with torch.profiler.profile() as profile:
+        torch.autograd.grad(result, x, seed)
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+
+
 def test_max_size():
     def fn(x):
         for _ in range(20):

@@ -12,8 +12,10 @@ import sympy
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._guards import TracingContext
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions
 
@@ -42,12 +44,26 @@ def through_autograd(
         run._boxed_call = True  # takes a list that it may clear, so saved tensors die early
         return run
 
-    return aot_autograd(
+    trace = aot_autograd(
         fw_compiler=boxed,
         decompositions=dict(decompositions),
         partition_fn=partial(_partition, generated),
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    # Otherwise each gradient is first copied to be contiguous, though it mostly comes in the layout
+    # of its output. It can be given that layout only if it has no gaps or overlaps.
+    outputs = (
+        node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
+    )
+    dense = all(_is_fixed_and_dense(x) for x in outputs if isinstance(x, torch.Tensor))
+    with functorch_config.patch(guess_tangent_strides_as_outputs=dense):
+        return trace(module, example_inputs)
+
+
+def _is_fixed_and_dense(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor._has_symbolic_sizes_strides:
+        return False
+    return is_non_overlapping_and_dense_or_false(tensor)
 
 
 def _partition(generated: Collection[Any], *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +102,7 @@ def compile_and_call(
     limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
     with (
         torch._dynamo.config.patch(automatic_dynamic_shapes=False, **limits),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        functorch_config.patch(force_non_lazy_backward_lowering=True),
     ):
         torch.compile(function, backend=backend, **settings)(*args, **kwargs)
 

@@ -16,7 +16,6 @@ from spotweld.targets.cuda import nvrtc
 from spotweld.targets.cuda.form import Gpu
 from spotweld.targets.cuda.packing import Grid
 
-
 _SHARED_WITHOUT_ASKING = 48 << 10
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from spotweld.ir.kernel import Level, Load
+from spotweld.ir.kernel import Level, Load, Random
 from spotweld.options import FusionOptions
 from spotweld.targets.cuda.form import Gpu, Method, Schedule
 from spotweld.targets.cuda.problem import Problem
@@ -99,7 +99,7 @@ class Scheduler:
         vector, _ = problem.best_vector(may_peel=False)
         width, height = self._column_block(problem, vector)
         unroll = _unroll_for(problem, vector, 64)
-        parts = ceil_div(problem.rows, 8 * height)
+        parts = ceil_div(problem.rows, 4 * height)
         return Schedule(Method.COLUMN, vector, unroll, width, height, row_parts=parts)
 
     def column(self, problem: Problem) -> Schedule:
@@ -125,7 +125,7 @@ class Scheduler:
             return self._row_in_registers(problem, vector, peel, most)
         if held and self.options.persistent:
             size = sum(max(vector * kernel.buffers[load.slot].dtype.size, 4) for load in held)
-            if schedule := self._row_in_shared_memory(problem, vector, peel, vectors * size):
+            if schedule := self._long_row_on_chip(problem, vector, peel, vectors * size):
                 return schedule
         unroll = min(power_of_two_below(most), 8)
         parts = min(
@@ -155,13 +155,13 @@ class Scheduler:
         unrolls = [n for n in ladder if least <= n <= most]
 
         # A narrower team would waste memory transactions.
-        narrowest = min(vectors, 8 if vector > 1 else 16 if vectors <= 64 else 32)
+        narrowest = min(vectors, 16 if vector > 1 or vectors <= 64 else 32)
         narrowest = max(narrowest, problem.kernel.segment // vector)
 
         def schedule(unroll: int) -> Schedule:
             width = team_size(max(ceil_div(vectors, unroll), narrowest))
             width = power_of_two_above(width) if self.packed else width
-            height = max((_THREADS if self.packed else _THREADS // 2) // width, 1)
+            height = max((_THREADS if self.packed or width < 32 else _THREADS // 2) // width, 1)
             return Schedule(Method.REGISTERS, vector, unroll, width, height, peel=peel)
 
         def cost(s: Schedule) -> float:
@@ -172,19 +172,29 @@ class Scheduler:
 
         return min(map(schedule, unrolls or [power_of_two_above(least)]), key=cost)
 
-    def _row_in_shared_memory(
+    def _long_row_on_chip(
         self, problem: Problem, vector: int, peel: bool, row_bytes: int
     ) -> Schedule | None:
         gpu, rows = self.gpu, max(problem.rows, 1)
         to_fill = min(gpu.multiprocessors // rows, vectors_in_row(problem, vector, peel) // 512)
-        blocks = max(power_of_two_above(ceil_div(row_bytes, 64 << 10)), power_of_two_below(to_fill))
+        # Blocks hide each other's loads and stores: three for both, two if there are only loads.
+        stores = any(write.level is Level.ELEMENT for write in problem.kernel.writes)
+        blocks = power_of_two_above(ceil_div(row_bytes, (64 if stores else 104) << 10))
+        blocks = max(blocks, power_of_two_below(to_fill))
         blocks = min(blocks, gpu.max_cluster)
         share = row_bytes // blocks
         if share > 0.8 * gpu.shared_bytes or (
             4 * rows * blocks < gpu.multiprocessors and share > 96 << 10
         ):
             return None
-        width = 2 * _THREADS if share > 40 << 10 else _THREADS
+        if rows * blocks <= gpu.multiprocessors and blocks > 1:
+            # With a multiprocessor to itself, a block has registers enough.
+            held = completed(
+                problem, Schedule(Method.REGISTERS, vector, 32 // vector, 1, 1, blocks, peel=peel)
+            )
+            if held.threads_x <= 768 and vector > 1 and _bytes_per_column(problem) <= 4:
+                return held
+        width = 2 * _THREADS if share > 56 << 10 else _THREADS
         return Schedule(Method.SHARED, vector, 2, width, 1, blocks, peel=peel)
 
     def rows_with_columns(self, problem: Problem) -> Schedule | None:
@@ -203,6 +213,7 @@ class Scheduler:
         height = max(_THREADS // width, 1) if blocks == 1 else 1
         # Accumulators and the row's own values need about this many registers.
         registers = 32 + unroll * vector * (len(kernel.reductions(Level.COLUMN)) + 2)
+        registers += 16 * any(isinstance(value, Random) for value in kernel.body)
         registers = next((n for n in (64, 80, 96) if registers <= n), 128)
         resident = resident_threads(registers) // (width * height)
         parts = gpu.multiprocessors * max(resident, 1) // (blocks * max(problem.batch, 1))
