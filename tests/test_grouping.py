@@ -92,6 +92,20 @@ def test_a_gradient_in_the_layout_of_its_output_is_not_copied():
     assert "aten::copy_" not in {event.name for event in profile.events()}
 
 
+@pytest.mark.parametrize(
+    ("fn", "reads"),
+    [
+        (lambda x, w: F.batch_norm(x, None, None, training=True).relu(), 2),
+        (lambda x, w: (F.batch_norm(x, None, None, training=True) + w).relu(), 3),
+    ],
+    ids=["recomputed", "saved"],
+)
+def test_a_relu_mask_is_recomputed_only_from_what_is_read_anyway(fn, reads):
+    x, w = torch.randn(8, 6, 40, requires_grad=True), torch.randn(8, 6, 40)
+    _, backward = planned(fn, x, w)
+    assert sum(given.buffer.span == x.numel() for given in backward.inputs) == reads
+
+
 def test_max_size():
     def fn(x):
         for _ in range(20):

@@ -19,6 +19,8 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions
 
+from spotweld.frontend.joint import recompute_relu_masks
+
 Operator = torch._ops.OpOverload
 OperatorFamily = torch._ops.OpOverloadPacket
 Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
@@ -66,8 +68,9 @@ def _is_fixed_and_dense(tensor: torch.Tensor) -> bool:
     return is_non_overlapping_and_dense_or_false(tensor)
 
 
-def _partition(generated: Collection[Any], *args: Any, **kwargs: Any) -> Any:
+def _partition(generated: Collection[Any], joint: Any, *args: Any, **kwargs: Any) -> Any:
     """Min-cut, told that what we generate fuses: its own list is of what Inductor's graphs hold."""
+    recompute_relu_masks(joint)
     kinds = partitioners.get_default_op_list()
     for op in generated:
         kinds.fusible_ops.add(family(op))
@@ -76,7 +79,7 @@ def _partition(generated: Collection[Any], *args: Any, **kwargs: Any) -> Any:
         if op.is_view or torch.Tag.pointwise in op.tags:
             kinds.recomputable_ops.add(family(op))
     with mock.patch.object(partitioners, "get_default_op_list", lambda: kinds):
-        return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
+        return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def mutated_inputs() -> list[bool]:
