@@ -30,6 +30,11 @@ def _bytes_per_column(problem: Problem) -> int:
     return max(sum(kernel.buffers[slot].dtype.size for slot in slots), 1)
 
 
+def _shared_by_rows(problem: Problem) -> list[Load]:
+    kernel, loads = problem.kernel, (a for a in problem.traffic if isinstance(a, Load))
+    return [load for load in loads if kernel.varies_with[load].isdisjoint(kernel.rows)]
+
+
 def _unroll_for(problem: Problem, vector: int, bytes_in_flight: int) -> int:
     return min(
         power_of_two_above(ceil_div(bytes_in_flight, vector * _bytes_per_column(problem))), 8
@@ -71,11 +76,10 @@ class Scheduler:
             if wide >= vector and len(by_rows.narrow_accesses(wide, peel)) < len(narrow):
                 return self._pointwise_by_rows(by_rows, wide, peel)
         if (by_columns := problem.seen_by(Method.COLUMN)) and by_columns.rows >= 64:
-            kernel = by_columns.kernel
-            shared = [
-                a for a in by_columns.traffic if kernel.varies_with[a].isdisjoint(kernel.rows)
-            ]
-            shared_bytes = sum(kernel.buffers[access.slot].dtype.size for access in shared)
+            buffers = by_columns.kernel.buffers
+            shared_bytes = sum(
+                buffers[load.slot].dtype.size for load in _shared_by_rows(by_columns)
+            )
             if shared_bytes >= 2 * _bytes_per_column(by_columns):
                 return self._pointwise_by_columns(by_columns)
         return Schedule(Method.TILE, vector, _unroll_for(problem, vector, 32), _THREADS)
@@ -89,22 +93,25 @@ class Scheduler:
             problem, Schedule(Method.STREAMED, vector, unroll, width, height, parts, peel=peel)
         )
 
-    def _column_block(self, problem: Problem, vector: int) -> tuple[int, int]:
+    def _column_block(self, problem: Problem) -> tuple[int, int, int]:
+        """The vector, and the block's width and height."""
+        vector, _ = problem.best_vector(may_peel=False)
+        # Each lane holds its sums and its shared operands in registers throughout.
+        held = len(_shared_by_rows(problem)) + len(problem.kernel.reductions(Level.COLUMN))
+        vector = 4 if held * vector > 40 and vector == 8 else vector
         vectors = vectors_in_row(problem, vector, peel=False)
         widest = max(32, _THREADS // power_of_two_above(problem.rows))
         width = min(power_of_two_above(vectors), widest)
-        return width, _THREADS // width
+        return vector, width, _THREADS // width
 
     def _pointwise_by_columns(self, problem: Problem) -> Schedule:
-        vector, _ = problem.best_vector(may_peel=False)
-        width, height = self._column_block(problem, vector)
+        vector, width, height = self._column_block(problem)
         unroll = _unroll_for(problem, vector, 64)
         parts = ceil_div(problem.rows, 4 * height)
         return Schedule(Method.COLUMN, vector, unroll, width, height, row_parts=parts)
 
     def column(self, problem: Problem) -> Schedule:
-        vector, _ = problem.best_vector(may_peel=False)
-        width, height = self._column_block(problem, vector)
+        vector, width, height = self._column_block(problem)
         unroll = _unroll_for(problem, vector, 64)
         tiles = ceil_div(vectors_in_row(problem, vector, peel=False), width)
         parts = min(self.machine // _THREADS // tiles, problem.rows // (2 * height * unroll))
