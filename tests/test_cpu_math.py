@@ -81,6 +81,18 @@ def test_gelu_has_a_small_absolute_error_in_its_probability(simd):
     assert (got[x.isfinite() & (x <= -6)] == 0).all()
 
 
+@WIDTHS
+def test_pow_is_within_its_bound_and_exact_where_it_can_be(simd):
+    anywhere, special = floats_from_everywhere(40961).abs(), torch.tensor([*SPECIAL, 2, 3])
+    in_range = (torch.rand_like(anywhere) * 300 - 160) / anywhere.log2()
+    odd = torch.cartesian_prod(*[torch.cat([special, -special])] * 2)
+    whole = torch.cartesian_prod(torch.arange(1.0, 28), torch.arange(6.0))
+    x, y = torch.cat([torch.stack([anywhere, in_range], 1), odd, whole]).T.contiguous()
+    got, exact = compiled(lambda x, y: x**y, simd)(x, y), x.double() ** y.double()
+    assert units_in_last_place(got, exact).max() <= 0.6
+    assert torch.equal(got[-len(whole) :], exact[-len(whole) :].float())
+
+
 def assert_same_bits(got, expected):
     assert got.dtype == expected.dtype
     if expected.is_floating_point():

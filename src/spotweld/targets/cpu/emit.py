@@ -70,14 +70,15 @@ class _Emitter:
         steps: list[tuple[list[str], Expr]] = []
         if self.form.transposed:
             steps.append((self._function(self._tiles), tasks))
-        for some in [[phase] for phase in phases] if self.splits_rows else [list(phases)]:
-            if not self.form.transposed:
-                steps.append((self._function(self._rows, some), tasks))
+        elif self.splits_rows:
+            steps += [(self._function(self._rows, [phase]), tasks) for phase in phases]
+        else:
+            steps.append((self._function(self._rows, phases), tasks))
         if self.down:  # with one part, the first step has finished its columns itself
             merges = minimum(ROW_PARTS.expr - 1, ONE) * batch * FINISH_PARTS.expr
             steps.append((self._function(self._finish_columns), merges))
         head, lines = [*self.printer.declarations(), *self.arrays], []
-        for n, (body, _) in reversed(list(enumerate(steps))):
+        for n, (body, _) in reversed(list(enumerate(steps))):  # a step may call the next
             lines += [f'extern "C" SW_APART int step{n}({_PARAMETERS}) {{', *head, *body]
             lines += ["  return 0;", "}", ""]
         counts = [count for _, count in steps]

@@ -127,6 +127,28 @@ SW_FN Floats log1p(Floats x) {
   return {x.v == 0 ? x.v : with_log_limits(sum, times_ln2_plus(n, {rest.v + lost})).v};
 }
 
+SW_APART Floats with_odd_powers(Floats x, Floats y, Mask usual, Floats result) {
+  return lanewise(W, [&](int lane) { return usual[lane] ? result[lane] : pow(x[lane], y[lane]); });
+}
+
+// In float64, from Taylor series, so that a power that float32 can hold comes out exactly.
+SW_FN Floats pow(Floats x, Floats y) {
+  const Pack<i32> n = ((Pack<i32>)x.v - bitcast<i32>(0.70710678f)) >> 23;
+  const Pack<f64> m = convert<f64>((Pack<f32>)((Pack<i32>)x.v - (n << 23))), s = (m - 1) / (m + 1);
+  Pack<f64> series = Pack<f64>{} + 1.0 / 13;
+  SW_UNROLL for (int odd = 11; odd > 0; odd -= 2) series = series * (s * s) + 1.0 / odd;
+  const Pack<f64> t = convert<f64>(y.v) * (convert<f64>(n) + 2.8853900817779268 * s * series);
+  const Floats rough{convert<f32>(t)}, biased{rough.v + rounder};
+  const Pack<f64> r = (t - convert<f64>(biased.v - rounder)) * 0.6931471805599453;
+  Pack<f64> power = Pack<f64>{} + 1.0 / 362880;
+  f64 term = 1.0 / 362880;
+  SW_UNROLL for (int k = 9; k > 0; --k) power = power * r + (term *= k);
+  const Floats result{convert<f32>(power) * power_of_two(biased)};
+  const Mask is_normal = bit_and(le(all(0x1p-126f), x), lt(x, all(Limits<f32>::highest())));
+  const Mask usual = bit_and(is_normal, lt(abs(rough), all(125)));
+  return all_of(usual, W) ? result : with_odd_powers(x, y, usual, result);
+}
+
 SW_FN Floats erf(Floats x) {
   const Floats size = at_most(abs(x), 4);
   const Floats slope = polynomial(

@@ -6,7 +6,7 @@ from spotweld.targets.printer import read_header
 
 _VECTOR_MATH = frozenset({
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "sigmoid", "erf",
-    "normal_cdf",
+    "normal_cdf", "pow",
 })  # fmt: skip
 
 
