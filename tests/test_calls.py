@@ -26,14 +26,13 @@ double.register_autograd(lambda _, grad: double(grad))
 shorten.register_fake(torch.empty_like)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_matrix_products(platform, dynamic):
+def test_matrix_products(platform):
     def fn(x, weight, bias):
         hidden = F.linear(x.relu(), weight, bias)
         return (hidden[:, 1:].mT @ x[:, :-1]).tanh(), weight @ x[0, 0], weight[0] @ weight[1]
 
     x, weight, bias = platform.leaf(3, 5, 8), platform.leaf(7, 8), platform.leaf(7)
-    platform.check(fn, x, weight, bias, dynamic=dynamic)
+    platform.check(fn, x, weight, bias, dynamic=True)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)

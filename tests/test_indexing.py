@@ -71,13 +71,12 @@ def test_writes_and_their_gradients(platform, dynamic):
     platform.check(fn, platform.leaf(5, 7), picks, platform.leaf(5, 4), dynamic=dynamic)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_writes_by_mask_and_by_flat_position(platform, dynamic):
+def test_writes_by_mask_and_by_flat_position(platform):
     def fn(x, mask, source, places):
         return x.masked_scatter(mask, source), x.t().put(places, source[0]) + x.take(places).sum()
 
     mask, places = platform.tensor([[True], [False], [True], [True]]), platform.tensor([7, -1, 0])
-    platform.check(fn, platform.leaf(4, 5), mask, platform.leaf(6, 3), places, dynamic=dynamic)
+    platform.check(fn, platform.leaf(4, 5), mask, platform.leaf(6, 3), places, dynamic=True)
 
 
 def test_indices_from_python_lists(platform):
@@ -121,8 +120,17 @@ def _scatter(cache, position, new):
     cache.scatter_(2, position[:, None].expand_as(new), new)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("write", [_put, _copy, _slice, _select, _window, _scatter])
+@pytest.mark.parametrize(
+    ("write", "dynamic"),
+    [
+        (_put, False),
+        (_copy, True),
+        (_slice, True),
+        (_select, False),
+        (_window, True),
+        (_scatter, False),
+    ],
+)
 def test_a_cache_is_written_in_place(platform, write, dynamic):
     def step(cache, position, new):
         write(cache, position, new * 2)

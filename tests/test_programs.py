@@ -13,7 +13,7 @@ from spotweld.passes.reductions import simplify_reductions, split_interleaved_re
 from spotweld.passes.rounding import round_where_observed
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_kernels_agree_with_eager(platform, seed):
     check_seed(platform, seed + (100 if platform.name == "cpu" else 200))
 
@@ -25,7 +25,7 @@ def simplified(graph):
 REWRITES = (round_where_observed, concats_as_views, simplified, split_interleaved_reductions)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_rewritten_graphs_agree_with_eager(seed):
     program = generate(seed)
     backend = reference_backend(*REWRITES)

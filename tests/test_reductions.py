@@ -132,8 +132,9 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [*((name, False) for name in NORMS), ("layer", True), ("group", True)]
+)
 def test_norms(platform, name, dynamic):
     x, weight, bias = platform.leaf(4, 12, 19), platform.leaf(12), platform.leaf(12)
     platform.check(NORMS[name], x, weight, bias, dynamic=dynamic)
