@@ -1,0 +1,114 @@
+"""Checks the arguments of a call against the inputs that a fusion declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from spotweld.fusion.datatypes import COMPLEX, FLOATING, INTEGER, TORCH, category, number_type
+from spotweld.fusion.errors import FusionError
+from spotweld.fusion.recording import plain_number
+from spotweld.fusion.values import TensorView, Val
+
+
+def as_device(device: Any) -> torch.device:
+    """An integer is the index of a GPU."""
+    try:
+        found = torch.device("cuda", device) if type(device) is int else torch.device(device)
+    except (RuntimeError, TypeError):
+        found = None
+    if found is None or found.type not in ("cpu", "cuda"):
+        raise FusionError(f"device must be a CPU, a CUDA device or a GPU's index, not {device!r}")
+    if found.type == "cpu":
+        return torch.device("cpu")
+    if found.index is None:
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
+    return found
+
+
+def _tensor_problem(declared: TensorView, arg: Any) -> str | None:
+    if not isinstance(arg, torch.Tensor):
+        return f"a tensor, not a {type(arg).__name__}"
+    if type(arg).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a plain tensor, not a {type(arg).__name__}"
+    if arg.layout is not torch.strided or arg.is_nested:
+        return f"a strided tensor, not a {'nested' if arg.is_nested else arg.layout} one"
+    if arg.is_neg():
+        return "a tensor without a lazy negation; call resolve_neg() on it"
+    if arg.dtype is not TORCH[declared.dtype()]:
+        return f"of dtype {TORCH[declared.dtype()]}, not {arg.dtype}"
+    shape = declared._declaration.shape
+    if arg.dim() != len(shape):
+        return f"of rank {len(shape)}, not {arg.dim()}"
+    if any(want not in (-1, size) for want, size in zip(shape, arg.shape, strict=True)):
+        return f"of shape {list(shape)}, not {list(arg.shape)}"
+    if declared._declaration.is_cpu and arg.is_cuda:
+        return f"on the CPU, not on {arg.device}"
+    return None
+
+
+def _scalar_problem(declared: Val, arg: Any) -> str | None:
+    number, kind = plain_number(arg), category(declared.dtype())
+    if number is None or category(number_type(number)) > kind:
+        wanted = {INTEGER: "an int", FLOATING: "a float", COMPLEX: "a complex"}.get(kind, "a bool")
+        return f"{wanted}, not a {type(arg).__name__}"
+    if kind == INTEGER:
+        limits = torch.iinfo(TORCH[declared.dtype()])
+        if not limits.min <= number <= limits.max:
+            return f"within the range of {declared.dtype().name}, not {number}"
+    return None
+
+
+def check_arguments(declared: Sequence[Val], args: Any) -> None:
+    if not isinstance(args, list | tuple):
+        raise FusionError(f"inputs must be a list, not a {type(args).__name__}")
+    if len(args) != len(declared):
+        raise FusionError(f"inputs must have {len(declared)} entries, not {len(args)}")
+    for position, (value, arg) in enumerate(zip(declared, args, strict=True)):
+        if isinstance(value, TensorView):
+            problem = _tensor_problem(value, arg)
+        else:
+            problem = _scalar_problem(value, arg)
+        if problem:
+            raise FusionError(f"input {position} must be {problem}")
+
+
+def device_of(args: Sequence[Any], asked: Any) -> torch.device:
+    """Where a call runs. 0-d CPU tensors go with any device."""
+    device, reason = (None, "") if asked is None else (as_device(asked), "as `device` asks")
+    tensors = [(i, arg) for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+    for position, arg in tensors:
+        if not (arg.is_cpu or arg.is_cuda):
+            raise FusionError(f"input {position} must be on a CPU or a GPU, not on {arg.device}")
+        if arg.is_cuda or arg.dim():
+            if device is None:
+                device, reason = arg.device, f"as input {position} is"
+            if arg.device != device:
+                raise FusionError(
+                    f"input {position} must be on {device}, {reason}, not {arg.device}"
+                )
+    if device is None:
+        return as_device("cuda" if not tensors and torch.cuda.is_available() else "cpu")
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        raise FusionError(f"device must be one of {torch.cuda.device_count()} GPUs, not {device}")
+    return device
+
+
+def key_function(declared: Sequence[Val], steering: set[int]) -> Callable[[Any], Any]:
+    """A fast function of all that the checks and a plan depend on. It may raise on bad input."""
+    parts = []
+    for i, value in enumerate(declared):
+        parts.append(f"type(a{i})")
+        if value.is_tensor():
+            parts.append(f"a{i}.shape, a{i}.stride(), a{i}.dtype, a{i}.device, a{i}.is_neg()")
+        elif i in steering:
+            parts.append(f"a{i}")
+        elif category(value.dtype()) == INTEGER:
+            limits = torch.iinfo(TORCH[value.dtype()])
+            parts.append(f"{limits.min:d} <= a{i} <= {limits.max:d}")
+    names = "".join(f"a{i}, " for i in range(len(declared)))
+    scope: dict[str, Any] = {}
+    exec(f"def key(args):\n  [{names}] = args\n  return (type(args), {', '.join(parts)})", scope)
+    return scope["key"]

@@ -1,0 +1,88 @@
+"""KernelExecutor, which runs a fusion under the user's constraints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from spotweld.fusion import switches
+from spotweld.fusion.container import Fusion
+from spotweld.fusion.errors import FusionError
+from spotweld.fusion.parameters import CompileParams, LaunchParams, SchedulerType
+from spotweld.fusion.programs import Programs
+from spotweld.fusion.specialization import Definition
+from spotweld.fusion.steering import Steering
+
+
+class KernelExecutor:
+    """The ids only label it."""
+
+    def __init__(
+        self, fusion_id: int = 0, concrete_id: int = 0, runtime_id: int = 0, group_id: int = 0
+    ) -> None:
+        self.fusion_id, self.concrete_id = fusion_id, concrete_id
+        self.runtime_id, self.group_id = runtime_id, group_id
+        self._programs: dict[Steering, Programs] = {}
+        self._compiled: Programs | None = None
+        self._device: Any = None
+
+    def compile(
+        self,
+        fusion: Fusion,
+        args: Sequence[Any] = (),
+        launch_constraints: LaunchParams | None = None,
+        compile_params: CompileParams | None = None,
+        scheduler_type: SchedulerType = SchedulerType.none,
+    ) -> None:
+        """Without `args`, planning waits for the first run."""
+        definition = Definition(fusion)
+        if not isinstance(scheduler_type, SchedulerType):
+            raise FusionError(f"scheduler_type must be a SchedulerType, not {scheduler_type!r}")
+        steering = Steering.of(fusion._schedule).constrained(launch_constraints, compile_params)
+        if scheduler_type is not SchedulerType.none:
+            steering = replace(steering, scheduler=scheduler_type)
+        programs, device = Programs(definition, steering), compile_params and compile_params.device
+        if not isinstance(args, list | tuple) or args or not definition.inputs:
+            programs.latest = programs.obtain(args, device, switches.resolve())
+        self._compiled, self._programs, self._device = programs, {steering: programs}, device
+
+    def run(
+        self,
+        args: Sequence[Any],
+        launch_constraints: LaunchParams | None = None,
+        compile_params: CompileParams | None = None,
+    ) -> list[torch.Tensor]:
+        """Constraints add to those that `compile` was given."""
+        programs, device = self._ready("run"), self._device
+        if launch_constraints is not None or compile_params is not None:
+            programs = self._under(
+                programs.steering.constrained(launch_constraints, compile_params)
+            )
+            if compile_params is not None and compile_params.device is not None:
+                device = compile_params.device
+        return programs.execute(args, device)
+
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
+    def is_programmatic_dependent_launch_enabled(self) -> bool:
+        """Whether a launch may overlap the end of the one before it, as from sm_90 on."""
+        latest = self._ready("is_programmatic_dependent_launch_enabled").latest
+        launchers = latest.executable.launchers if latest and latest.executable else []
+        devices = {torch.device(launcher.device) for launcher in launchers}
+        return any(
+            d.type == "cuda" and torch.cuda.get_device_capability(d)[0] >= 9 for d in devices
+        )
+
+    def _ready(self, user: str) -> Programs:
+        if self._compiled is None:
+            raise FusionError(f"KernelExecutor.{user} needs a call of compile first")
+        return self._compiled
+
+    def _under(self, steering: Steering) -> Programs:
+        if steering not in self._programs:
+            self._programs[steering] = Programs(self._ready("run").definition, steering)
+        return self._programs[steering]

@@ -1,0 +1,335 @@
+"""What an operation is given to turn itself into Graph nodes.
+
+Each operation is lowered twice. The draft, made as it is defined, knows only the declared sizes: it
+gives the result's type and rank, and raises what is wrong at any size. The lowering for a call has
+the real sizes as its symbols' hints, and notes each fact that it relies on as a guard.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from spotweld.frontend.lowering import Context, Layout, Unsupported
+from spotweld.frontend.translate import Translator
+from spotweld.fusion.datatypes import DataType, checked_dtype, kernel_type, number_type
+from spotweld.fusion.errors import FusionError
+from spotweld.ir.dtypes import DType
+from spotweld.ir.graph import (
+    CallKind,
+    Constant,
+    External,
+    Iota,
+    Map,
+    Node,
+    Reindex,
+    Result,
+    Scalar,
+    Shape,
+    Store,
+    Strided,
+    at,
+    dense_strides,
+    positions,
+)
+from spotweld.ir.index import ONE, ZERO, Expr, Symbol, as_expr, dot, minimum, nonnegative
+from spotweld.options import Options
+
+Problem = Callable[[], str]
+_POLYNOMIAL = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor, or a scalar as a 0-d node."""
+
+    node: Node
+    dtype: DataType
+    is_tensor: bool = True
+    order: tuple[int, ...] | None = None  # in memory, slowest first, should it be an output
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @property
+    def rank(self) -> int | None:
+        return len(self.shape) if self.is_tensor else None
+
+    def __repr__(self) -> str:
+        return (
+            f"a {self.dtype.name} {f'tensor of rank {self.rank}' if self.is_tensor else 'scalar'}"
+        )
+
+
+@functools.cache
+def _no_module() -> fx.GraphModule:
+    return fx.GraphModule(torch.nn.Module(), fx.Graph())
+
+
+def _without_gradients(function: Callable[..., Any], *args: Any) -> Any:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        if not torch.is_autocast_enabled("cuda"):
+            return function(*args)
+        with torch.autocast("cuda", enabled=False):
+            return function(*args)
+
+
+class Lowering(Translator):
+    """A Translator with no FX graph, so that the lowerings of ATen operations serve here too."""
+
+    def __init__(self, device: str = "cpu", is_draft: bool = False) -> None:
+        super().__init__(_no_module(), Options())
+        self.device, self.is_draft = device, is_draft
+        self.guards: set[Expr] = set()  # each is at least zero
+        self.equalities: list[Expr] = []  # each is zero
+        self.multiples: dict[Symbol, int] = {}  # sizes that a reshape divides
+        self.steering: set[Symbol] = set()  # what sizes are computed from
+
+    # Facts about sizes
+
+    def fail(self, problem: str) -> NoReturn:
+        origin = self.builder.origin
+        where = f" (defined at {origin.line})" if origin.line and not self.is_draft else ""
+        raise FusionError(f"{origin.op}: {problem}{where}")
+
+    def show(self, sizes: Sequence[Expr] | Expr) -> Any:
+        if not isinstance(sizes, Expr):
+            return [self.show(size) for size in sizes]
+        return -1 if self.is_draft and sizes.constant is None else sizes.hint
+
+    def require(self, value: Expr, problem: Problem) -> None:
+        """That `value` is not negative."""
+        if nonnegative(-1 - value) if self.is_draft else value.hint < 0:
+            self.fail(problem())
+        if not nonnegative(value):
+            self.guards.add(value)
+
+    def equal(self, a: Expr, b: Expr, problem: Problem) -> Expr:
+        if a != b:
+            self.require(a - b, problem)
+            self.require(b - a, problem)
+            self.equalities.append(a - b)
+        return a if b.constant is None else b
+
+    def is_negative(self, value: Expr) -> bool:
+        """A draft takes what it cannot know to be false."""
+        if self.is_draft:
+            return nonnegative(-1 - value)
+        self.guards.add(-1 - value if value.hint < 0 else value)
+        return value.hint < 0
+
+    def smaller(self, a: Expr, b: Expr) -> Expr:
+        if self.is_draft:
+            return minimum(a, b)
+        return b if self.is_negative(b - a) else a
+
+    def larger(self, a: Expr, b: Expr) -> Expr:
+        return -self.smaller(-a, -b)
+
+    def size(self, value: Expr, name: str) -> Expr:
+        """A computed size. The Graph treats 0 and 1 apart, so those become constants."""
+        self.require(value, lambda: f"{name} gives the negative size {value.hint}")
+        if not self.is_draft and self.is_negative(value - 2):
+            return self.equal(value, as_expr(value.hint), str)
+        return value
+
+    def broadcast_shape(self, shapes: Sequence[Shape]) -> Shape:
+        def problem() -> str:
+            shown = " and ".join(str(self.show(shape)) for shape in shapes if shape)
+            return f"the operands must have shapes that broadcast, not {shown}"
+
+        rank = max(map(len, shapes))
+        result = [ONE] * rank
+        for shape in shapes:
+            for dim, size in enumerate(shape, start=rank - len(shape)):
+                if size != 1:
+                    result[dim] = (
+                        size if result[dim] == 1 else self.equal(result[dim], size, problem)
+                    )
+        return tuple(result)
+
+    # Arguments of operations
+
+    def tensor(self, value: Any, name: str) -> Value:
+        if not (isinstance(value, Value) and value.is_tensor):
+            self.fail(f"{name} must be a tensor, not {value!r}")
+        return value
+
+    def operand(self, value: Any, name: str) -> Value:
+        if isinstance(value, Value):
+            return value
+        if not isinstance(value, int | float | complex):
+            self.fail(f"{name} must be a tensor, a scalar or a number, not {value!r}")
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            self.fail(f"{name} must fit 64 bits, not be {value}")
+        dtype = number_type(value)
+        return Value(
+            self.builder.constant(value.real, kernel_type(dtype), self.device), dtype, False
+        )
+
+    def scalar(self, value: Any, name: str) -> Value:
+        value = self.operand(value, name)
+        if value.shape:
+            self.fail(f"{name} must be a scalar, not {value!r}")
+        return value
+
+    def dtype(self, value: Any) -> DataType:
+        return checked_dtype(value, f"{self.builder.origin.op}: dtype")
+
+    def flag(self, value: Any, name: str) -> bool:
+        if isinstance(value, Value) and isinstance(value.node, Constant) and not value.is_tensor:
+            value = value.node.value
+        if value not in (True, False):
+            self.fail(f"{name} must be True or False, not {value!r}")
+        return bool(value)
+
+    def items(self, value: Any, name: str, length: int | None = None) -> list[Any]:
+        if not isinstance(value, list):
+            self.fail(f"{name} must be a list, not {value!r}")
+        if length is not None and len(value) != length:
+            self.fail(f"{name} must have {length} entries, not {len(value)}")
+        return value
+
+    def dim(self, value: Any, rank: int, name: str = "dim") -> int:
+        if type(value) is not int or not -rank <= value < rank:
+            self.fail(f"{name} must be a dimension of a tensor of rank {rank}, not {value!r}")
+        return value % rank
+
+    def dims(self, value: Any, rank: int, name: str, length: int | None = None) -> list[int]:
+        dims = [self.dim(dim, rank, f"each of {name}") for dim in self.items(value, name, length)]
+        if len(set(dims)) != len(dims):
+            self.fail(f"{name} must not repeat a dimension, as {value} does")
+        return dims
+
+    def integer(self, value: Any, name: str) -> Expr:
+        """A number that sizes or positions depend on."""
+        if type(value) is int:
+            return as_expr(value)
+        is_scalar = isinstance(value, Value) and not value.is_tensor
+        found = self._expression(value.node) if is_scalar else None
+        if found is None:
+            self.fail(f"{name} must be an integer, or integer arithmetic on sizes, not {value!r}")
+        self.steering |= found.symbols
+        return found
+
+    def integers(self, value: Any, name: str, length: int | None = None) -> list[Expr]:
+        return [self.integer(item, f"each of {name}") for item in self.items(value, name, length)]
+
+    def _expression(self, node: Node) -> Expr | None:
+        if not node.dtype.is_integer or not isinstance(node, Constant | Iota | Map):
+            return None
+        if not isinstance(node, Map):
+            return node.value if isinstance(node, Iota) else as_expr(int(node.value))
+        args = [arg for arg in map(self._expression, node.inputs) if arg is not None]
+        if len(args) != len(node.inputs):
+            return None
+        self.steering.update(*(arg.symbols for arg in args))
+        if node.op == "cast":
+            return args[0]
+        if node.op in _POLYNOMIAL:
+            return _POLYNOMIAL[node.op](*args)  # type: ignore[operator]
+        if node.op in ("min", "max"):
+            return (self.smaller if node.op == "min" else self.larger)(*args)
+        if node.op not in ("floordiv", "truncdiv", "remainder", "fmod"):
+            return None
+        a, b = args
+        self.require(b - 1, lambda: f"a size must be divided by a positive number, not {b.hint}")
+        sign = -1 if node.op in ("truncdiv", "fmod") and self.is_negative(a) else 1
+        return sign * (sign * a // b if node.op.endswith("div") else sign * a % b)
+
+    # Nodes
+
+    def context(self, shape: Shape, dtype: DataType) -> Context:
+        layout = Layout(shape, kernel_type(dtype), self.device)
+        return Context(self, None, [layout])
+
+    def lowered(
+        self, lowering: Callable[..., Any], shape: Shape, dtype: DataType, *args: Any
+    ) -> Node:
+        """What the lowering of an ATen operation gives for a result of this shape and type."""
+        context = self.context(shape, dtype)
+        try:
+            node = context.conformed(lowering(context, *args))
+        except Unsupported as refusal:
+            self.fail(str(refusal))
+        if isinstance(node, Constant) and node.dtype is DType.F32:
+            # The builder keeps all of a number's digits, which a later cast to Double would show.
+            return self.builder.full_like(node, ctypes.c_float(node.value).value)
+        return node
+
+    def converted(self, value: Value, dtype: DataType, shape: Shape | None = None) -> Node:
+        shape = value.shape if shape is None else shape
+        return self.lowered(Context.tensor, shape, dtype, value.node)
+
+    def stored(self, value: Value, fresh: bool) -> Node:
+        strides = dense_strides(value.shape, list(value.order or ()))
+        return self.builder.derive(
+            Store, value.node, inputs=(value.node,), strides=strides, fresh=fresh
+        )
+
+    def in_memory(self, value: Value) -> Node:
+        """For a library to read. A view of what is in memory already is not copied."""
+        node = value.node
+        if isinstance(node, External):
+            return node
+        if isinstance(node, Reindex) and not (node.mask or node.lookups):
+            source = node.inputs[0]
+            if isinstance(source, External) and source.strides is not None:
+                place = dot(node.index, source.strides)
+                steps, start = place.strides(), at(place, (ZERO,) * len(node.shape))
+                own = positions(node.shape)
+                strides = tuple(
+                    next((s for a, s in steps.items() if a.expr == i), ZERO) for i in own
+                )
+                if start + dot(own, strides) == place:
+                    return self.builder.derive(
+                        Strided, node, inputs=(source,), strides=strides, offset=start
+                    )
+        return self.stored(value, fresh=False)
+
+    def on_host(self, scalar: Value) -> Any:
+        """A scalar for a library to read, with no kernel if it is a constant or an argument."""
+        node = scalar.node
+        if isinstance(node, Map) and node.op == "cast" and scalar.dtype is DataType.Bool:
+            node = node.inputs[0]
+        if isinstance(node, Constant | Iota):
+            return node.value
+        return node.inputs[0] if isinstance(node, Scalar) else scalar
+
+    def library(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        results: Sequence[tuple[Shape, DataType]],
+    ) -> list[Value]:
+        """Calls torch. With several results, `function` returns a tuple."""
+        operands = tuple(self.in_memory(x) if isinstance(x, Value) else x for x in args)
+        call = self.call(
+            functools.partial(_without_gradients, function), CallKind.LIBRARY, operands
+        )
+        return [
+            self.result(call, shape, dtype, (i,) if len(results) > 1 else ())
+            for i, (shape, dtype) in enumerate(results)
+        ]
+
+    def result(
+        self,
+        call: Node,
+        shape: Shape,
+        dtype: DataType,
+        path: tuple[int, ...] = (),
+        order: tuple[int, ...] | None = None,
+    ) -> Value:
+        node = Result(
+            inputs=(call,), path=path, shape=shape, strides=dense_strides(shape, list(order or ())),
+            dtype=kernel_type(dtype), device=self.device, origin=self.builder.origin,
+        )  # fmt: skip
+        return Value(self.builder.add(node), dtype, order=order)

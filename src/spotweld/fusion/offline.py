@@ -1,0 +1,90 @@
+"""The CUDA text of a fusion, which takes no GPU and builds nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from spotweld.fusion import switches
+from spotweld.fusion.arguments import check_arguments
+from spotweld.fusion.container import Fusion
+from spotweld.fusion.datatypes import BOOLEAN, TORCH, category
+from spotweld.fusion.programs import plan_for
+from spotweld.fusion.specialization import Definition, specialize
+from spotweld.fusion.steering import Steering
+from spotweld.fusion.switches import Switches
+from spotweld.fusion.values import TensorView, Val
+from spotweld.ir.graph import slowest_first
+from spotweld.ir.plan import Launch
+from spotweld.options import Options
+from spotweld.runtime.devices import target_for
+from spotweld.targets.cuda import nvrtc
+from spotweld.targets.cuda.form import Gpu
+from spotweld.targets.cuda.target import CudaTarget
+
+_H100 = Gpu("H100", arch=90, multiprocessors=132, shared_bytes=227 << 10)
+_SYMBOLIC_SIZE = 1024
+
+
+class _Unbuilt:
+    """A Device and a Builder that only let text be emitted."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+
+    def build_key(self, source: str) -> Sequence[str]:
+        return []
+
+    def compile(self, source: str) -> bytes:
+        raise AssertionError("nothing is built")
+
+    def __call__(self, key: Sequence[str], compile_: Any) -> None:
+        return None
+
+
+def _text_target(device: torch.device, options: Options) -> CudaTarget:
+    """For that GPU or, with any other device, for an H100."""
+    real: Any = target_for(device, options) if device.type == "cuda" else None
+    unbuilt: Any = _Unbuilt(real.device.gpu if real else _H100)
+    return CudaTarget(unbuilt, unbuilt, options)
+
+
+def kernel_text(
+    definition: Definition,
+    args: Sequence[Any],
+    device: torch.device,
+    chosen: Switches,
+    steering: Steering,
+    with_prelude: bool = False,
+) -> str:
+    place = str(device) if device.type == "cuda" else "cuda:0"
+    plan = plan_for(definition, specialize(definition, args, place, chosen.static), chosen)
+    steering.check(plan)
+    target, sources = steering.applied_to(_text_target(device, chosen.options)), []
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            kernels = [part.kernel for part in step.parts]
+            sizes = {symbol: symbol.hint for kernel in kernels for symbol in kernel.symbols}
+            residues = [[0] * len(kernel.buffers) for kernel in kernels]
+            sources += target.specialize(kernels, sizes, residues).sources
+    return nvrtc.prelude() * with_prelude + "\n".join(sources)
+
+
+def _example(value: Val) -> Any:
+    if not isinstance(value, TensorView):
+        return True if category(value.dtype()) == BOOLEAN else _SYMBOLIC_SIZE
+    own = value._declaration
+    shape = [_SYMBOLIC_SIZE if size < 0 else size for size in own.shape]
+    order = slowest_first(own.stride_order) or list(range(len(shape)))
+    device = "cpu" if own.is_cpu and not shape else "meta"
+    return torch.empty_permuted(shape, order, dtype=TORCH[value.dtype()], device=device)
+
+
+def declared_kernel_text(fusion: Fusion, compile_params: Any) -> str:
+    definition = Definition(fusion)
+    args = [_example(value) for value in definition.inputs]
+    check_arguments(definition.inputs, args)
+    steering = Steering.of(fusion._schedule).constrained(None, compile_params)
+    return kernel_text(definition, args, torch.device("cpu"), switches.resolve(), steering)

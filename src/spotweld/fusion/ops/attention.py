@@ -1,0 +1,141 @@
+"""Scaled dot-product attention, through torch's."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spotweld.fusion.datatypes import FLOATING, DataType, category, widened
+from spotweld.fusion.errors import FusionError, NotSupported
+from spotweld.fusion.lowering import Lowering, Value
+from spotweld.fusion.recording import recorded
+from spotweld.ir.graph import Shape
+
+
+def _settings(dropout_p: Any, is_causal: Any, scale: Any) -> dict[str, Any]:
+    if dropout_p is not None and float(dropout_p):
+        raise NotSupported(f"attention: dropout_p must be 0, not {float(dropout_p)}")
+    return {"is_causal": bool(is_causal), "scale": None if scale is None else float(scale)}
+
+
+def _offsets(bias: Tensor | None, mask: Tensor | None, is_causal: bool) -> Tensor | None:
+    if is_causal and not (bias is None and mask is None):
+        raise FusionError("attention: with bias or mask, is_causal must be False, not True")
+    if bias is None or mask is None:
+        return mask if bias is None else bias
+    return bias.where(mask, -math.inf)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Any, mask: Any, *settings: Any) -> Tensor:
+    options = _settings(*settings)
+    offsets = _offsets(bias, mask, options["is_causal"])
+    if offsets is not None:
+        offsets = offsets.expand(*q.shape[:-1], k.size(-2))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, offsets, **options)
+
+
+def log_normalizer(q: Tensor, k: Tensor, v: Tensor, bias: Any, mask: Any, *settings: Any) -> Tensor:
+    options, wide = _settings(*settings), torch.promote_types(q.dtype, torch.float32)
+    scale = max(q.size(-1), 1) ** -0.5 if options["scale"] is None else options["scale"]
+    scores = q.to(wide) @ k.to(wide).mT * scale
+    offsets = _offsets(bias, mask, options["is_causal"])
+    if options["is_causal"]:
+        offsets = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if offsets is not None:
+        is_mask = offsets.dtype is torch.bool
+        scores = scores.where(offsets, -math.inf) if is_mask else scores + offsets
+    return scores.logsumexp(-1)
+
+
+def gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    with torch.inference_mode(False), torch.enable_grad():
+        own = [(x.clone() if x.is_inference() else x).detach().requires_grad_() for x in (q, k, v)]
+        return torch.autograd.grad(attend(own[0], own[1], own[2], None, None, *settings), own, grad)
+
+
+def _same_shape(c: Lowering, name: str, x: Value, wanted: Shape) -> None:
+    def problem() -> str:
+        return f"{name} must have the shape {c.show(wanted)}, not {c.show(x.shape)}"
+
+    if len(x.shape) != len(wanted):
+        c.fail(problem())
+    for own, other in zip(x.shape, wanted, strict=True):
+        c.equal(own, other, problem)
+
+
+def _operands(c: Lowering, **arguments: Any) -> list[Value]:
+    """Query, key and value, then any others of their type."""
+    q, k, v, *_ = tensors = [c.tensor(x, name) for name, x in arguments.items()]
+    if category(q.dtype) != FLOATING or len(q.shape) < 3:
+        c.fail(f"query must be floating-point, with a rank of at least 3, not {q!r}")
+    for name, x in zip(arguments, tensors, strict=True):
+        if (x.dtype, x.rank) != (q.dtype, q.rank):
+            c.fail(f"{name} must be {q!r}, as query is, not {x!r}")
+    _same_shape(c, "key", k, (*q.shape[:-2], k.shape[-2], q.shape[-1]))
+    _same_shape(c, "value", v, (*k.shape[:-1], v.shape[-1]))
+    return tensors
+
+
+def _numbers(c: Lowering, **arguments: Any) -> list[Any]:
+    return [None if x is None else c.on_host(c.scalar(x, name)) for name, x in arguments.items()]
+
+
+@recorded
+def sdpfa_fwd(
+    c: Lowering,
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    dropout_p: Any = None,
+    is_causal: Any = None,
+    scale: Any = None,
+) -> tuple[Value, ...]:
+    """The output, its log-sum-exp, and a Philox seed and offset, which are zero without dropout."""
+    q, k, v = _operands(c, query=query, key=key, value=value)
+    scores = (*q.shape[:-1], k.shape[-2])
+    for name, given, dtype in (("bias", bias, q.dtype), ("mask", mask, DataType.Bool)):
+        if given is not None:
+            if (x := c.tensor(given, name)).dtype is not dtype or len(x.shape) > len(scores):
+                c.fail(f"{name} must be {dtype.name}, of rank {len(scores)} at most, not {x!r}")
+            ends = zip(x.shape, scores[len(scores) - len(x.shape) :], strict=True)
+            _same_shape(c, name, x, tuple(own if own == 1 else full for own, full in ends))
+    args = [
+        q,
+        k,
+        v,
+        bias,
+        mask,
+        *_numbers(c, dropout_p=dropout_p, is_causal=is_causal, scale=scale),
+    ]
+    (output,) = c.library(attend, args, [((*q.shape[:-1], v.shape[-1]), q.dtype)])
+    # A call of its own, so that it costs nothing where it is not used.
+    (normalizer,) = c.library(log_normalizer, args, [(q.shape[:-1], widened(q.dtype))])
+    zero = Value(c.operand(0, "").node, DataType.Int)
+    return output, normalizer, zero, zero
+
+
+@recorded
+def sdpfa_bwd(
+    c: Lowering,
+    grad_output: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    output: Any,
+    logsumexp: Any,
+    dropout_p: Any = None,
+    is_causal: Any = None,
+    philox_seed: Any = None,
+    philox_offset: Any = None,
+    scale: Any = None,
+) -> tuple[Value, ...]:
+    """The gradients of query, key and value. It repeats the forward pass."""
+    q, k, v, grad = _operands(c, query=query, key=key, value=value, grad_output=grad_output)
+    _same_shape(c, "grad_output", grad, (*q.shape[:-1], v.shape[-1]))
+    args = [grad, q, k, v, *_numbers(c, dropout_p=dropout_p, is_causal=is_causal, scale=scale)]
+    return tuple(c.library(gradients, args, [(x.shape, x.dtype) for x in (q, k, v)]))

@@ -1,0 +1,114 @@
+"""Tensors from nothing: constants, ramps and random numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from spotweld.frontend.lowering import creation
+from spotweld.frontend.lowering.terms import Term
+from spotweld.fusion.datatypes import BOOLEAN, FLOATING, INTEGER, DataType, category
+from spotweld.fusion.lowering import Lowering, Value
+from spotweld.fusion.recording import recorded
+from spotweld.ir.graph import Shape, positions
+
+# Odd and large, so that nearby seeds and offsets give keys that are far apart.
+_SEED_FACTOR, _OFFSET_FACTOR = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
+
+
+def _shape(c: Lowering, shape: Any) -> Shape:
+    return tuple(c.size(size, "shape") for size in c.integers(shape, "shape"))
+
+
+@recorded
+def full(c: Lowering, shape: Any, fill_value: Any, dtype: Any) -> Value:
+    dtype = c.dtype(dtype)
+    return Value(c.converted(c.scalar(fill_value, "fill_value"), dtype, _shape(c, shape)), dtype)
+
+
+@recorded
+def iota(
+    c: Lowering, length: Any, start: Any = None, step: Any = None, dtype: Any = DataType.Int
+) -> Value:
+    shape, dtype = (c.size(c.integer(length, "length"), "length"),), c.dtype(dtype)
+    first = c.scalar(0 if start is None else start, "start")
+    stride = c.scalar(1 if step is None else step, "step")
+    kind = max(category(first.dtype), category(stride.dtype), INTEGER)
+    if category(dtype) == BOOLEAN or kind > category(dtype):
+        c.fail(f"dtype must hold start and step, {first!r} and {stride!r}, not be {dtype.name}")
+    wide = DataType.Int if kind == INTEGER else DataType.Double
+    count = Value(c.builder.iota(positions(shape)[0], c.device, shape), DataType.Int)
+    a, i, b = (Term(c.builder, c.converted(x, wide, shape)) for x in (first, count, stride))
+    ramp = i if start is None and step is None else a + i * b
+    return Value(c.converted(Value(ramp.node, wide), dtype), dtype)
+
+
+def _random(
+    c: Lowering,
+    draw: Callable[..., Any],
+    shape: Shape,
+    dtype: DataType,
+    parameters: dict[str, Any],
+    seed: Any = None,
+    offset: Any = None,
+) -> Value:
+    if category(dtype) != FLOATING:
+        c.fail(f"the type must be floating-point, not {dtype.name}")
+    if (seed is None) != (offset is None):
+        c.fail("rng_seed and rng_offset must be given together, not one alone")
+    args = [None, *(c.scalar(x, name).node for name, x in parameters.items())]
+    if seed is None:
+        return Value(c.lowered(draw, shape, dtype, *args), dtype)
+    terms = []
+    for name, given in (("rng_seed", seed), ("rng_offset", offset)):
+        if category((x := c.scalar(given, name)).dtype) != INTEGER:
+            c.fail(f"{name} must be an integer, not {x!r}")
+        terms.append(Term(c.builder, c.converted(x, DataType.Int)))
+    key = terms[0] * _SEED_FACTOR + terms[1] * _OFFSET_FACTOR
+    others, c.draws = c.draws, {c.device: (key.node, 0)}
+    try:
+        return Value(c.lowered(draw, shape, dtype, *args), dtype)
+    finally:
+        c.draws = others
+
+
+@recorded
+def uniform(
+    c: Lowering,
+    minval: Any,
+    maxval: Any,
+    shape: Any,
+    *,
+    rng_seed: Any = None,
+    rng_offset: Any = None,
+    dtype: Any = DataType.Float,
+) -> Value:
+    bounds, sizes = {"minval": minval, "maxval": maxval}, _shape(c, shape)
+    return _random(c, creation.uniform, sizes, c.dtype(dtype), bounds, rng_seed, rng_offset)
+
+
+@recorded
+def normal(
+    c: Lowering,
+    mean: Any,
+    std: Any,
+    shape: Any,
+    *,
+    rng_seed: Any = None,
+    rng_offset: Any = None,
+    dtype: Any = DataType.Float,
+) -> Value:
+    moments, sizes = {"mean": mean, "std": std}, _shape(c, shape)
+    return _random(c, creation.normal, sizes, c.dtype(dtype), moments, rng_seed, rng_offset)
+
+
+@recorded
+def rand_like(c: Lowering, arg: Any) -> Value:
+    x = c.tensor(arg, "arg")
+    return _random(c, creation.rand, x.shape, x.dtype, {})
+
+
+@recorded
+def randn_like(c: Lowering, arg: Any) -> Value:
+    x = c.tensor(arg, "arg")
+    return _random(c, creation.randn, x.shape, x.dtype, {})

@@ -1,0 +1,104 @@
+"""Operations that torch's libraries run, between our kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from spotweld.fusion.datatypes import COMPLEX, FLOATING, DataType, category
+from spotweld.fusion.errors import NotSupported
+from spotweld.fusion.lowering import Lowering, Value
+from spotweld.fusion.recording import recorded
+from spotweld.ir.graph import Shape
+
+
+def _factors(c: Lowering, **arguments: Any) -> list[Value]:
+    tensors = [c.tensor(x, name) for name, x in arguments.items()]
+    first = tensors[0].dtype
+    for name, x in zip(arguments, tensors, strict=True):
+        if category(x.dtype) < FLOATING or not x.shape:
+            c.fail(f"{name} must be floating-point or complex, and not 0-d, not {x!r}")
+        if x.dtype is not first:
+            c.fail(f"{name} must be {first.name}, as the first operand is, not {x.dtype.name}")
+    return tensors
+
+
+def _check_inner(c: Lowering, a: Value, b: Value, dim: int) -> None:
+    c.equal(
+        a.shape[-1],
+        b.shape[dim],
+        lambda: f"the inner sizes must be equal, not those of {c.show(a.shape)}, {c.show(b.shape)}",
+    )
+
+
+@recorded
+def matmul(c: Lowering, arg1: Any, arg2: Any) -> Value:
+    a, b = _factors(c, arg1=arg1, arg2=arg2)
+    _check_inner(c, a, b, -2 if len(b.shape) > 1 else -1)
+    columns: Shape = b.shape[-1:] if len(b.shape) > 1 else ()
+    shape = (*c.broadcast_shape([a.shape[:-2], b.shape[:-2]]), *a.shape[-2:-1], *columns)
+    return c.library(torch.matmul, [a, b], [(shape, a.dtype)])[0]
+
+
+@recorded
+def linear(c: Lowering, arg1: Any, arg2: Any, bias: Any = None) -> Value:
+    x, weight, *rest = _factors(c, arg1=arg1, arg2=arg2, **({} if bias is None else {"bias": bias}))
+    if len(weight.shape) > 2:
+        c.fail(f"arg2 must have rank 1 or 2, not {weight.rank}")
+    _check_inner(c, x, weight, -1)
+    if rest:
+
+        def problem() -> str:
+            return f"bias must have the shape {c.show(weight.shape[:-1])}, not {c.show(bias.shape)}"
+
+        if bias.rank != 1 or weight.rank != 2:
+            c.fail(problem())
+        c.equal(bias.shape[0], weight.shape[0], problem)
+    shape = (*x.shape[:-1], *weight.shape[:-1])
+    return c.library(torch.nn.functional.linear, [x, weight, *rest], [(shape, x.dtype)])[0]
+
+
+def _sortable(c: Lowering, arg: Any, dim: Any) -> tuple[Value, int]:
+    x = c.tensor(arg, "arg")
+    if category(x.dtype) == COMPLEX:
+        c.fail(f"arg must be real, not {x.dtype.name}")
+    return x, c.dim(dim, len(x.shape))
+
+
+@recorded
+def topk(
+    c: Lowering, arg: Any, k: Any, dim: Any = -1, largest: Any = True, sorted: Any = False
+) -> tuple[Value, Value]:
+    (x, dim), count = _sortable(c, arg, dim), c.size(c.integer(k, "k"), "k")
+    length = x.shape[dim]
+    c.require(length - count, lambda: f"k must be at most {c.show(length)}, not {c.show(count)}")
+    shape = (*x.shape[:dim], count, *x.shape[dim + 1 :])
+    args = [x, count, dim, c.flag(largest, "largest"), c.flag(sorted, "sorted")]
+    values, indices = c.library(torch.topk, args, [(shape, x.dtype), (shape, DataType.Int)])
+    return values, indices
+
+
+def _argsort(x: torch.Tensor, dim: int, descending: bool, stable: bool) -> torch.Tensor:
+    return torch.argsort(x, dim=dim, descending=descending, stable=stable)
+
+
+@recorded
+def argsort(c: Lowering, arg: Any, dim: Any, descending: Any = False, stable: Any = False) -> Value:
+    x, dim = _sortable(c, arg, dim)
+    args = [x, dim, c.flag(descending, "descending"), c.flag(stable, "stable")]
+    return c.library(_argsort, args, [(x.shape, DataType.Int)])[0]
+
+
+def _block_scaled(name: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotSupported(f"ops.{name}: the block-scaled fp4 operations are not supported")
+
+    return refuse
+
+
+nv_block_quantize = _block_scaled("nv_block_quantize")
+nv_grouped_block_quantize = _block_scaled("nv_grouped_block_quantize")
+cutlass_nvfp4_grouped_mm = _block_scaled("cutlass_nvfp4_grouped_mm")
+preprocess_grouped_matmul_input_sf = _block_scaled("preprocess_grouped_matmul_input_sf")

@@ -1,0 +1,93 @@
+"""The records with which a user steers a kernel's schedule, build and launch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from spotweld.fusion.datatypes import DataType
+from spotweld.fusion.errors import FusionError
+
+
+class SchedulerType(Enum):
+    none = auto()
+    no_op = auto()
+    pointwise = auto()
+    reduction = auto()
+    inner_persistent = auto()
+    outer_persistent = auto()
+    inner_outer_persistent = auto()
+    transpose = auto()
+    resize = auto()
+    matmul = auto()
+    expr_eval = auto()
+
+
+@dataclass(slots=True)
+class LaunchParams:
+    """Sizes that a launch must have. -1 leaves one to the scheduler."""
+
+    gdimx: int = -1
+    gdimy: int = -1
+    gdimz: int = -1
+    bdimx: int = -1
+    bdimy: int = -1
+    bdimz: int = -1
+
+
+@dataclass(slots=True, kw_only=True)
+class CompileParams:
+    """`enable_magic_zero` and `include_paths` concern only nvFuser's own code, and do nothing."""
+
+    index_type: DataType | None = None
+    maxrregcount: int = 255
+    enable_magic_zero: bool = True
+    enable_ptxas_verbose: bool = False
+    device: Any = None
+    include_paths: list[str] = field(default_factory=list)
+
+
+_NVFUSER_NAMES = {"vectorization_factor": "vector", "unroll_factor_inner": "unroll"}
+
+
+class HeuristicParams:
+    """A scheduler's choices, as attributes. Those that are assigned must hold at every size."""
+
+    scheduler_type: SchedulerType
+    lparams: LaunchParams
+    cparams: CompileParams
+    _chosen: Mapping[str, Any]
+    _assigned: dict[str, Any]
+
+    def __init__(self, scheduler_type: SchedulerType, chosen: Mapping[str, Any]) -> None:
+        vars(self).update(scheduler_type=scheduler_type, _chosen=dict(chosen), _assigned={})
+        vars(self).update(lparams=LaunchParams(), cparams=CompileParams())
+
+    def _own_name(self, name: str) -> str:
+        own, chosen = _NVFUSER_NAMES.get(name, name), vars(self).get("_chosen", {})
+        if own not in chosen:
+            known = ", ".join(chosen) or "none"
+            raise AttributeError(
+                f"there is no parameter {name!r}; on this device there are {known}"
+            )
+        return own
+
+    def __getattr__(self, name: str) -> Any:
+        own = self._own_name(name)
+        return self._assigned.get(own, self._chosen[own])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("lparams", "cparams"):
+            place, expected = vars(self), type(getattr(self, name))
+        else:
+            name = self._own_name(name)
+            place, expected = self._assigned, type(self._chosen[name])
+        if type(value) is not expected:
+            raise FusionError(f"{name} must be a {expected.__name__}, not {value!r}")
+        place[name] = value
+
+    def __repr__(self) -> str:
+        values = "".join(f", {k}={v!r}" for k, v in {**self._chosen, **self._assigned}.items())
+        return f"HeuristicParams({self.scheduler_type}{values})"

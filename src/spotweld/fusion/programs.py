@@ -1,0 +1,152 @@
+"""The plans of one fusion, and the choice among them for each call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from spotweld.fusion import switches
+from spotweld.fusion.arguments import check_arguments, device_of, key_function
+from spotweld.fusion.errors import NotSupported
+from spotweld.fusion.profiler import FusionProfile, TimedTarget, current
+from spotweld.fusion.reference import run_with_torch
+from spotweld.fusion.specialization import Definition, Specialization, specialize
+from spotweld.fusion.steering import Steering
+from spotweld.fusion.switches import Switches
+from spotweld.ir.plan import Plan
+from spotweld.options import Options
+from spotweld.passes.pipeline import plan_graph
+from spotweld.runtime.devices import target_for
+from spotweld.runtime.executor import Executable
+from spotweld.targets.interface import Target
+
+Run = Callable[[list[Any]], list[torch.Tensor]]
+_REMEMBERED_CALLS = 1024
+
+
+@dataclass(frozen=True)
+class Program:
+    specialization: Specialization
+    switches: Switches
+    executable: Executable | None  # none if torch runs the fusion
+    run: Run
+
+
+def plan_for(definition: Definition, specialization: Specialization, chosen: Switches) -> Plan:
+    if definition.needs_torch:
+        raise NotSupported(
+            "this fusion has a type that kernels lack, so torch runs it: it has none"
+        )
+    return plan_graph(specialization.graph, chosen.options)
+
+
+class Programs:
+    def __init__(self, definition: Definition, steering: Steering, is_timed: bool = False) -> None:
+        self.definition, self.steering = definition, steering
+        self.is_timed = is_timed
+        self._timed: Programs | None = None  # a twin for the profiler, so that others pay nothing
+        self.all: list[Program] = []
+        self.latest: Program | None = None
+        self._key = key_function(definition.inputs, definition.steering)
+        self._by_call: dict[Any, Program] = {}
+
+    def execute(
+        self, inputs: Any, device: Any = None, enable: Any = (), disable: Any = ()
+    ) -> list[torch.Tensor]:
+        try:
+            key = self._key(inputs)
+            if device is not None or enable or disable:
+                key = (key, device, tuple(enable), tuple(disable))
+            program = self._by_call.get(key)
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            key = program = None  # the checks say what is wrong
+        if program is None:
+            program = self.obtain(inputs, device, switches.resolve(enable, disable))
+            if len(self._by_call) >= _REMEMBERED_CALLS:
+                self._by_call.clear()
+            if key is not None and not _follows_current_gpu(inputs, device):
+                self._by_call[key] = program
+        self.latest = program
+        if current.profiler is not None and not self.is_timed:
+            self._timed = self._timed or Programs(self.definition, self.steering, is_timed=True)
+            current.profiler.profile = FusionProfile()
+            return self._timed.execute(inputs, device, enable, disable)
+        return program.run([*inputs])
+
+    def find(self, inputs: Any, device: Any, chosen: Switches | None = None) -> Program | None:
+        check_arguments(self.definition.inputs, inputs)
+        place = str(device_of(inputs, device))
+        fitting = (p for p in self.all if p.specialization.sizes_for(inputs, place) is not None)
+        return next((p for p in fitting if chosen in (None, p.switches)), None)
+
+    def obtain(self, inputs: Any, device: Any, chosen: Switches) -> Program:
+        if program := self.find(inputs, device, chosen):
+            return program
+        definition, place = self.definition, device_of(inputs, device)
+        specialization = specialize(definition, inputs, str(place), chosen.static)
+        run: Run
+        if definition.needs_torch and self.steering == Steering():
+            layouts = [output.strides for output in specialization.graph.outputs]
+            executable, run = None, partial(run_with_torch, definition, layouts, place)
+        else:
+            plan = plan_for(definition, specialization, chosen)
+            self.steering.check(plan)
+            executable = Executable(plan, chosen.options, self.target_for)
+            run = executable.run
+            if definition.written:
+                tensors = [i for i, value in enumerate(definition.inputs) if value.is_tensor()]
+                run = partial(self._overwriting, run, tensors, place, chosen)
+        self.all.append(Program(specialization, chosen, executable, run))
+        return self.all[-1]
+
+    def target_for(self, device: torch.device, options: Options) -> Target:
+        target = self.steering.applied_to(target_for(device, options))
+        return TimedTarget(target, device) if self.is_timed else target
+
+    def _overwriting(
+        self, run: Run, tensors: list[int], device: torch.device, chosen: Switches, args: list[Any]
+    ) -> list[torch.Tensor]:
+        """Every read sees the arguments as they came, even where they overlap a written one."""
+        targets = {position: args[position] for position in self.definition.written}
+        shared = _sharing_memory(args, tensors, self.definition.written)
+        if not shared:
+            outputs = run(args)
+            torch.autograd.graph.increment_version(list(targets.values()))
+            return outputs
+        with torch.no_grad():
+            copies = [x.clone() if i in shared else x for i, x in enumerate(args)]
+            outputs = self.obtain(copies, device, chosen).run(list(copies))
+            for position in shared:
+                targets[position].copy_(copies[position])
+        return outputs
+
+
+def _follows_current_gpu(args: Sequence[Any], device: Any) -> bool:
+    if device is None:
+        return torch.cuda.device_count() > 1 and not any(map(torch.is_tensor, args))
+    return torch.cuda.device_count() > 1 and str(device) == "cuda"
+
+
+def _sharing_memory(args: Sequence[Any], tensors: list[int], written: list[int]) -> list[int]:
+    """The written arguments whose bytes may also be another's."""
+    spans = {}
+    for position in tensors:
+        x = args[position]
+        if x.is_contiguous():
+            length = x.nbytes
+        else:
+            steps = zip(x.shape, x.stride(), strict=True)
+            length = (1 + sum((n - 1) * step for n, step in steps)) * x.itemsize
+        spans[position] = x.data_ptr(), x.data_ptr() + length
+    return [
+        position
+        for position in written
+        if any(
+            other != position and max(start, spans[position][0]) < min(end, spans[position][1])
+            for other, (start, end) in spans.items()
+        )
+    ]

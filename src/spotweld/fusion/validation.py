@@ -1,0 +1,73 @@
+"""Compares a fusion's outputs with a reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from spotweld.fusion.arguments import check_arguments, device_of
+from spotweld.fusion.container import Fusion
+from spotweld.fusion.errors import FusionError
+from spotweld.fusion.reference import evaluate
+from spotweld.fusion.specialization import Definition, specialize
+
+
+def _compare(name: str, actual: torch.Tensor, expected: Any) -> None:
+    if not isinstance(expected, torch.Tensor):
+        raise FusionError(f"the reference for {name} must be a tensor, not {expected!r}")
+    actual, expected, rtol, atol = actual.detach().cpu(), expected.detach().cpu(), 0.0, 0.0
+    if actual.is_floating_point() or actual.is_complex():
+        wide = torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
+        own = max(_tolerance(actual.dtype), _tolerance(expected.dtype))
+        actual, expected = actual.to(wide), expected.to(wide)
+        # A sum's error follows the size of its terms, not that of a result which is near zero.
+        finite = expected[expected.isfinite()].abs()
+        rtol, atol = own, own * (finite.median().item() if finite.numel() else 0)
+    try:
+        torch.testing.assert_close(
+            actual, expected, rtol=rtol, atol=atol, equal_nan=True, check_dtype=False
+        )
+    except AssertionError as error:
+        raise FusionError(f"{name} differs from its reference: {error}") from None
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return 0
+    step = torch.finfo(dtype).eps
+    return step * (2 if step > 1e-4 else 512)
+
+
+def validated(
+    fusion: Fusion,
+    run: Callable[[], list[torch.Tensor]],
+    inputs: Sequence[Any],
+    reference_outputs: Sequence[torch.Tensor] | None,
+    device: Any = None,
+) -> list[torch.Tensor]:
+    definition = Definition(fusion)
+    check_arguments(definition.inputs, inputs)
+    place = device_of(inputs, device)
+    aliases = [alias for _, alias in definition.outputs]
+    if reference_outputs is None:
+        specialize(definition, inputs, str(place))  # for its errors, which are clearer than torch's
+        reference_outputs = [x.clone() for x in evaluate(definition, inputs, place)]
+    elif len(reference_outputs) != aliases.count(None):
+        raise FusionError(
+            f"reference_outputs must have {aliases.count(None)} entries,"
+            f" not {len(reference_outputs)}"
+        )
+    else:
+        aliases = [None] * len(reference_outputs)
+    outputs = run()
+    returned = iter(enumerate(outputs))
+    for alias, expected in zip(aliases, reference_outputs, strict=True):
+        if alias is None:
+            number, actual = next(returned)
+            _compare(f"output {number}", actual, expected)
+        else:
+            number = definition.inputs.index(alias)
+            _compare(f"overwritten input {number}", inputs[number], expected)
+    return outputs

@@ -1,0 +1,144 @@
+"""The tensors and scalars that a definition is written with, and the operations between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from spotweld.fusion.datatypes import DataType
+from spotweld.fusion.errors import FusionError, NotSupported
+from spotweld.fusion.lowering import Value
+from spotweld.ir.graph import Origin, leaves
+
+if TYPE_CHECKING:
+    from spotweld.fusion.container import Fusion
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What `define_tensor` was told."""
+
+    shape: tuple[int, ...]
+    contiguity: tuple[bool | None, ...]
+    is_cpu: bool
+    stride_order: tuple[int, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Operation:
+    name: str
+    lower: Callable[..., Any]
+    arguments: dict[str, Any]  # values and constants, also in lists
+    origin: Origin
+    result: Any = None  # a value, or a tuple or list of them
+
+    def inputs(self) -> list[Val]:
+        return [x for x in leaves(list(self.arguments.values())) if isinstance(x, Val)]
+
+    def outputs(self) -> list[Val]:
+        return list(leaves(self.result))
+
+    def __repr__(self) -> str:
+        return f"{self.outputs()} = {self.name}({self.inputs()})"
+
+
+def _call(name: str, *args: Any) -> Any:
+    from spotweld.fusion import ops
+
+    return getattr(ops, name)(*args)
+
+
+def _binary(name: str) -> tuple[Callable[[Val, Any], Any], Callable[[Val, Any], Any]]:
+    return (lambda a, b: _call(name, a, b)), (lambda a, b: _call(name, b, a))
+
+
+class Val:
+    """A scalar or a tensor of one fusion. `==` is identity, so that values can be keys."""
+
+    def __init__(self, fusion: Fusion, draft: Value, definition: Operation | None = None) -> None:
+        self._fusion, self._draft, self._definition = fusion, draft, definition
+        self._number = len(fusion._vals)
+        fusion._vals.append(self)
+
+    def dtype(self) -> DataType:
+        return self._draft.dtype
+
+    def is_tensor(self) -> bool:
+        return self._draft.is_tensor
+
+    def is_symbolic(self) -> bool:
+        """False for a constant scalar."""
+        return self._definition is None or self._definition.name != "define_scalar"
+
+    def definition(self) -> Operation | None:
+        return self._definition if self.is_symbolic() else None
+
+    def uses(self) -> list[Operation]:
+        return [op for op in self._fusion._operations if self in op.inputs()]
+
+    def __repr__(self) -> str:
+        sizes = self._fusion._draft.show(self._draft.shape) if self.is_tensor() else ""
+        return f"{'T' if self.is_tensor() else 'S'}{self._number}: {self.dtype().name}{sizes}"
+
+    def __bool__(self) -> bool:
+        if self._definition and self._definition.name in ("lt", "le", "gt", "ge", "eq", "ne"):
+            raise FusionError("a comparison has no value until the fusion runs; use ops.where")
+        return True
+
+    __add__, __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("sub")
+    __mul__, __rmul__ = _binary("mul")
+    __truediv__, __rtruediv__ = _binary("truediv")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide")
+    __mod__, __rmod__ = _binary("remainder")
+    __pow__, __rpow__ = _binary("pow")
+    __matmul__, __rmatmul__ = _binary("matmul")
+    __and__, __rand__ = _binary("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("bitwise_left_shift")
+    __rshift__, __rrshift__ = _binary("bitwise_right_shift")
+    __lt__, __gt__ = _binary("lt")
+    __le__, __ge__ = _binary("le")
+
+    def __neg__(self) -> Any:
+        return _call("neg", self)
+
+    def __abs__(self) -> Any:
+        return _call("abs", self)
+
+    def __invert__(self) -> Any:
+        return _call("bitwise_not", self)
+
+
+def loop_transform(name: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotSupported(
+            f"{name}: nvFuser's loop transforms are not supported. To schedule by hand, edit the"
+            " parameter record from schedule.compute_heuristics and pass it to manual_execute"
+        )
+
+    return refuse
+
+
+class TensorView(Val):
+    _declaration: Declaration  # only if no operation computes it
+
+    @property
+    def ndim(self) -> int:
+        return len(self._draft.shape)
+
+    def size(self, dim: int) -> Val:
+        return _call("size", self, dim)
+
+    def shape(self) -> list[Val]:
+        return _call("shape", self)
+
+
+for _name in (
+    "axis", "domain", "get_loop_domain", "get_logical_domain", "get_root_domain", "split",
+    "inner_split", "outer_split", "merge", "reorder", "rfactor", "swizzle", "swizzle1d",
+    "cache_after", "cache_before", "set_memory_type", "set_allocation_domain",
+):  # fmt: skip
+    setattr(TensorView, _name, loop_transform(f"TensorView.{_name}"))
