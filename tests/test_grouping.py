@@ -106,6 +106,21 @@ def test_a_relu_mask_is_recomputed_only_from_what_is_read_anyway(fn, reads):
     assert sum(given.buffer.span == x.numel() for given in backward.inputs) == reads
 
 
+@pytest.mark.parametrize("reads_late", [False, True])
+def test_a_cache_of_all_layers_is_updated_in_place(reads_late):
+    def fn(cache, position, x):
+        before = []
+        for layer in range(2):
+            cache[layer, position] = x
+            before.append(cache[1] * 2)
+            x = x @ cache[layer].t() @ cache[layer]
+        return x + before[0] if reads_late else x
+
+    (plan,) = planned(fn, torch.randn(2, 50, 8) / 8, torch.tensor([3]), torch.randn(1, 8))
+    allocated = [step.buffer.span.hint for step in plan.steps if isinstance(step, Allocate)]
+    assert any(size >= 400 for size in allocated) is reads_late
+
+
 def test_max_size():
     def fn(x):
         for _ in range(20):

@@ -1,4 +1,4 @@
-"""Turns a concat of two slices of one tensor into a view, so that it is computed once, not twice."""
+"""Turns a concat of two slices of one tensor into a view, so that it is computed only once."""
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.graph import Concat, Graph, Map, Node, Reindex, at, positions

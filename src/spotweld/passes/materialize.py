@@ -54,24 +54,31 @@ def in_place_scatters(graph: Graph) -> tuple[dict[Node, Node], set[Node]]:
     targets: dict[Node, Node] = {}
     early: set[Node] = set()
     for update in (node for node in graph.nodes if isinstance(node, Update)):
-        target, chain = update.inputs[0], [update.inputs[1].inputs[0]]
-        while isinstance(chain[-1], Scatter) and (len(chain) == 1 or len(users[chain[-1]]) == 1):
-            chain.append(chain[-1].inputs[0])
-        if chain.pop() is not target or not chain:
-            continue
-        old, pending = {target}, [target]
-        while pending:
-            for user in users[pending.pop()]:
-                if user not in old and user is not update and user not in chain:
-                    old.add(user)
-                    if isinstance(user, Map | Reindex | Concat | Strided):
-                        pending.append(user)
-        operands = {x for scatter in chain for x in scatter.inputs[1:]}
-        direct = any(isinstance(x, External | Strided) for x in old & operands)
-        if not direct and all(position[x] < position[chain[-1]] for x in old):
+        target, link = update.inputs[0], update.inputs[1].inputs[0]
+        chain: dict[Node, set[Node]] = {}  # each scatter's operands that read what it overwrites
+        while isinstance(link, Scatter):
+            old = _readers(link.inputs[0], users, {link, update})
+            chain[link] = old.intersection(link.inputs[1:])
+            in_memory = any(isinstance(x, External | Strided | Scatter) for x in chain[link])
+            if in_memory or any(position[x] > position[link] for x in old):
+                break
+            link = link.inputs[0]
+        if link is target:
             targets |= dict.fromkeys(chain, target)
-            early |= old & operands
+            early.update(*chain.values())
     return targets, early
+
+
+def _readers(source: Node, users: Mapping[Node, list[Node]], ignored: set[Node]) -> set[Node]:
+    """`source`, and every node that may read its memory."""
+    found, pending = {source}, [source]
+    while pending:
+        for user in set(users[pending.pop()]) - found - ignored:
+            found.add(user)
+            shares = isinstance(user, Store) and not user.fresh
+            if shares or isinstance(user, Map | Reindex | Concat | Strided):
+                pending.append(user)
+    return found
 
 
 def _interleaves(node: Node) -> bool:

@@ -82,9 +82,8 @@ class ColumnTotals:
         pitch = self.vectors * self.vector
         function.split("sw::thread_index()", as_expr(_FINISH_X), "y", "x")
         code(f"const I column = I(block) * {_FINISH_X} + x;")
-        code(
-            f"const I slot = column + {function.printer.divide('column', columns)} * {size(pitch - columns)};"
-        )
+        plane = function.printer.divide("column", columns)
+        code(f"const I slot = column + {plane} * {size(pitch - columns)};")
         self.declare(sites, 1)
         for value, start in self.starts.items():
             function.workspace_array(

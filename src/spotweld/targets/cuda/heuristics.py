@@ -172,7 +172,7 @@ class Scheduler:
             return Schedule(Method.REGISTERS, vector, unroll, width, height, peel=peel)
 
         def cost(s: Schedule) -> float:
-            """In vectors: each thread has its overhead, and more if it must wait for other warps."""
+            """In vectors: each thread has its overhead, and more if it waits for other warps."""
             return s.threads_x * (
                 s.unroll + (1.5 if vector > 1 else 4) * (1 + (s.threads_x > 32) / 2)
             )

@@ -319,9 +319,8 @@ class _RowWriter:
             code("bool meets_end = false;")
             with code.block(f"SW_UNROLL for (int u = 0; u < {unroll}; ++u)"):
                 batch.place()
-                code(
-                    f"meets_end |= ok && (first < 0 || first + {self.vector} > {size(self.kernel.extents[2])});"
-                )
+                last = f"{size(self.kernel.extents[2])} - {self.vector}"
+                code(f"meets_end |= ok && (first < 0 || first > {last});")
             with code.block("if (meets_end)"):
                 self.sites.run_loads_first(batch, self.known)
             with code.block("else"):
