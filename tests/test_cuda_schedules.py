@@ -1,10 +1,12 @@
 """Every method of every CUDA scheduler gives eager's answers, at awkward sizes and alignments."""
 
+import random
 from dataclasses import asdict, replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from programs import generate
 from support import agree
 
 from spotweld.frontend.backend import Backend, backend
@@ -27,12 +29,41 @@ class Forcing:
         self.target = self.inner.choose_target(device, options)
         return self
 
+    def pick(self, space):
+        return space.fit(self.choice)
+
     def specialize(self, kernels, sizes, residues):
         space = len(kernels) == 1 and self.target.search_space(kernels[0], sizes, residues[0])
-        if choice := space and space.fit(self.choice):
+        if choice := space and self.pick(space):
             self.taken += 1
             return space.variant(choice)
         return self.target.specialize(kernels, sizes, residues)
+
+
+class Gambling(Forcing):
+    """Gives each kernel any schedule that a tuner might reach."""
+
+    def __init__(self, platform, seed):
+        super().__init__(platform, "tile")
+        self.random = random.Random(seed)
+
+    def pick(self, space):
+        ranges = {
+            "method": [method.value for method in Method], "vector": (1, 2, 4, 8),
+            "unroll": (1, 2, 3, 4), "threads_x": (1, 4, 32, 64, 96, 128), "threads_y": (1, 1, 2, 32),
+            "column_parts": (1, 1, 2, 3), "row_parts": (1, 1, 3), "peel": (False, True),
+            "abreast": (False, False, True), "prefetch": (False, False, True),
+        }  # fmt: skip
+        draws = ({k: self.random.choice(v) for k, v in ranges.items()} for _ in range(2000))
+        return next(filter(None, (space.fit(self.choice | draw) for draw in draws)), None)
+
+
+@pytest.mark.parametrize("seed", range(300, 304))
+def test_random_programs_with_random_schedules(gpu_platform, seed):
+    program, gambling = generate(seed, gpu_platform.device), Gambling(gpu_platform, seed)
+    options = {"compile.fallback": True, "fusion.horizontal": False}
+    program.check(gambling.platform.compile(program.function(), program.dynamic, options))
+    assert gambling.taken
 
 
 def softmax_and_more(x, w):

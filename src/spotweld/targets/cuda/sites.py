@@ -48,6 +48,38 @@ class Batch:
     each_lane: Callable[[Known], None] | None = None
 
 
+@dataclass
+class _Step:
+    """What can be done at a site before its next segment reductions and scans."""
+
+    values: list[Value] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    collectives: list[Reduction | Prefix] = field(default_factory=list)  # that end it
+    used_later: set[Value] = field(default_factory=set)
+    is_last: bool = False
+
+
+def _steps(todo: Sequence[Value], batch: Batch) -> list[_Step]:
+    number: dict[Value, int] = {}
+    for value in todo:
+        waits = isinstance(value, Reduction | Prefix)
+        number[value] = max((number.get(arg, 0) for arg in value.args), default=0) + waits
+    steps = [_Step() for _ in range(max(number.values(), default=0) + 1)]
+    for value, n in number.items():
+        if isinstance(value, Reduction | Prefix):
+            steps[n - 1].collectives.append(value)
+        elif isinstance(value, Write):
+            steps[n].writes.append(value)
+        else:
+            steps[n].values.append(value)
+        for earlier in steps[:n]:
+            earlier.used_later.update(value.args)
+    for earlier in steps[:-1]:
+        earlier.used_later.update(arg for value in batch.sums for arg in value.args)
+    steps[-1].is_last = True
+    return steps
+
+
 class Sites:
     def __init__(self, function: Function, flat: FlatKernel, facts: LaneFacts) -> None:
         self.function, self.flat, self.kernel = function, flat, flat.kernel
@@ -126,29 +158,22 @@ class Sites:
         kept = {
             value: self._declare_kept(value, batch.count) for value in todo if value in batch.keep
         }
-        steps: dict[Value, int] = {}
-        for value in todo:
-            waits = isinstance(value, Reduction | Prefix)
-            steps[value] = max((steps.get(arg, 0) for arg in value.args), default=0) + waits
         with self.code.block(UNROLLED.format("u", batch.count)):
             batch.place()
             self.function.coordinates(self.flat.columns, "first")
             if batch.ragged:
                 self.code(f"const u32 lanes = {self.lane_mask(True)};")
             local = dict(known)
-            for step in range(max(steps.values(), default=0) + 1):
-                self._step(batch, local, steps, step)
+            for step in _steps(todo, batch):
+                self._step(step, batch, local)
         known |= kept
-
-    def _is_packed_load(self, value: Value) -> bool:
-        return isinstance(value, Load) and self.spread[value] is Spread.PACKED
 
     def _declare_kept(self, value: Value, count: int) -> str:
         name = self._kept[value] = f"kept{len(self.code.lines)}_{self.names[value]}"
         if self.spread[value] is Spread.UNIFORM:
             self.code(f"{value.dtype} {name}[{count}];")
             return f"{name}[u]"
-        if isinstance(value, Load) and self._is_packed_load(value):
+        if isinstance(value, Load) and self.spread[value] is Spread.PACKED:
             self.code(f"{self.pack_type(value)} {name}[{count}];")
         else:
             self.code(f"{value.dtype} {name}[{count}][{self.vector}];")
@@ -160,73 +185,68 @@ class Sites:
             return f"sw::Window<{dtype}, {window.width}, 0x{bytes(window.picks[::-1]).hex()}ull>"
         return f"sw::Pack<{dtype}, {self.vector}>"
 
-    def _step(self, batch: Batch, known: Known, steps: dict[Value, int], step: int) -> None:
-        """What can be done at a site before its next segment reduction or scan."""
+    def _step(self, step: _Step, batch: Batch, known: Known) -> None:
+        """First what all lanes share, then each lane, then wide stores and collectives."""
         code, vector = self.code, self.vector
-        now = [v for v, s in steps.items() if s == step and not isinstance(v, Reduction | Prefix)]
-        collectives = [
-            v for v, s in steps.items() if s == step + 1 and isinstance(v, Reduction | Prefix)
-        ]
-        writes = [value for value in now if isinstance(value, Write)]
-        site_ok, lane_ok = ("lanes != 0", "(lanes & 1 << l)") if batch.ragged else ("ok", "ok")
-        per_lane = []
-        for value in (value for value in now if value not in writes):
-            if self.spread[value] is Spread.LANES:
-                per_lane.append(value)
-            else:
-                self._define_for_site(value, known, batch, site_ok)
-        packed = [write for write in writes if self.spread[write] is Spread.PACKED]
-        later = {arg for value, s in steps.items() if s > step for arg in value.args}
-        is_last = step == max(steps.values(), default=0)
-        later.update(arg for value in batch.sums for arg in value.args if not is_last)
-        lasting = [value for value in per_lane if value in later]
-        for value in [*packed, *lasting, *(v for v in collectives if isinstance(v, Prefix))]:
-            code(f"{value.dtype} all_{self.names[value]}[{vector}];")
-        for value in (value for value in collectives if isinstance(value, Reduction)):
-            code(f"auto part_{self.names[value]} = {reducer(value)}::empty();")
-
-        for value in now:
+        per_lane = [value for value in step.values if self.spread[value] is Spread.LANES]
+        for value in (value for value in step.values if value not in per_lane):
+            self._define_for_site(value, known, batch, "lanes != 0" if batch.ragged else "ok")
+        for value in (*per_lane, *step.writes):
             if isinstance(value, Access) and value in self.unaligned:
                 code(f"auto* const at_{self.names[value]} = {self.address(value, known)};")
+        packed = [write for write in step.writes if self.spread[write] is Spread.PACKED]
+        lasting = [value for value in per_lane if value in step.used_later]
+        for value in (*packed, *lasting, *step.collectives):
+            if isinstance(value, Reduction):
+                code(f"auto part_{self.names[value]} = {reducer(value)}::empty();")
+            else:
+                code(f"{value.dtype} all_{self.names[value]}[{vector}];")
 
-        start = len(code.lines)
+        start, outer = len(code.lines), dict(self.printer.atoms)
         with code.block(UNROLLED.format("l", vector)):
-            outer, own = dict(self.printer.atoms), dict(known)
-            singly = [w for w in writes if w not in packed and w.level is not Level.SEGMENT]
-            if vector > 1 and any(
-                isinstance(value, Indexed) and value not in self.unaligned
-                for value in per_lane + singly
-            ):
-                self.function.coordinates(self.flat.columns, "first + l", self.moving_levels)
-            for value in per_lane:
-                self._define(value, own, lane_ok)
-                if value in batch.keep:
-                    code(f"{self._kept[value]}[u][l] = {own[value]};")
+            own = self._lane(step, batch, dict(known), per_lane)
             code(*(f"all_{self.names[value]}[l] = {own[value]};" for value in lasting))
             code(*(f"all_{self.names[write]}[l] = {own[write.args[0]]};" for write in packed))
-            for write in singly:
-                self.write_scalar(write, own, lane_ok)
-            for value in collectives:
-                self._feed_collective(value, own[value.args[0]], lane_ok)
-            if is_last:
-                for value, total in batch.sums.items():
-                    code(f"if ({lane_ok}) {total}.add({', '.join(own[x] for x in value.args)});")
-                if batch.each_lane:
-                    batch.each_lane(own)
-            self.printer.atoms = outer
+        self.printer.atoms = outer
         if len(code.lines) == start + 2:
             del code.lines[start:]
         known |= {value: f"all_{self.names[value]}[l]" for value in lasting}
 
-        for write in writes:
+        for write in step.writes:
             if write in packed:
                 store, where = ("store_lanes", "lanes") if batch.ragged else ("store", "ok")
                 address = self.address(write, known)
                 code(f"sw::{store}<{vector}>({address}, all_{self.names[write]}, {where});")
             elif write.level is Level.SEGMENT:
                 self.write_scalar(write, known, f"ok && first % {self.kernel.segment} == 0")
-        for value in collectives:
+        for value in step.collectives:
             self._finish_collective(value, known, value in batch.keep)
+
+    def _lane(self, step: _Step, batch: Batch, known: Known, values: list[Value]) -> Known:
+        ok = "(lanes & 1 << l)" if batch.ragged else "ok"
+        writes = [write for write in step.writes if self.spread[write] is not Spread.PACKED]
+        writes = [write for write in writes if write.level is not Level.SEGMENT]
+        indexed = {value for value in (*values, *writes) if isinstance(value, Indexed)}
+        if self.vector > 1 and indexed - self.unaligned:
+            self.function.coordinates(self.flat.columns, "first + l", self.moving_levels)
+        for value in values:
+            self._define(value, known, ok)
+            if value in batch.keep:
+                self.code(f"{self._kept[value]}[u][l] = {known[value]};")
+        for write in writes:
+            self.write_scalar(write, known, ok)
+        for value in step.collectives:
+            self._feed_collective(value, known[value.args[0]], ok)
+        if step.is_last:
+            for value, total in batch.sums.items():
+                self.code(f"if ({ok}) {total}.add({', '.join(known[x] for x in value.args)});")
+            if batch.each_lane:
+                batch.each_lane(known)
+        return known
+
+    def _keep_lanes(self, value: Value, known: Known) -> None:
+        loop = UNROLLED.format("l", self.vector)
+        self.code(f"{loop} {self._kept[value]}[u][l] = {known[value]};")
 
     def _feed_collective(self, value: Value, operand: str, ok: str) -> None:
         name = self.names[value]
@@ -248,9 +268,7 @@ class Sites:
         if keep and self.spread[value] is Spread.UNIFORM:
             self.code(f"{self._kept[value]}[u] = {known[value]};")
         elif keep:
-            self.code(
-                f"{UNROLLED.format('l', self.vector)} {self._kept[value]}[u][l] = {known[value]};"
-            )
+            self._keep_lanes(value, known)
 
     def _define_for_site(self, value: Value, known: Known, batch: Batch, ok: str) -> None:
         name, vector = self.names[value], self.vector
@@ -277,13 +295,10 @@ class Sites:
             blocks = (f"sw::philox({seed}, u64({position}) / 4 + {n})" for n in range(vector // 4))
             self.code(f"const sw::RandomBlock {name}[] = {{{', '.join(blocks)}}};")
             known[value] = f"i32({name}[l / 4].words[l % 4])"
-        if (
-            value in batch.keep
-            and isinstance(value, Random)
-            and self.spread[value] is Spread.PACKED
-        ):
-            self.code(f"{UNROLLED.format('l', vector)} {self._kept[value]}[u][l] = {known[value]};")
-        elif value in batch.keep:
+            if value in batch.keep:
+                self._keep_lanes(value, known)
+            return
+        if value in batch.keep:
             self.code(f"{self._kept[value]}[u] = {name};")
 
     def _define(self, value: Value, known: Known, ok: str) -> None:
