@@ -181,7 +181,10 @@ def viewer() -> Callable[..., torch.Tensor]:
 
 
 def direct(op: Any) -> Callable[..., Any]:
-    """An operator without its Python wrapper."""
+    """The quickest way to call an operator from Python."""
+    for name in ("mm", "addmm", "bmm", "baddbmm", "convolution"):
+        if op is getattr(torch.ops.aten, name).default:
+            return getattr(torch, name)  # its binding does not box the arguments
     return op._op if type(op) is Operator else op
 
 

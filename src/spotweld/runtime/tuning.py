@@ -15,7 +15,7 @@ from spotweld.options import Options
 from spotweld.runtime import records
 from spotweld.runtime.cache import cache_folder
 from spotweld.runtime.trials import Function, Trials
-from spotweld.targets.interface import Choice, SearchSpace, Sizes, Variant
+from spotweld.targets.interface import Choice, SearchSpace, Sizes, TunableVariant, Variant
 
 log = logging.getLogger("spotweld.tuning")
 
@@ -97,12 +97,12 @@ class _Search:
 
     def _try(self, choices: Iterable[Choice]) -> bool:
         """Whether one of these is right, and clearly quicker than the best so far."""
-        variants = []
+        variants: list[tuple[Choice, TunableVariant]] = []
         for choice in filter(None, map(self.space.fit, choices)):
             if _frozen(choice) not in self.seen and len(variants) < _JOINT_MOVES:
                 self.seen.add(_frozen(choice))
                 variants.append((choice, self.space.variant(choice)))  # they build in parallel
-        timed = []
+        timed: list[tuple[float, Choice, Function]] = []
         for choice, variant in variants:
             self._show(f"spotweld: tuning {self.title[:40]}: {len(timed)} of {len(variants)}")
             if variant.spilled_bytes() <= self.spill_limit:

@@ -104,7 +104,7 @@ class Problem:
         if method in (Method.TILE, Method.TRANSPOSE):
             return self if method is Method.TILE or template.tiles else None
         view = {Method.STREAMED: template.by_rows, Method.COLUMN: template.by_columns}.get(method)
-        return view and self.on(view)
+        return self.on(view) if view else None
 
     @cached_property
     def traffic(self) -> dict[Access, int]:

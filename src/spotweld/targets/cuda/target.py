@@ -85,7 +85,7 @@ class CudaSearchSpace:
             return None
         options = self.target.options.fusion
         fitted = space.fitted(self.problem, self._schedule(choice), self.gpu, options)
-        return fitted and _as_choice(fitted)
+        return _as_choice(fitted) if fitted else None
 
     def variant(self, choice: Choice) -> CudaVariant:
         words = dynamic_format(self.problem.kernel)
