@@ -120,6 +120,7 @@ def test_a_number_cannot_bring_code_into_a_script():
         (lambda fd: fd.add_output(fd.define_scalar()), "must be a tensor"),
         (lambda fd: fd.add_output(x := -fd.define_tensor([2]), x), "must be an input tensor"),
         (lambda fd: fd.define_tensor([2]).split(0, 2), "parameter record"),
+        (lambda fd: fd.define_tensor([2]).set_memory_type(nv.MemoryType.shared), "loop transforms"),
         (lambda fd: fd.sched.inline_most(), "parameter record"),
     ],
 )
@@ -179,6 +180,20 @@ def test_any_layout_is_right_whatever_was_declared():
         assert_close(output, x + layouts[0])
         assert output.stride() == ((1, 4) if x is layouts[1] else (4, 1))
     assert fd.execute([base[:0], base[:0]])[0].shape == (0, 8)
+
+
+def test_calls_that_differ_only_in_strides_or_mode():
+    square, fd = torch.randn(4, 4), adder()
+    for x in (square, square.T, square, torch.nn.Parameter(square.T), square.T):
+        assert_close(fd.execute([x, square]), [x + square])
+        with torch.inference_mode():
+            assert_close(fd.execute((x.clone(), square)), [x + square])
+    assert plans(fd) == 2
+
+
+def test_a_fusion_without_tensors():
+    fd = define(lambda n: ops.iota(n), [3])
+    assert [fd.execute([n])[0].tolist() for n in (3, 3, 2, 0)] == [[0, 1, 2], [0, 1, 2], [0, 1], []]
 
 
 def test_outputs_are_their_own_memory_and_take_no_gradients():

@@ -342,6 +342,25 @@ def test_library_calls(hardware):
     check(cases, *calls, device=hardware)
 
 
+def test_grouped_matmul(hardware):
+    x, w = torch.randn(5, 5, device=hardware), torch.randn(2, 5, 5, device=hardware)
+    ends = torch.tensor([2, 5], dtype=I32, device=hardware)
+    fd = define(
+        lambda x, w, ends: [ops.grouped_mm(a, b, ends) for a, b in ((x, w), (w, x), (x, x))],
+        [x, w, ends],
+    )
+    expected = [
+        torch.cat([x[:2] @ w[0], x[2:] @ w[1]]),
+        torch.cat([w[0] @ x[:, :2], w[1] @ x[:, 2:]], 1),
+        torch.stack([x[:, :2] @ x[:2], x[:, 2:] @ x[2:]]),
+    ]
+    torch.testing.assert_close(fd.validate([x, w, ends]), expected)
+    with pytest.raises(FusionError, match=r"ascend within 5, not \[3, 6\]"):
+        fd.execute([x, w, ends + 1])
+    with pytest.raises(FusionError, match="offsets must have 2 entries, not 1"):
+        fd.execute([x, w, ends[:1]])
+
+
 def test_attention(hardware):
     def explicit(q, k, v, offsets, scale):
         scores = q @ k.mT * scale + offsets

@@ -235,3 +235,10 @@ def _with_real_gradients(graph: torch.fx.GraphModule, run: Callable[..., Any]) -
         return run(args)
 
     return backward if gradients else run
+
+
+def same_kind_as(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A fast test that its arguments have these tensors' types, devices, sizes and strides."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

@@ -9,15 +9,25 @@ from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.executor_cache import FusionExecutorCache
 from spotweld.fusion.kernel_executor import KernelExecutor
 from spotweld.fusion.lru import LRUCache, LruFusionCache
-from spotweld.fusion.parameters import CompileParams, HeuristicParams, LaunchParams, SchedulerType
+from spotweld.fusion.parameters import (
+    CacheOp,
+    CompileParams,
+    HeuristicParams,
+    LaunchParams,
+    LoadStoreOpType,
+    MemoryType,
+    ParallelType,
+    SchedulerType,
+)
 from spotweld.fusion.profiler import PythonProfiler
 from spotweld.fusion.script import translate_fusion
 from spotweld.fusion.values import TensorView, Val
 
 __all__ = [
-    "CompileParams", "DataType", "Fusion", "FusionDefinition", "FusionError",
+    "CacheOp", "CompileParams", "DataType", "Fusion", "FusionDefinition", "FusionError",
     "FusionExecutorCache", "FusionGuard", "HeuristicParams", "KernelExecutor", "LRUCache",
-    "LaunchParams", "LruFusionCache", "NotSupported", "PythonProfiler", "SchedulerType",
-    "TensorView", "Val", "compute_tensor_descriptor", "define_scalar", "define_tensor", "ops",
-    "pytorch_utils", "schedule", "translate_fusion", "version",
+    "LaunchParams", "LoadStoreOpType", "LruFusionCache", "MemoryType", "NotSupported",
+    "ParallelType", "PythonProfiler", "SchedulerType", "TensorView", "Val",
+    "compute_tensor_descriptor", "define_scalar", "define_tensor", "ops", "pytorch_utils",
+    "schedule", "translate_fusion", "version",
 ]  # fmt: skip

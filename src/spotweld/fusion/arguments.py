@@ -7,10 +7,23 @@ from typing import Any
 
 import torch
 
+from spotweld.frontend import torch_private
 from spotweld.fusion.datatypes import COMPLEX, FLOATING, INTEGER, TORCH, category, number_type
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.recording import plain_number
 from spotweld.fusion.values import TensorView, Val
+
+_KEYS = """
+def key(args):
+    {unpack}
+    return ({scalars}), {layouts}
+
+def matcher(same_kind, scalars):
+    def matches(args):
+        {unpack}
+        return same_kind({tensors}) and ({scalars}) == scalars
+    return matches
+"""
 
 
 def as_device(device: Any) -> torch.device:
@@ -96,19 +109,35 @@ def device_of(args: Sequence[Any], asked: Any) -> torch.device:
     return device
 
 
-def key_function(declared: Sequence[Val], steering: set[int]) -> Callable[[Any], Any]:
-    """A fast function of all that the checks and a plan depend on. It may raise on bad input."""
-    parts = []
-    for i, value in enumerate(declared):
-        parts.append(f"type(a{i})")
-        if value.is_tensor():
-            parts.append(f"a{i}.shape, a{i}.stride(), a{i}.dtype, a{i}.device, a{i}.is_neg()")
-        elif i in steering:
-            parts.append(f"a{i}")
-        elif category(value.dtype()) == INTEGER:
-            limits = torch.iinfo(TORCH[value.dtype()])
-            parts.append(f"{limits.min:d} <= a{i} <= {limits.max:d}")
-    names = "".join(f"a{i}, " for i in range(len(declared)))
-    scope: dict[str, Any] = {}
-    exec(f"def key(args):\n  [{names}] = args\n  return (type(args), {', '.join(parts)})", scope)
-    return scope["key"]
+class CallKeys:
+    """Fast functions of all that the checks and a plan depend on. They may raise on bad input."""
+
+    def __init__(self, declared: Sequence[Val], steering: set[int]) -> None:
+        self.tensors = [i for i, value in enumerate(declared) if value.is_tensor()]
+        layouts = "".join(
+            f"type(a{i}), a{i}.shape, a{i}.stride(), a{i}.dtype, a{i}.device, a{i}.is_neg(), "
+            for i in self.tensors
+        )
+        scalars = "type(args), "
+        for i, value in enumerate(declared):
+            if i in steering:
+                scalars += f"type(a{i}), a{i}, "
+            elif not value.is_tensor():
+                scalars += f"type(a{i}), "
+                if category(value.dtype()) == INTEGER:
+                    limits = torch.iinfo(TORCH[value.dtype()])
+                    scalars += f"{limits.min:d} <= a{i} <= {limits.max:d}, "
+        unpack = f"[{', '.join(f'a{i}' for i in range(len(declared)))}] = args"
+        text = _KEYS.format(
+            unpack=unpack, layouts=layouts, scalars=scalars,
+            tensors=", ".join(f"a{i}" for i in self.tensors),
+        )  # fmt: skip
+        scope: dict[str, Any] = {}
+        exec(text, scope)
+        self.key: Callable[[Any], Any] = scope["key"]
+        self._matcher = scope["matcher"]
+
+    def matcher(self, args: Sequence[Any]) -> Callable[[Any], bool]:
+        """A test, cheaper than a key, that passes only arguments with the same key as these."""
+        same_kind = torch_private.same_kind_as([args[i] for i in self.tensors])
+        return self._matcher(same_kind, self.key(args)[0])

@@ -25,6 +25,17 @@ class SchedulerType(Enum):
     expr_eval = auto()
 
 
+# Only loop transforms take these. They let a program get as far as the error that says so.
+ParallelType = Enum(
+    "ParallelType",
+    "grid_x grid_y grid_z block_x block_y block_z mesh_x mesh_y mesh_z serial unroll unswitch"
+    " vectorize mma tma stream",
+)
+MemoryType = Enum("MemoryType", "local shared global tensor symmetric")
+LoadStoreOpType = Enum("LoadStoreOpType", "set load_matrix cp_async tma")
+CacheOp = Enum("CacheOp", "unspecified all_levels streaming global")
+
+
 @dataclass(slots=True)
 class LaunchParams:
     """Sizes that a launch must have. -1 leaves one to the scheduler."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from spotweld.fusion import switches
-from spotweld.fusion.arguments import check_arguments, device_of, key_function
+from spotweld.fusion.arguments import CallKeys, check_arguments, device_of
 from spotweld.fusion.errors import NotSupported
 from spotweld.fusion.profiler import FusionProfile, TimedTarget, current
 from spotweld.fusion.reference import run_with_torch
@@ -36,6 +36,15 @@ class Program:
     run: Run
 
 
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """Arguments that have passed the checks."""
+
+    program: Program
+    matches: Callable[[Any], bool]
+    settings: tuple[Any, Any, Any]
+
+
 def plan_for(definition: Definition, specialization: Specialization, chosen: Switches) -> Plan:
     if definition.needs_torch:
         raise NotSupported(
@@ -51,31 +60,41 @@ class Programs:
         self._timed: Programs | None = None  # a twin for the profiler, so that others pay nothing
         self.all: list[Program] = []
         self.latest: Program | None = None
-        self._key = key_function(definition.inputs, definition.steering)
-        self._by_call: dict[Any, Program] = {}
+        self._keys = CallKeys(definition.inputs, definition.steering)
+        self._by_call: dict[Any, _Call] = {}
+        self._previous: _Call | None = None
 
     def execute(
         self, inputs: Any, device: Any = None, enable: Any = (), disable: Any = ()
     ) -> list[torch.Tensor]:
+        call = self._previous
         try:
-            key = self._key(inputs)
-            if device is not None or enable or disable:
-                key = (key, device, tuple(enable), tuple(disable))
-            program = self._by_call.get(key)
+            if not (call and call.matches(inputs) and call.settings == (device, enable, disable)):
+                call = self._previous = self._by_call.get(
+                    self._key(inputs, device, enable, disable)
+                )
         except (AttributeError, RuntimeError, TypeError, ValueError):
-            key = program = None  # the checks say what is wrong
-        if program is None:
-            program = self.obtain(inputs, device, switches.resolve(enable, disable))
-            if len(self._by_call) >= _REMEMBERED_CALLS:
-                self._by_call.clear()
-            if key is not None and not _follows_current_gpu(inputs, device):
-                self._by_call[key] = program
-        self.latest = program
+            call = None  # the checks say what is wrong
+        program = self.latest = (
+            call.program if call else self._learn(inputs, device, enable, disable)
+        )
         if current.profiler is not None and not self.is_timed:
             self._timed = self._timed or Programs(self.definition, self.steering, is_timed=True)
             current.profiler.profile = FusionProfile()
             return self._timed.execute(inputs, device, enable, disable)
         return program.run([*inputs])
+
+    def _key(self, inputs: Any, device: Any, enable: Any, disable: Any) -> Any:
+        return self._keys.key(inputs), device, tuple(enable), tuple(disable)
+
+    def _learn(self, inputs: Any, device: Any, enable: Any, disable: Any) -> Program:
+        program = self.obtain(inputs, device, switches.resolve(enable, disable))
+        if len(self._by_call) >= _REMEMBERED_CALLS:
+            self._by_call.clear()
+        if not _follows_current_gpu(inputs, device):
+            call = _Call(program, self._keys.matcher(inputs), (device, enable[:], disable[:]))
+            self._previous = self._by_call[self._key(inputs, device, enable, disable)] = call
+        return program
 
     def find(self, inputs: Any, device: Any, chosen: Switches | None = None) -> Program | None:
         check_arguments(self.definition.inputs, inputs)
@@ -98,8 +117,7 @@ class Programs:
             executable = Executable(plan, chosen.options, self.target_for)
             run = executable.run
             if definition.written:
-                tensors = [i for i, value in enumerate(definition.inputs) if value.is_tensor()]
-                run = partial(self._overwriting, run, tensors, place, chosen)
+                run = partial(self._overwriting, run, place, chosen)
         self.all.append(Program(specialization, chosen, executable, run))
         return self.all[-1]
 
@@ -108,11 +126,11 @@ class Programs:
         return TimedTarget(target, device) if self.is_timed else target
 
     def _overwriting(
-        self, run: Run, tensors: list[int], device: torch.device, chosen: Switches, args: list[Any]
+        self, run: Run, device: torch.device, chosen: Switches, args: list[Any]
     ) -> list[torch.Tensor]:
         """Every read sees the arguments as they came, even where they overlap a written one."""
         targets = {position: args[position] for position in self.definition.written}
-        shared = _sharing_memory(args, tensors, self.definition.written)
+        shared = _sharing_memory(args, self._keys.tensors, self.definition.written)
         if not shared:
             outputs = run(args)
             torch.autograd.graph.increment_version(list(targets.values()))

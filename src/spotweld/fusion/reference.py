@@ -12,7 +12,7 @@ from torch import Tensor
 from spotweld.fusion.datatypes import TORCH, DataType, common_type, number_type, widened
 from spotweld.fusion.errors import NotSupported
 from spotweld.fusion.lowering import Value
-from spotweld.fusion.ops import attention
+from spotweld.fusion.ops import attention, library
 from spotweld.fusion.ops.pointwise import POINTWISE
 from spotweld.fusion.recording import plain_number, substituted
 from spotweld.fusion.specialization import Definition
@@ -160,6 +160,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "sdpfa_bwd": lambda to, grad, q, k, v, _, __, p, is_causal, seed, offset, scale: (
         attention.gradients(grad, q, k, v, p, is_causal, scale)
     ),
+    "grouped_mm": lambda to, a, b, offsets, *_: library.multiply_groups(a, b, offsets),
     "linear": lambda to, *args: F.linear(*args),
     "topk": lambda to, x, k, dim, largest, sorted: tuple(
         x.topk(k, dim, bool(largest), bool(sorted))

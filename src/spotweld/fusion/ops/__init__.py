@@ -9,7 +9,7 @@ from spotweld.fusion.ops.indexing import (
     embedding_fwd, gather, index_select, scatter, take_along_axis,
 )  # fmt: skip
 from spotweld.fusion.ops.library import (
-    argsort, cutlass_nvfp4_grouped_mm, linear, matmul, nv_block_quantize,
+    argsort, cutlass_nvfp4_grouped_mm, grouped_mm, linear, matmul, nv_block_quantize,
     nv_grouped_block_quantize, preprocess_grouped_matmul_input_sf, topk,
 )  # fmt: skip
 from spotweld.fusion.ops.pointwise import (
@@ -81,6 +81,7 @@ __all__ = [
     "gather",
     "gcd",
     "ge",
+    "grouped_mm",
     "gt",
     "imag",
     "index_select",

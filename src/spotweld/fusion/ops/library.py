@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from spotweld.fusion.datatypes import COMPLEX, FLOATING, DataType, category
-from spotweld.fusion.errors import NotSupported
+from spotweld.fusion.datatypes import COMPLEX, FLOATING, INTEGER, DataType, category
+from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.recording import recorded
 from spotweld.ir.graph import Shape
@@ -58,6 +58,43 @@ def linear(c: Lowering, arg1: Any, arg2: Any, bias: Any = None) -> Value:
         c.equal(bias.shape[0], weight.shape[0], problem)
     shape = (*x.shape[:-1], *weight.shape[:-1])
     return c.library(torch.nn.functional.linear, [x, weight, *rest], [(shape, x.dtype)])[0]
+
+
+def multiply_groups(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    length = b.size(1) if a.dim() == 3 else a.size(0 if b.dim() == 3 else 1)
+    ends = [0, *offsets.tolist(), length]
+    if ends != sorted(ends):
+        raise FusionError(f"ops.grouped_mm: offsets must ascend within {length}, not {ends[1:-1]}")
+    is_stacked = a.dim() == b.dim()
+    result = a.new_zeros((len(offsets),) * is_stacked + (a.size(-2), b.size(-1)))
+    for group, part in enumerate(map(slice, ends, ends[1:-1])):
+        if is_stacked:
+            result[group] = a[:, part] @ b[part]
+        elif b.dim() == 3:
+            result[part] = a[part] @ b[group]
+        else:
+            result[:, part] = a[group] @ b[:, part]
+    return result
+
+
+@recorded
+def grouped_mm(
+    c: Lowering, mat1: Any, mat2: Any, offsets: Any, scale1: Any = None, scale2: Any = None
+) -> Value:
+    """`offsets` has where each group ends: along the 2-d operand or, with two, the inner size."""
+    if scale1 is not None or scale2 is not None:
+        raise NotSupported("ops.grouped_mm: block scales are not supported")
+    (a, b), ends = _factors(c, mat1=mat1, mat2=mat2), c.tensor(offsets, "offsets")
+    if (a.rank, b.rank) not in ((2, 2), (2, 3), (3, 2)):
+        c.fail(f"mat1 and mat2 must have rank 2, or one of them 3, not {a.rank} and {b.rank}")
+    if ends.rank != 1 or category(ends.dtype) != INTEGER:
+        c.fail(f"offsets must be a vector of integers, not {ends!r}")
+    _check_inner(c, a, b, -2)
+    if a.rank != b.rank:
+        groups, count = (a if a.rank == 3 else b).shape[0], ends.shape[0]
+        c.equal(groups, count, lambda: f"offsets must have {groups.hint} entries, not {count.hint}")
+    shape = (*(ends.shape if a.rank == b.rank else ()), a.shape[-2], b.shape[-1])
+    return c.library(multiply_groups, [a, b, ends], [(shape, a.dtype)])[0]
 
 
 def _sortable(c: Lowering, arg: Any, dim: Any) -> tuple[Value, int]:
