@@ -71,7 +71,7 @@ class Program:
     dynamic: bool
 
     def function(self):
-        names = {"torch": torch, "F": F, "__name__": "program"}
+        names = {"torch": torch, "F": F, "__name__": __name__}
         exec(self.source, names)
         return names["program"]
 

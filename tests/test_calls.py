@@ -1,5 +1,7 @@
 """Library calls, custom operators and fallbacks, and the memory that they share with kernels."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,6 +23,13 @@ def increment(x: torch.Tensor, step: float) -> None:
     x.add_(step)
 
 
+@torch.library.custom_op("spotweld_tests::round_up", mutates_args=())
+def round_up(x: torch.Tensor) -> torch.Tensor:
+    return F.pad(x, (0, -x.shape[1] % 8))
+
+
+# The size goes through a float, as that of attention's logsumexp does on a GPU.
+round_up.register_fake(lambda x: x.new_empty(x.shape[0], math.ceil(x.shape[1] / 8) * 8))
 double.register_fake(torch.empty_like)
 double.register_autograd(lambda _, grad: double(grad))
 shorten.register_fake(torch.empty_like)
@@ -73,6 +82,11 @@ def test_custom_operators(platform):
         return double(x.sin()).sum(1), before + counter, own + x.detach().exp()
 
     platform.check(fn, platform.leaf(5, 7), platform.randn(9), options=WITH_FALLBACK)
+
+
+def test_a_result_whose_size_the_host_must_compute(platform):
+    calls = [(platform.randn(3, n),) for n in (9, 21)]
+    platform.check_calls(lambda x: round_up(x).exp().sum(0), calls, options=WITH_FALLBACK)
 
 
 def test_a_fake_that_lies_about_the_shape_is_named(cpu):

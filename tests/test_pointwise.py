@@ -153,7 +153,7 @@ def test_bit_views(platform):
 
 ACTIVATIONS = (
     F.relu, F.gelu, F.silu, F.leaky_relu, F.elu, F.selu, F.celu, F.softplus, F.mish, F.hardtanh,
-    F.hardswish, F.logsigmoid, F.softsign, F.relu6, F.softshrink, F.hardshrink,
+    F.logsigmoid, F.softsign, F.relu6, F.softshrink, F.hardshrink,
     torch.tanh, torch.sigmoid, lambda x: F.gelu(x, approximate="tanh"),
 )  # fmt: skip
 
@@ -165,6 +165,12 @@ def test_activations_and_their_gradients(platform, dtype):
 
     x = torch.cat([platform.randn(34) * 3, platform.tensor([0.0, 50.0, -50.0])]).to(dtype)
     platform.check(fn, x.repeat(len(ACTIVATIONS), 1).requires_grad_())
+
+
+def test_hard_activations(platform):
+    """Not in float64, where eager multiplies by a sixth that it has rounded to float32."""
+    x = torch.cat([platform.randn(34) * 3, platform.tensor([0.0, 50.0, -50.0])])
+    platform.check(lambda x: (F.hardswish(x), F.hardsigmoid(x)), x.requires_grad_())
 
 
 def test_gradients_with_broadcasting_and_symbolic_sizes(platform):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, NAN
+from support import INF, NAN, agree
 
 IMAGES = {
     "max": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
@@ -21,10 +21,14 @@ IMAGES = {
 
 @pytest.mark.parametrize("name", IMAGES)
 def test_images(platform, name):
-    image = platform.randn(2, 3, 9, 11)
+    # With fewer than four channels, torch mispredicts the layout of eager's upsampling on a GPU.
+    image = platform.randn(2, 4, 9, 11)
     if len(name) % 2:
         image = image.contiguous(memory_format=torch.channels_last)
-    platform.check(IMAGES[name], image.requires_grad_())
+    fn = IMAGES[name]
+    # Eager's gradient of this average in channels_last is taken from the CPU, as on the shim.
+    eager = (lambda x: fn(x.cpu()).to(x.device)) if name == "average" else fn
+    agree(platform.compile(fn), eager, image.requires_grad_())
 
 
 @pytest.mark.parametrize("name", ["max", "average", "adaptive average", "nearest", "bilinear"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sympy
@@ -32,6 +32,12 @@ class Sizes:
     def knows(self, value: torch.SymInt) -> bool:
         expr = torch_private.sympy_of(value)
         return expr in self._known or all(symbol in self._known for symbol in expr.free_symbols)
+
+    def prepare(self, values: Iterable[int | torch.SymInt]) -> None:
+        """Have the host compute, from here on, whichever of these it already can."""
+        for value in values:
+            if isinstance(value, torch.SymInt) and self.knows(value):
+                self(value)
 
     def bind(self, example: Any) -> tuple[Binding, ...]:
         """Bindings for the symbols that first appear in an input or a call's result."""

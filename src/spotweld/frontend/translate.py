@@ -291,6 +291,10 @@ class Translator:
             source in self.overwritten and not is_plain(_example(source))
             for source in node.all_input_nodes
         )
+        # A size that the host computes must be ready when the call's results are checked.
+        for result in leaves(example):
+            if isinstance(result, torch.Tensor) and is_plain(result):
+                self.sizes.prepare((*result.shape, *result.stride()))
         call = self.call(node.target, kind, args, dict(kwargs), ordered)
         self.externals[node] = self._results(call, example)
         return self.externals[node]
