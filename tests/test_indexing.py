@@ -88,6 +88,13 @@ def test_indices_from_python_lists(platform):
     platform.check(fn, platform.leaf(4, 5))
 
 
+def test_filling_a_transposed_tensor_at_negative_positions(platform):
+    def fn(x, picks, value):
+        return x.t().index_fill(-1, picks, 2.0), x.index_fill(1, picks, value)
+
+    platform.check(fn, platform.leaf(4, 5), platform.tensor([-1, 2, -4]), platform.randn())
+
+
 def test_one_hot_and_empty_indices(platform):
     def fn(x, picks, none):
         return F.one_hot(picks, 7), x[none], x.index_put((none,), x[:0])

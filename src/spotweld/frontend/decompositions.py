@@ -195,6 +195,15 @@ def masked_scatter_backward(grad: Tensor, mask: Tensor, shape: list[int]) -> Ten
     return grad.new_zeros(count + 1).scatter(0, places, grad.flatten())[:count].view(shape).clone()
 
 
+@_decomposes(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, dim: int, picks: Tensor, value: Any) -> Tensor:
+    """torch's own refuses negative positions, and in 2.11 is not functional for every layout."""
+    filling = value.to(x.device, x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    target = x if x.dim() else x.unsqueeze(0)
+    filled = aten.index_put(target, [None] * (dim % target.dim()) + [picks.flatten()], filling)
+    return aten.copy(torch.empty_like(x), filled if x.dim() else filled.squeeze(0))
+
+
 @_decomposes(aten.put.default)
 def put(x: Tensor, places: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     flat = aten.index_put(x.flatten(), [places.flatten()], source.flatten(), accumulate)
