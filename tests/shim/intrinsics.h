@@ -4,6 +4,7 @@
 #define SW_FN inline
 #define SW_LIBM(name) __builtin_##name
 #define SW_MEMCPY __builtin_memcpy
+#define SW_KEEP_WIDE(x) (void)x
 #define SW_UNROLL
 #define SW_ENTRY
 #define SW_MAX_THREADS(count)

@@ -75,11 +75,15 @@ template <class T> SW_FN auto wrapping(T x) {
   else if constexpr (sizeof(T) == 8) return u64(x);
   else return u32(x);
 }
-template <class T> SW_FN T add(T x, T y) { return T(wrapping(x) + wrapping(y)); }
-template <class T> SW_FN T sub(T x, T y) { return T(wrapping(x) - wrapping(y)); }
-template <class T> SW_FN T mul(T x, T y) { return T(wrapping(x) * wrapping(y)); }
+template <class T, class Wide> SW_FN T wrapped(Wide x) {
+  if constexpr (sizeof(T) < 4) SW_KEEP_WIDE(x);
+  return T(x);
+}
+template <class T> SW_FN T add(T x, T y) { return wrapped<T>(wrapping(x) + wrapping(y)); }
+template <class T> SW_FN T sub(T x, T y) { return wrapped<T>(wrapping(x) - wrapping(y)); }
+template <class T> SW_FN T mul(T x, T y) { return wrapped<T>(wrapping(x) * wrapping(y)); }
 template <class T> SW_FN T div(T x, T y) { return x / y; }
-template <class T> SW_FN T neg(T x) { return T(-wrapping(x)); }
+template <class T> SW_FN T neg(T x) { return wrapped<T>(-wrapping(x)); }
 template <class T> SW_FN T abs(T x) { return x < T(0) ? neg(x) : x; }
 template <class T> SW_FN T max(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> SW_FN T min(T x, T y) { return x < y || x != x ? x : y; }

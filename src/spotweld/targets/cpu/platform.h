@@ -5,6 +5,7 @@
 #define SW_APART __attribute__((noinline))  // for slow paths, which then compile once
 #define SW_LIBM(name) __builtin_##name
 #define SW_MEMCPY __builtin_memcpy
+#define SW_KEEP_WIDE(x) (void)x
 #define SW_UNROLL _Pragma("GCC unroll 16")
 #define SW_ROLLED _Pragma("GCC unroll 1")
 

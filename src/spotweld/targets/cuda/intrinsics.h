@@ -3,6 +3,8 @@
 #define SW_FN __device__ __forceinline__
 #define SW_LIBM(name) ::name
 #define SW_MEMCPY memcpy
+// Keeps narrow arithmetic in 32 bits. In 16, NVRTC 13.0 got `(-x).long()` wrong for x = -32768.
+#define SW_KEEP_WIDE(x) asm("" : "+r"(x))
 #define SW_UNROLL _Pragma("unroll")
 #define SW_ENTRY extern "C" __global__
 #define SW_MAX_THREADS(count) __launch_bounds__(count)
