@@ -49,11 +49,17 @@ class Gambling(Forcing):
 
     def pick(self, space):
         ranges = {
-            "method": [method.value for method in Method], "vector": (1, 2, 4, 8),
-            "unroll": (1, 2, 3, 4), "threads_x": (1, 4, 32, 64, 96, 128), "threads_y": (1, 1, 2, 32),
-            "column_parts": (1, 1, 2, 3), "row_parts": (1, 1, 3), "peel": (False, True),
-            "abreast": (False, False, True), "prefetch": (False, False, True),
-        }  # fmt: skip
+            "method": [method.value for method in Method],
+            "vector": (1, 2, 4, 8),
+            "unroll": (1, 2, 3, 4),
+            "threads_x": (1, 4, 32, 64, 96, 128),
+            "threads_y": (1, 1, 2, 32),
+            "column_parts": (1, 1, 2, 3),
+            "row_parts": (1, 1, 3),
+            "peel": (False, True),
+            "abreast": (False, False, True),
+            "prefetch": (False, False, True),
+        }
         draws = ({k: self.random.choice(v) for k, v in ranges.items()} for _ in range(2000))
         return next(filter(None, (space.fit(self.choice | draw) for draw in draws)), None)
 
