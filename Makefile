@@ -1,6 +1,6 @@
-# Each target sets up what it needs in .venv. For a particular torch: make test TORCH=torch==2.13.0
+# Each target sets up what it needs in .venv. For another torch: make test TORCH=torch==2.11.0
 PYTHON ?= python3
-TORCH ?= torch
+TORCH ?= torch==2.13.0
 VENV := .venv
 INSTALLED := $(VENV)/.installed
 
