@@ -144,10 +144,6 @@ def family(op: Any) -> Any:
     return getattr(op, "_overloadpacket", op)
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
-
-
 def writes_arguments(op: Any) -> bool:
     return isinstance(op, Operator) and op._schema.is_mutable
 
