@@ -4,6 +4,9 @@ TORCH ?= torch==2.13.0
 VENV := .venv
 INSTALLED := $(VENV)/.installed
 
+# The tests start many processes, and each would compile torch's source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: $(INSTALLED)

@@ -31,10 +31,19 @@ class Convolution:
     @staticmethod
     def of(node: fx.Node) -> Convolution | None:
         """None for a transposed one, and whatever else these rewrites leave alone."""
-        if node.target is not aten.convolution.default or node.args[6]:
-            return None
-        x, weight, bias, *steps, _, _, groups = node.args
-        if not all(nodes.is_tensor(t) for t in (node, x, weight, bias) if t):
+        is_convolution = node.target is aten.convolution.default
+        return Convolution._checked(node, *node.args) if is_convolution else None
+
+    @staticmethod
+    def behind(backward: fx.Node) -> Convolution | None:
+        """The one whose gradients a call computes. The incoming gradient stands for its result."""
+        gradient, x, weight, _, *rest, _ = backward.args
+        return Convolution._checked(gradient, x, weight, None, *rest)
+
+    @staticmethod
+    def _checked(node: fx.Node, *args: Any) -> Convolution | None:
+        x, weight, bias, *steps, transposed, _, groups = args
+        if transposed or not all(nodes.is_tensor(t) for t in (node, x, weight, bias) if t):
             return None
         if not nodes.are_fixed([*example(weight).shape, groups, *(n for s in steps for n in s)]):
             return None

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from spotweld.frontend.rewrites import nodes
+from spotweld.frontend.rewrites.convolutions import Convolution
 from spotweld.frontend.rewrites.editor import Editor, wanted
 from spotweld.frontend.rewrites.nodes import aten, example
 
@@ -22,7 +23,7 @@ _GAINFUL_TAPS = 4
 def spell_out_depthwise(edit: Editor) -> None:
     for node in edit.each(aten.convolution.default, aten.convolution_backward.default):
         is_forward = node.target is aten.convolution.default
-        conv = _Depthwise.of(edit, *(node.args if is_forward else node.args[1:-1]))
+        conv = _Depthwise.of(edit, Convolution.of(node) if is_forward else Convolution.behind(node))
         if not conv or not wanted(edit.options.rewrite.depthwise, conv.gains):
             continue
         if is_forward:
@@ -54,21 +55,13 @@ class _Depthwise:
     dilation: list[int]
 
     @staticmethod
-    def of(
-        edit: Editor, x: fx.Node, weight: fx.Node, bias: object, stride: list[int],
-        padding: list[int], dilation: list[int], transposed: bool, _: object, groups: int,
-    ) -> _Depthwise | None:  # fmt: skip
-        if transposed or not (nodes.is_tensor(x) and nodes.is_tensor(weight)):
+    def of(edit: Editor, conv: Convolution | None) -> _Depthwise | None:
+        if conv is None or set(conv.stride) != {1}:
             return None
-        image, (filters, members, *taps) = example(x), example(weight).shape
-        if not nodes.are_fixed([filters, members, *taps, groups, *stride, *padding, *dilation]):
+        filters, members, *taps = example(conv.weight).shape
+        if filters != conv.groups or members != 1 or nodes.hint(*taps) > _MOST_TAPS:
             return None
-        if filters != groups or members != 1 or set(stride) != {1}:
-            return None
-        if not image.is_floating_point() or not nodes.hint(*image.shape):
-            return None
-        each = (list(steps) * (len(taps) // len(steps)) for steps in (padding, dilation))
-        return _Depthwise(edit, x, weight, *each) if nodes.hint(*taps) <= _MOST_TAPS else None
+        return _Depthwise(edit, conv.x, conv.weight, conv.padding, conv.dilation)
 
     @property
     def taps(self) -> Sequence[int]:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor, fx
 
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import wanted
+from spotweld.frontend.rewrites.splicing import Proxy, arguments, splice, traced
+from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import Origin
 from spotweld.options import Options
@@ -46,26 +48,20 @@ def fuse_spelled_attention(module: fx.GraphModule, options: Options) -> list[Ori
             continue  # the fused kernels draw in another order
         if match and wanted(options.rewrite.attention, _gains(match)):
             applied.append(Origin("spelled-out attention", origin_of(node).line))
-            _replace(module.graph, match)
+            splice(node, partial(_attention, match))
+            for step in match.steps[1:]:
+                module.graph.erase_node(step)
     if applied:
         module.recompile()
     return applied
 
 
-def _example(value: Any) -> Any:
-    return value.meta.get("example_value") if isinstance(value, fx.Node) else value
-
-
 def _name(node: Any) -> str:
-    if not isinstance(node, fx.Node) or not isinstance(_example(node), Tensor):
+    if not isinstance(node, fx.Node) or not isinstance(traced(node), Tensor):
         return ""
     is_ours = node.op == "call_function" and getattr(node.target, "__module__", "") in _MODULES
     name = node.target if node.op == "call_method" else node.target.__name__ if is_ours else ""
     return _SYNONYMS.get(name, name)
-
-
-def _bound(node: fx.Node, *names: str) -> dict[str, Any]:
-    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
 def _match(last: fx.Node) -> _Match | None:
@@ -79,13 +75,13 @@ def _match(last: fx.Node) -> _Match | None:
             return match if is_whole and _is_sound(match) else None
         source: Any = node.args[0]
         if name == "softmax" and not passed_softmax:
-            passed_softmax = _bound(node, "input", "dim").get("dim") in (
+            passed_softmax = arguments(node, "input", "dim").get("dim") in (
                 -1,
-                _example(node).dim() - 1,
+                traced(node).dim() - 1,
             )
             source = source if passed_softmax else None
         elif name == "dropout" and not passed_softmax and not match.dropout:
-            named = _bound(node, "input", "p", "training")
+            named = arguments(node, "input", "p", "training")
             match.dropout = (
                 named.get("p", 0.5) if named.get("training", named.get("train", True)) else 0.0
             )
@@ -109,7 +105,7 @@ def _score_step(match: _Match, node: fx.Node, name: str) -> Any:
         return None  # the mask would be scaled too
     if name == "add":
         scores, mask = node.args if _comes_from_a_product(node.args[0]) else node.args[::-1]
-        if not isinstance(_example(mask), Tensor) or not _example(mask).is_floating_point():
+        if not isinstance(traced(mask), Tensor) or not traced(mask).is_floating_point():
             return None
         match.masks.append(("add", mask, 0.0))
         return scores
@@ -131,15 +127,15 @@ def _comes_from_a_product(node: Any) -> bool:
 
 def _is_sound(match: _Match) -> bool:
     last, first = match.steps[0], match.steps[-1]
-    q, k, v = map(_example, (*first.args, last.args[1]))
-    scores = _example(first)
-    if not all(type(x).__name__ == "FakeTensor" and not x.is_nested for x in (q, k, v)):
+    q, k, v = map(traced, (*first.args, last.args[1]))
+    scores = traced(first)
+    if not all(graphs.is_ordinary(x) and not x.is_nested for x in (q, k, v)):
         return False
     if q.dim() not in (3, 4) or not all(nodes.equal(x.shape[:-2], q.shape[:-2]) for x in (k, v)):
         return False
-    if any(x.dtype != q.dtype for x in (k, v, scores, _example(last))):
+    if any(x.dtype != q.dtype for x in (k, v, scores, traced(last))):
         return False  # as under autocast, which treats the two forms differently
-    for step in map(_example, match.steps[1:]):
+    for step in map(traced, match.steps[1:]):
         is_as_wide = step.dtype == q.dtype or step.element_size() > q.element_size()
         if not (step.is_floating_point() and is_as_wide and step.device == q.device):
             return False
@@ -149,13 +145,13 @@ def _is_sound(match: _Match) -> bool:
         return False
     for kind, mask, fill in match.masks:
         # A row that an added mask drowns keeps a gradient, which the library would get wrong.
-        if kind == "add" and _example(last).requires_grad:
+        if kind == "add" and traced(last).requires_grad:
             return False
-        if not nodes.equal(_example(mask).shape[-1:], scores.shape[-1:]):
+        if not nodes.equal(traced(mask).shape[-1:], scores.shape[-1:]):
             return False
-        if type(_example(mask)) is not type(q):
+        if type(traced(mask)) is not type(q):
             return False
-        if _example(mask).device != q.device or -math.inf < fill < torch.finfo(q.dtype).min:
+        if traced(mask).device != q.device or -math.inf < fill < torch.finfo(q.dtype).min:
             return False
     return _is_undisturbed(match)
 
@@ -166,13 +162,13 @@ def _is_undisturbed(match: _Match) -> bool:
     operands = [*node.args, last.args[1], *(mask for _, mask, _ in match.masks)]
     if any(operand in match.steps for operand in operands):
         return False
-    storages = [_example(operand).untyped_storage() for operand in operands]
+    storages = [traced(operand).untyped_storage() for operand in operands]
     while (node := node.next) is not last:
         is_known = node.op == "call_method" or getattr(node.target, "__module__", "") in _MODULES
         if not is_known or "out" in node.kwargs:
             return False
         if _writes(node):
-            written = _example(node.args[0]) if node.args else None
+            written = traced(node.args[0]) if node.args else None
             if not isinstance(written, Tensor) or written.untyped_storage() in storages:
                 return False
     return True
@@ -188,9 +184,9 @@ def _writes(node: fx.Node) -> bool:
 def _gains(match: _Match) -> bool:
     """Whether torch has a fused kernel for it. Its other path is these same steps."""
     scores, (q, _), result = (
-        _example(match.steps[-1]),
-        map(_example, match.steps[-1].args),
-        _example(match.steps[0]),
+        traced(match.steps[-1]),
+        map(traced, match.steps[-1].args),
+        traced(match.steps[0]),
     )
     width = q.shape[-1]
     if not isinstance(width, int) or not nodes.equal([width], result.shape[-1:]):
@@ -200,27 +196,10 @@ def _gains(match: _Match) -> bool:
     return width % 8 == 0 and width <= 256 if q.is_cuda else not match.dropout
 
 
-def _replace(graph: fx.Graph, match: _Match) -> None:
-    last, first = match.steps[0], match.steps[-1]
-    known = set(graph.nodes)
-    with graph.inserting_before(last):
-        tracer = fx.proxy.GraphAppendingTracer(graph)
-
-        def proxy(node: fx.Node) -> Any:
-            return fx.Proxy(node, tracer)
-
-        q, k, v = map(proxy, (*first.args, last.args[1]))
-        result = _attention(match, q, k.transpose(-2, -1), v, proxy).node
-    for node in set(graph.nodes) - known:
-        node.meta = {key: last.meta[key] for key in ("stack_trace",) if key in last.meta}
-    result.meta = last.meta
-    last.replace_all_uses_with(result)
-    for step in match.steps:
-        graph.erase_node(step)
-
-
-def _attention(match: _Match, q: Any, k: Any, v: Any, proxy: Callable[[fx.Node], Any]) -> Any:
-    scores = _example(match.steps[-1])
+def _attention(match: _Match, proxy: Proxy) -> Any:
+    q, k, v = map(proxy, (*match.steps[-1].args, match.steps[0].args[1]))
+    k = k.transpose(-2, -1)
+    scores = traced(match.steps[-1])
     mask, flat, undefined = _mask(match, proxy, scores) if match.masks else (None, None, None)
     if flat is not None:
         q = torch.where(flat, 0.0, q)
@@ -229,7 +208,7 @@ def _attention(match: _Match, q: Any, k: Any, v: Any, proxy: Callable[[fx.Node],
     transposed = (False, True, False)
     sources = (*match.steps[-1].args, match.steps[0].args[1])
     for at, (source, flipped) in enumerate(zip(sources, transposed, strict=True)):
-        if not _suits_library(_example(source), -2 if flipped else -1):
+        if not _suits_library(traced(source), -2 if flipped else -1):
             operands[at] = operands[at].clone(memory_format=torch.contiguous_format)
     if mask is not None and scores.dim() == 3:
         mask = mask.unsqueeze(0)
@@ -249,7 +228,7 @@ def _suits_library(x: Tensor, along: int) -> bool:
     return nodes.equal([x.stride(along), *remainders], [1] + [0] * len(remainders))
 
 
-def _mask(match: _Match, proxy: Callable[[fx.Node], Any], scores: Tensor) -> tuple[Any, Any, Any]:
+def _mask(match: _Match, proxy: Proxy, scores: Tensor) -> tuple[Any, Any, Any]:
     """One mask to add; the rows in which it drowns the scores; and the rows that are NaN.
 
     Spelled out, a row that is masked everywhere is the mean of the values, or NaN with minus
@@ -258,7 +237,7 @@ def _mask(match: _Match, proxy: Callable[[fx.Node], Any], scores: Tensor) -> tup
     total, dtype = None, scores.dtype
     wide = torch.promote_types(dtype, torch.float32)
     for kind, node, fill in reversed(match.masks):
-        mask = proxy(node)[(None,) * (scores.dim() - _example(node).dim())]
+        mask = proxy(node)[(None,) * (scores.dim() - traced(node).dim())]
         if kind == "add":
             total = mask.to(wide) if total is None else total + mask
         else:
@@ -284,4 +263,4 @@ def _mask(match: _Match, proxy: Callable[[fx.Node], Any], scores: Tensor) -> tup
 def _softmax_input(match: _Match) -> Tensor:
     """The scores just after the outermost mask."""
     masking = ("add", "masked_fill", "where")
-    return _example(next(step for step in match.steps if _name(step) in masking))
+    return traced(next(step for step in match.steps if _name(step) in masking))

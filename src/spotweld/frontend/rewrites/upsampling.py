@@ -6,6 +6,7 @@ Its loads then stay wide, and its gradient is a sum and not a scatter.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ import torch.nn.functional as F
 from torch import fx
 
 from spotweld.frontend.rewrites import nodes
+from spotweld.frontend.rewrites.splicing import Proxy, arguments, splice, traced
+from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import Origin
 
-_PARAMETERS = ("input", "size", "scale_factor", "mode")
 _FACTORS = (1, 2, 4, 8, 16)  # whose inverses are exact, so that eager finds the same positions
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -24,14 +26,14 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def broadcast_upsampling(module: fx.GraphModule) -> list[Origin]:
     applied = []
     for node in module.graph.find_nodes(op="call_function", target=F.interpolate):
-        named = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
-        source, result = named["input"].meta.get("example_value"), node.meta.get("example_value")
-        is_plain = type(source).__name__ == type(result).__name__ == "FakeTensor"
+        named = arguments(node, "input", "size", "scale_factor", "mode")
+        source, result = traced(named["input"]), traced(node)
+        is_plain = graphs.is_ordinary(source) and graphs.is_ordinary(result)
         if not is_plain or named.get("mode", "nearest") not in ("nearest", "nearest-exact"):
             continue
         if factors := _factors(source.shape[2:], result.shape[2:], named.get("scale_factor")):
             applied.append(Origin("upsampling as a broadcast", origin_of(node).line))
-            _replace(module.graph, node, named["input"], factors)
+            splice(node, partial(_broadcast, named["input"], result, factors))
     if applied:
         module.recompile()
     return applied
@@ -48,19 +50,14 @@ def _is_plainly_channels_last(x: torch.Tensor) -> bool:
     return nodes.is_channels_last(x) and not nodes.has_strides(x, nodes.dense_strides(x.shape))
 
 
-def _replace(graph: fx.Graph, node: fx.Node, source: fx.Node, factors: list[int]) -> None:
-    like = node.meta["example_value"]
+def _broadcast(source: fx.Node, like: torch.Tensor, factors: list[int], proxy: Proxy) -> Any:
     # Eager keeps the source's layout, which the fake result does not always do.
-    keeps = _is_plainly_channels_last(source.meta["example_value"])
+    keeps = _is_plainly_channels_last(traced(source))
     layout = _CHANNELS_LAST.get(like.dim()) if keeps or _is_plainly_channels_last(like) else None
-    with graph.inserting_before(node):
-        x = fx.Proxy(source, fx.proxy.GraphAppendingTracer(graph)).to(like.dtype)  # under autocast
-        for dim in range(len(factors)):
-            x = x.unsqueeze(3 + 2 * dim)
-        x = x.expand(-1, -1, *(size for factor in factors for size in (-1, factor)))
-        for dim in range(len(factors)):
-            x = x.flatten(2 + dim, 3 + dim)
-        result = x.clone(memory_format=layout or torch.contiguous_format).node
-    result.meta = node.meta
-    node.replace_all_uses_with(result)
-    graph.erase_node(node)
+    x = proxy(source).to(like.dtype)  # under autocast
+    for dim in range(len(factors)):
+        x = x.unsqueeze(3 + 2 * dim)
+    x = x.expand(-1, -1, *(size for factor in factors for size in (-1, factor)))
+    for dim in range(len(factors)):
+        x = x.flatten(2 + dim, 3 + dim)
+    return x.clone(memory_format=layout or torch.contiguous_format)

@@ -63,7 +63,7 @@ def is_unbacked(example: Any) -> bool:
     )
 
 
-def is_ordinary(example: torch.Tensor) -> bool:
+def is_ordinary(example: Any) -> bool:
     """Whether it stands for a strided tensor of no subclass."""
     return type(example) is FakeTensor and example.layout is torch.strided
 

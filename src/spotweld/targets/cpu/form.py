@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import inf
 
-from spotweld.ir.index import ONE, ZERO, Apply, Atom, Axis, DataAxis, Expr, Symbol, product, within
+from spotweld.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    DataAxis,
+    Expr,
+    Symbol,
+    product,
+    step_bounds,
+    within,
+)
 from spotweld.ir.kernel import (
     Access,
     Bind,
@@ -78,17 +87,21 @@ class Form:
     def is_vector(self, value: Value) -> bool:
         return self.last in self.kernel.varies_with[value]
 
+    def _moves_by_index(self, value: Indexed) -> bool:
+        """Whether no position read from a tensor differs between its lanes."""
+        return not any(isinstance(x, Bind) and self.is_vector(x) for x in value.args)
+
     def step(self, value: Indexed) -> Expr | None:
         """How far the index moves from lane to lane, if evenly."""
-        if self.last is None or any(isinstance(x, Bind) and self.is_vector(x) for x in value.args):
+        if self.last is None or not self._moves_by_index(value):
             return None
         return stride_along(value.index, self.last)
 
     def never_skips(self, load: Load) -> bool:
         """Whether lanes move on by at most one, so that the ends tell if they are all in order."""
-        if self.last is None or any(isinstance(x, Bind) and self.is_vector(x) for x in load.args):
+        if self.last is None or not self._moves_by_index(load):
             return False
-        return _steps(load.index, self.last)[1] == 1
+        return step_bounds(load.index, self.last)[1] == 1
 
     def small_step(self, value: Value) -> int | None:
         """The step of a position or a test whose lanes lie within 32 bits of each other."""
@@ -210,27 +223,6 @@ class Form:
             return False
         uneven = -(-rows // workers) * workers > rows * _WORST_IMBALANCE
         return uneven and (rows == 1 or columns >= _SHORTEST_PART * workers)
-
-
-def _steps(index: Expr, axis: Axis) -> tuple[float, float]:
-    """Bounds on how far an index moves with one step of an axis."""
-    low = high = 0.0
-    for atoms, size in index.by_axes().items():
-        if any(axis in atom.axes for atom in atoms):
-            if len(atoms) > 1 or not size.constant:
-                return -inf, inf
-            ends = [size.constant * end for end in _atom_steps(atoms[0], axis)]
-            low, high = low + min(ends), high + max(ends)
-    return low, high
-
-
-def _atom_steps(atom: Atom, axis: Axis) -> tuple[float, float]:
-    if not isinstance(atom, Apply):
-        return 1, 1
-    (low, high), right = _steps(atom.left, axis), _steps(atom.right, axis)
-    if atom.op in ("min", "max"):
-        return min(low, right[0]), max(high, right[1])
-    return (-inf, high) if atom.op == "mod" and low >= 0 and right == (0, 0) else (-inf, inf)
 
 
 def _may_meet(write: Write) -> bool:

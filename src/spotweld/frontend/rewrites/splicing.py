@@ -1,0 +1,33 @@
+"""Reads and edits Dynamo's graph, whose calls are those that the user wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+Proxy = Callable[[fx.Node], Any]  # lets a node be used as a tensor
+
+
+def traced(value: Any) -> Any:
+    """The fake value of a node. Anything else stands for itself."""
+    return value.meta.get("example_value") if isinstance(value, fx.Node) else value
+
+
+def arguments(node: fx.Node, *names: str) -> dict[str, Any]:
+    """Those that were given, by name."""
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def splice(old: fx.Node, compute: Callable[[Proxy], fx.Proxy]) -> None:
+    """Puts what `compute` returns in a node's place."""
+    graph, previous = old.graph, old.prev
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    with graph.inserting_before(old):
+        result = compute(lambda node: fx.Proxy(node, tracer)).node
+    while (previous := previous.next) is not old:
+        previous.meta = {key: old.meta[key] for key in ("stack_trace",) if key in old.meta}
+    result.meta = old.meta
+    old.replace_all_uses_with(result)
+    graph.erase_node(old)
