@@ -59,6 +59,21 @@ def test_sizes_that_reach_one_and_zero(platform):
     platform.check_calls(fn, [(platform.randn(5, n),) for n in (9, 3, 2, 20)])
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, one, picks: x * one.sin(),
+        lambda x, one, picks: one.expand_as(x).exp() + x.clone().copy_(one),
+        lambda x, one, picks: x[picks[8::8], picks] * 2,
+    ],
+)
+def test_a_symbolic_size_that_is_one_broadcasts(platform, use):
+    def fn(x):
+        return use(x, x[:, 8::8], torch.arange(x.shape[1], device=x.device))
+
+    platform.check_calls(fn, [(platform.leaf(*shape),) for shape in ((20, 12), (21, 14))])
+
+
 @pytest.mark.usefixtures("capture_scalars")
 def test_sizes_that_depend_on_data(platform):
     def fn(x, cutoff):

@@ -62,7 +62,7 @@ class Sizes:
         factor, symbol = expr.as_coeff_Mul()
         if not symbol.is_Symbol or factor < 1:
             # Its parts may never be seen alone, so the whole expression gets the name.
-            name = self._fresh(None if source == "value" else 0, None)
+            name = self._fresh(None if source == "value" else 0, torch_private.traced_value(value))
             self._known[expr] = name.expr
             return Binding(name, source, dim)
         low, hint, multiples = torch_private.symbol_facts(value, symbol)

@@ -31,7 +31,7 @@ from spotweld.ir.graph import (
     leaves,
     positions,
 )
-from spotweld.ir.index import ONE, ZERO, Expr, dot, nonnegative, product, repetition
+from spotweld.ir.index import ONE, ZERO, Expr, dot, minimum, nonnegative, product, repetition
 from spotweld.ir.ops import PRIMITIVES, identity
 
 N = TypeVar("N", bound=Node)
@@ -143,8 +143,16 @@ class GraphBuilder:
         )
 
     def broadcast(self, x: Node, shape: Shape) -> Node:
-        own = positions(shape)[len(shape) - len(x.shape) :]
-        index = [ZERO if size == 1 else i for size, i in zip(x.shape, own, strict=True)]
+        return self.spread(x, shape, range(len(shape) - len(x.shape), len(shape)))
+
+    def spread(self, x: Node, shape: Shape, dims: Iterable[int]) -> Node:
+        """A broadcast in which the dimensions of `x` become `dims`."""
+        own, index = positions(shape), []
+        for size, dim in zip(x.shape, dims, strict=True):
+            # A size such as `n // 2` may be traced as one, and broadcast, yet stay symbolic.
+            may_be_one = size != shape[dim] and size.hint == 1
+            position = minimum(own[dim], size - 1) if may_be_one else own[dim]
+            index.append(ZERO if size == 1 else position)
         return self.reindex(x, shape, index)
 
     def permute(self, x: Node, order: Sequence[int]) -> Node:

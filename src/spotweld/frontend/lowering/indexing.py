@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,18 @@ from spotweld.ir.graph import (
     positions,
     slowest_first,
 )
-from spotweld.ir.index import ONE, ZERO, DataAxis, Expr, as_expr, dot, within
+from spotweld.ir.index import (
+    ONE,
+    ZERO,
+    DataAxis,
+    Expr,
+    as_expr,
+    dot,
+    maximum,
+    minimum,
+    product,
+    within,
+)
 from spotweld.ir.ops import identity
 
 Indices = Sequence[Node | None]
@@ -59,6 +71,15 @@ def _at_least_1d(c: Context, x: Node) -> Node:
     return x if x.shape else c.builder.reshape(x, (ONE,))
 
 
+def _common_size(sizes: Sequence[Expr]) -> Expr:
+    """What they broadcast to. Those that were traced as one may still be symbolic."""
+    others = [size for size in dict.fromkeys(sizes) if size != 1] or [ONE]
+    if wide := [size for size in others if size.hint != 1 or len(others) == 1]:
+        return wide[0]
+    largest = functools.reduce(maximum, others)
+    return largest * product(minimum(size, ONE) for size in others)  # nothing, if one is empty
+
+
 def _advanced(
     c: Context, x: Node, indices: Indices, wraps: bool
 ) -> tuple[Shape, list[Expr], Lookups]:
@@ -68,7 +89,7 @@ def _advanced(
         raise Unsupported("a boolean mask makes a size depend on data")
     rank = max(len(picks.shape) for picks in picked.values())
     padded = [(ONE,) * (rank - len(picks.shape)) + picks.shape for picks in picked.values()]
-    common = tuple(next((s for s in sizes if s != 1), ONE) for sizes in zip(*padded, strict=True))
+    common = tuple(map(_common_size, zip(*padded, strict=True)))
     first = min(picked) if max(picked) - min(picked) == len(picked) - 1 else 0
     kept = tuple(size for dim, size in enumerate(x.shape) if dim not in picked)
     shape = kept[:first] + common + kept[first:]

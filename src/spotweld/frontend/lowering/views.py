@@ -32,9 +32,7 @@ def expand(c: Context, x: Node, *_: Any, **__: Any) -> Node:
 
 @lowers(prims.broadcast_in_dim)
 def broadcast_in_dim(c: Context, x: Node, shape: Any, dims: Sequence[int]) -> Node:
-    own = positions(c.shape)
-    index = [ZERO if size == 1 else own[dim] for size, dim in zip(x.shape, dims, strict=True)]
-    return c.builder.reindex(x, c.shape, index)
+    return c.builder.spread(x, c.shape, dims)
 
 
 @lowers(aten.permute)

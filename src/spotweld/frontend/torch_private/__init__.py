@@ -125,6 +125,12 @@ def sympy_of(value: Any) -> Any:
     return value.node.expr
 
 
+def traced_value(value: Any) -> int | None:
+    """A SymInt's value in the call that was traced, unless it depends on data."""
+    hint = value.node.hint
+    return None if hint is None else int(hint)
+
+
 def symbol_facts(value: Any, symbol: Any) -> tuple[int | None, int | None, list[Any]]:
     """A lower bound and an example of a symbol in `value`, and the remainders known to be zero."""
     shapes = value.node.shape_env
