@@ -1,10 +1,10 @@
 import haste  # before torch
 import pytest
+import support
 import torch
 import torch._functorch.config
 from hypothesis import HealthCheck, settings
 from shim import queues
-from support import PLATFORMS
 
 settings.register_profile(
     "seeded",
@@ -20,6 +20,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--store-plans", action="store_true", help="use the cache of graphs throughout"
     )
+    parser.addoption("--products-on-host", action="store_true", help="eager's, for racecheck")
+
+
+def pytest_configure(config):
+    if config.getoption("--products-on-host"):
+        support.around_eager = support.ProductsOnHost
 
 
 def pytest_collection_finish():
@@ -39,7 +45,7 @@ def fresh_state(request):
 def _platform(name):
     if name == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    return PLATFORMS[name]()
+    return support.PLATFORMS[name]()
 
 
 @pytest.fixture(params=["cpu", "shim", "cuda"])

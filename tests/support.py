@@ -1,10 +1,12 @@
 """Compiles a function for a platform, and compares it with eager."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from shim import Shim
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
 
 from spotweld.frontend.backend import backend as spotweld_backend
@@ -129,8 +131,22 @@ def _difference(actual, expected, tolerance):
     return None
 
 
+class ProductsOnHost(TorchDispatchMode):
+    """Keeps eager away from cuBLAS, whose kernels for halves abort NVIDIA's racecheck."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ not in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv"):
+            return op(*args, **kwargs or {})
+        return op(*(x.cpu() for x in args), **kwargs or {}).to(args[0].device)
+
+
+around_eager = nullcontext
+
+
 def agree(compiled, fn, *args, tolerance=None, strides=True):
-    got, want = _observe(compiled, args), _observe(fn, args)
+    got = _observe(compiled, args)
+    with around_eager():
+        want = _observe(fn, args)
     assert got.keys() == want.keys()
     problems = []
     for label, expected in want.items():
