@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from shim import DeviceFault
-from support import FLOATS, PLATFORMS, short_name
+from support import FLOATS, PLATFORMS, WITH_FALLBACK, short_name
 
 from spotweld.ir.plan import Allocate, Launch
 
@@ -94,6 +94,11 @@ def test_filling_a_transposed_tensor_at_negative_positions(platform):
         return x.t().index_fill(-1, picks, 2.0), x.index_fill(1, picks, value)
 
     platform.check(fn, platform.leaf(4, 5), platform.tensor([-1, 2, -4]), platform.randn())
+
+
+def test_a_filling_gets_the_gradient_of_each_place_once(platform):
+    x, picks = platform.leaf(4, 5), platform.tensor([0, 1, 1, 3, 0])
+    platform.check(torch.index_fill, x, 1, picks, platform.leaf(), options=WITH_FALLBACK)
 
 
 def test_one_hot_and_empty_indices(platform):

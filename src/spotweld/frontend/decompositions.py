@@ -230,6 +230,12 @@ def index_fill(x: Tensor, dim: int, picks: Tensor, value: Any) -> Tensor:
     return aten.copy(torch.empty_like(x), filled if x.dim() else filled.squeeze(0))
 
 
+@_decomposes(aten._unique.default)
+def unique(x: Tensor, is_sorted: bool = True, return_inverse: bool = False) -> Any:
+    """For the gradient of `index_fill`. torch 2.11 predicts that this one finds a single value."""
+    return aten._unique2(x, is_sorted, return_inverse)[:2]
+
+
 @_decomposes(aten.linalg_cross.default)
 def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Any:
     """With rotations, where torch's own looks its components up."""
