@@ -84,11 +84,11 @@ class Job:
         calls = (s.call for plan in self.plans for s in plan.steps if isinstance(s, Invoke))
         return [call.pattern.value for call in calls if call.kind is CallKind.COLLECTIVE]
 
-    def train(self, model, parameters, reference, dim=0, scale=1):
+    def train(self, model, parameters, reference, dim=0, scale=1, steps=STEPS):
         """Each rank gets a share of the batch along `dim`. Its loss is multiplied by `scale`."""
         parameters = list(parameters)
         ours, theirs = (torch.optim.SGD(p, lr=0.01) for p in (parameters, reference.parameters()))
-        for _ in range(STEPS):
+        for _ in range(steps):
             x = self.randn(2 * self.size, 4 * self.size, WIDTH)
             loss, expected = model(self.own(x, dim)).square().mean(), reference(x).square().mean()
             (loss * scale).backward()
@@ -150,7 +150,8 @@ def fsdp2(job):
     for block in model:
         fully_shard(block, mesh=job.mesh)
     fully_shard(model, mesh=job.mesh)
-    job.train(model, model.parameters(), reference)
+    # A CUDA graph waits for addresses to repeat, and those of FSDP's streams depend on timing.
+    job.train(model, model.parameters(), reference, steps=4 * STEPS if job.mode else STEPS)
     assert len(job.plans) == 2
 
 

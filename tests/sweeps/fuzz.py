@@ -76,6 +76,10 @@ def _with_arguments(program, change):
     return replace(program, calls=calls)
 
 
+def _contiguous(x):
+    return x.detach().contiguous().requires_grad_(x.requires_grad)
+
+
 def _simpler(program):
     tensors = list(program.calls[0].values())
     if program.dynamic or len(program.calls) > 1:
@@ -90,9 +94,7 @@ def _simpler(program):
     if program.autocast:
         yield replace(program, autocast=None)
     if not all(x.is_contiguous() for x in tensors):
-        yield _with_arguments(
-            program, lambda x: x.detach().contiguous().requires_grad_(x.requires_grad)
-        )
+        yield _with_arguments(program, _contiguous)
 
 
 def shrink(program, fails, seconds=_SECONDS_TO_SHRINK):
@@ -128,6 +130,13 @@ def _eager_fault(program):
     return None
 
 
+def _has_wavering_gradients(program):
+    """Whether eager's gradients change with its arguments' strides, as its batch norm's can."""
+    eager = program.function()
+    found = program.differences(lambda *args: eager(*(x.contiguous() for x in args)))
+    return bool(found) and all(problem.startswith("gradient") for problem in found)
+
+
 def _check(seed, platform):
     program, options = generate(seed, platform.device, seed % 2 == 0), options_for(seed)
     if platform.name == "cuda" and (fault := _eager_fault(program)):
@@ -156,4 +165,8 @@ def _check(seed, platform):
             value = options.pop(name)
             if not fails(program):
                 options[name] = value
+        if not program.is_exact and _has_wavering_gradients(program):
+            dense = _with_arguments(program, _contiguous)
+            if not fails(dense):
+                return {"agree": 0, "failures": [], "excluded": ["eager contradicts itself"]}
     return {"agree": 0, "failures": ["\n".join([*found[:3], str(program), f"# {options=}"])]}

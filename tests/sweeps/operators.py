@@ -26,6 +26,8 @@ VARIANTS = {
 OPERATORS = {op.full_name: op for op in database.op_db}
 _SAMPLES_PER_GRAPH = 6
 _UNDEFINED = ("empty", "new_empty", "resize")  # the values, for names that start so
+# After two results come the generator's state, which is unset without dropout, and sizes.
+_ATTENTION = tuple(f"torch.ops.aten._{kind}_attention_forward" for kind in ("efficient", "flash"))
 _STRIDE_BOUND = ("as_strided",)  # their samples describe contiguous memory
 
 # Random operators are wrapped to seed the generator, which cannot be traced.
@@ -84,12 +86,13 @@ def _samples(name, dtype, device, limit, seed):
     trains = trains and dtype.is_floating_point
     given = list(op.sample_inputs(device, dtype, requires_grad=trains))
     random.Random(seed).shuffle(given)
+    run = (lambda *args, **kwargs: op(*args, **kwargs)[:2]) if name in _ATTENTION else op.get_op()
     for number, sample in enumerate(given[:limit]):
         parts = (sample.input, *sample.args), sample.kwargs, sample.output_process_fn_grad
         leaves, structure = tree_flatten(parts, is_leaf=lambda x: isinstance(x, torch.Size))
         if number % 2 and not name.startswith(_STRIDE_BOUND):
             leaves = list(map(_with_gaps, leaves))
-        made = Sample(op.get_op(), leaves, structure)
+        made = Sample(run, leaves, structure)
         state = _generator_state(device)
         with contextlib.suppress(Exception):
             observe(made, [made.tensors])
@@ -148,6 +151,15 @@ def _is_mispredicted(sample):
     return False
 
 
+def _divides_by_zero(sample):
+    """Whole numbers then give an error on a CPU, and whatever the hardware leaves on a GPU."""
+    try:
+        sample([x.detach().cpu() for x in sample.tensors])
+    except Exception as error:
+        return "ZeroDivisionError" in str(error)
+    return False
+
+
 def check(case, platform, samples=None, seed=0):
     """The record of a case: how many samples agree, which do not, and the calls in its graphs."""
     name, variant = case.rsplit(":", 1)
@@ -179,6 +191,8 @@ def check(case, platform, samples=None, seed=0):
                     record["excluded"].append(f"`aot_eager` fails too: {theirs[0][:200]}")
                 elif _is_mispredicted(sample):
                     record["excluded"].append("torch's fake result is not like eager's")
+                elif _divides_by_zero(sample):
+                    record["excluded"].append("a whole number is divided by zero")
                 else:
                     record["failures"].append(f"{sample}: {'; '.join(found)}")
     return record | {kind.value: sorted(ops) for kind, ops in calls.items() if kind.value != "host"}
