@@ -117,6 +117,23 @@ def test_autocast(platform, dynamic):
     platform.check(fn, x, parameters, dynamic=dynamic, tolerance=(3e-2, 1e-1))
 
 
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, w: F.layer_norm(x, w.shape, w, w),
+        lambda x, w: F.batch_norm(x, None, None, w, w, training=True),
+        lambda x, w: F.batch_norm(x, w.detach() + 0, w.detach().abs(), w, w, training=True),
+        lambda x, w: F.instance_norm(x, weight=w, bias=w),
+        lambda x, w: F.group_norm(x, 2, w, w),
+    ],
+    ids=["layer", "batch", "running", "instance", "group"],
+)
+def test_a_norm_of_halves_with_float32_parameters_saves_float32_statistics(cpu, norm):
+    """With a mean of 100, one that is rounded to bfloat16 would be off by a quarter."""
+    x, weight = (cpu.randn(3, 8, 8) + 100).bfloat16(), cpu.leaf(8)
+    cpu.check(norm, x.requires_grad_(), weight, tolerance=(2e-2, 3e-2))
+
+
 def test_checkpointed_attention(platform):
     block = Block().to(platform.device)
     platform.check(lambda x: checkpoint(block, x, use_reentrant=False), platform.leaf(2, 9, 32))

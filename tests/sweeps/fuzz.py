@@ -130,11 +130,27 @@ def _eager_fault(program):
     return None
 
 
-def _has_wavering_gradients(program):
-    """Whether eager's gradients change with its arguments' strides, as its batch norm's can."""
+@contextlib.contextmanager
+def _one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _eager_contradicts_itself(program, fails):
+    """Whether eager has two answers, of which we give the one for the plainer conditions."""
     eager = program.function()
+    # Its threads round their parts of a long sum of halves.
+    if program.differences(_one_thread()(eager)):
+        with _one_thread():
+            return not fails(program)
+    # Its batch norm misreads a gradient beside some strides.
     found = program.differences(lambda *args: eager(*(x.contiguous() for x in args)))
-    return bool(found) and all(problem.startswith("gradient") for problem in found)
+    wavers = found and all(problem.startswith("gradient") for problem in found)
+    return wavers and not fails(_with_arguments(program, _contiguous))
 
 
 def _check(seed, platform):
@@ -165,8 +181,6 @@ def _check(seed, platform):
             value = options.pop(name)
             if not fails(program):
                 options[name] = value
-        if not program.is_exact and _has_wavering_gradients(program):
-            dense = _with_arguments(program, _contiguous)
-            if not fails(dense):
-                return {"agree": 0, "failures": [], "excluded": ["eager contradicts itself"]}
+        if _eager_contradicts_itself(program, fails):
+            return {"agree": 0, "failures": [], "excluded": ["eager contradicts itself"]}
     return {"agree": 0, "failures": ["\n".join([*found[:3], str(program), f"# {options=}"])]}

@@ -21,13 +21,16 @@ from spotweld.ir.graph import CallKind
 
 aten = torch.ops.aten
 
-# Besides torch's core set.
-_FROM_TORCH = (
+# These return their statistics too.
+_NORMS = (
     "native_layer_norm", "native_batch_norm", "_native_batch_norm_legit",
     "_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training",
     "_batch_norm_with_update", "_batch_norm_with_update_functional", "_batch_norm_no_update",
-    "batch_norm_backward", "elu", "hardtanh", "linalg_vector_norm", "dist", "grid_sampler_2d",
-    "narrow_copy", "permute_copy", "view_copy", "unbind_copy",
+)  # fmt: skip
+# Besides torch's core set.
+_FROM_TORCH = (
+    *_NORMS, "batch_norm_backward", "elu", "hardtanh", "linalg_vector_norm", "dist",
+    "grid_sampler_2d", "narrow_copy", "permute_copy", "view_copy", "unbind_copy",
     "as_strided_copy", "exponential", "ldexp", "log_normal", "cauchy",
     "_fused_rms_norm", "_fused_rms_norm_backward",
 )  # fmt: skip
@@ -49,6 +52,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     for op in theirs:
         if torch_private.family(op) is aten.linspace:
             theirs[op] = functools.partial(_unless_integers, theirs[op])
+        elif torch_private.family(op).__name__ in _NORMS:
+            theirs[op] = functools.partial(_with_wide_statistics, theirs[op])
     return (
         _OURS
         | _foreach_decompositions()
@@ -66,6 +71,15 @@ def _unless_integers(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -
     """Whole numbers between two ends depend on how eager's own kernel rounds."""
     dtype = kwargs.get("dtype") or torch.float32
     return decompose(*args, **kwargs) if dtype.is_floating_point else NotImplemented
+
+
+def _with_wide_statistics(norm: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Beside float32 parameters, eager on the CPU keeps a half's mean and deviation in float32."""
+    is_mixed = any(isinstance(arg, Tensor) and arg.dtype is torch.float32 for arg in args)
+    if not (is_mixed and x.is_cpu and x.element_size() < 4):
+        return norm(x, *args, **kwargs)
+    result, *statistics = norm(x.float(), *args, **kwargs)
+    return result.to(x.dtype), *statistics
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -48,10 +48,6 @@ def arranged(op: Any, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[
     return args, {p.name: values[p.name] for p in parameters if p.kwarg_only}
 
 
-def result_names(op: Any) -> list[str]:
-    return [result.name for result in op._schema.returns]
-
-
 def is_erased(node: fx.Node) -> bool:
     return node._erased
 
