@@ -72,6 +72,35 @@ def test_scans(cpu, simd):
         agree(compiled, fn, cpu.randn(4, columns), cpu.randint(-9, 9, 5, columns))
 
 
+@WIDTHS
+def test_scans_across_memory_run_side_by_side(cpu, simd):
+    def fn(x, counts):
+        running = (x.cumsum(1) / 64 + 1).cumprod(1) * x
+        return running, *x.cummax(1), counts.copy_(counts.cumsum(0))
+
+    compiled = cpu.compile(fn, dynamic=True, options={**EAGER_TO_SPLIT, "cpu.simd": simd})
+    for shape in [(2, 30, 37), (5, 9, 4), (4, 3, 4500)]:
+        x = cpu.randn(*shape)
+        x[1, 2, 3] = torch.nan
+        agree(compiled, fn, x, cpu.randint(-9, 9, *shape))
+    (kernel,) = spotweld.explain(lambda x: x.cumsum(1), x).kernels
+    assert "sw::Scan" not in kernel.source
+
+
+@WIDTHS
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_few_columns_are_reduced_as_rows(cpu, simd, count):
+    def fn(x, weights, bytes_):
+        blended = (x * weights[..., None]).sum(1)
+        return blended, *torch.var_mean(x, (0, 1)), x.argmax(1), bytes_.amax(0)
+
+    options = {**EAGER_TO_SPLIT, "cpu.simd": simd}
+    args = cpu.randn(5, 96, count), cpu.randn(5, 96), cpu.randint(-99, 99, 128, count).char()
+    torch.testing.assert_close(cpu.compile(fn, options=options)(*map(fenced, args)), fn(*args))
+    (kernel,) = spotweld.explain(lambda x: x.sum(1), args[0]).kernels
+    assert "sw::Relay" in kernel.source
+
+
 def test_float32_scan_survives_cancellation(cpu):
     x = torch.tensor([1e8, 1, -1e8, 0, 0] * 20)
     cpu.check(lambda x: x.cumsum(0), x, tolerance=(0, 0))

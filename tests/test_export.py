@@ -289,6 +289,15 @@ def test_other_forms_of_library_calls(tmp_path):
     assert_close(package(*args), model(*args), rtol=1e-4, atol=1e-4)
 
 
+def test_kernels_that_swap_rows_and_columns(tmp_path):
+    def model(x, points):
+        return x.cumsum(1), points.mean(0)
+
+    args = torch.randn(1, 1100, 70), torch.randn(40_000, 3)
+    package = spotweld.load(spotweld.export(model, args, tmp_path / "package"))
+    assert_close(package(*args), model(*args))
+
+
 class Resampler(nn.Module):
     def forward(self, *images):
         (x,) = images

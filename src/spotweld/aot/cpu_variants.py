@@ -17,7 +17,7 @@ from spotweld.aot.formulas import (
 )
 from spotweld.aot.records import Numbering, Record, without_folders
 from spotweld.ir.index import ONE, ZERO, Expr, Symbol
-from spotweld.ir.kernel import Kernel, Level, Prefix, with_two_pass_moments
+from spotweld.ir.kernel import Kernel, Level, Prefix
 from spotweld.ir.plan import Launch
 from spotweld.targets.cpu import form as shares
 from spotweld.targets.cpu import prelude, toolchain
@@ -26,8 +26,6 @@ from spotweld.targets.cpu.form import Form
 from spotweld.targets.cpu.target import CpuTarget
 from spotweld.targets.printer import dynamic_format
 
-_ROWS_PER_SUM = 512  # that one column accumulator takes, which bounds its rounding error
-_COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
 _SHORTEST_SPLIT = 1 << 16  # of a row that several threads share
 
 
@@ -45,7 +43,7 @@ class CpuTabulator:
     def __call__(self, launch: Launch, ranges: Ranges, numbers: Numbering) -> list[list[Record]]:
         tables, first_word = [], 0
         for kernel in (part.kernel for part in launch.parts):
-            form = Form(with_two_pass_moments(kernel), self.target.isa.vector_bytes)
+            form = Form(kernel, self.target.isa.vector_bytes)
             own = {"first_word": first_word, "faults": _fault_texts(kernel)}
             tables.append([own | self._record(form, s, numbers) for s in self._ways(form, ranges)])
             first_word += len(dynamic_format(kernel))
@@ -102,9 +100,11 @@ def _may_split(kernel: Kernel, ranges: Ranges) -> bool:
 def _column_shares(form: Form, workers: Expr) -> dict[Symbol, Expr]:
     (batch, rows, _), vectors, column_parts = form.kernel.extents, form.vectors, ONE
     if form.kernel.schedule == "column":
-        column_parts = most(ceiling(vectors, _COLUMN_VECTORS), 1)
+        column_parts = most(ceiling(vectors, shares.COLUMN_VECTORS), 1)
     to_fill = ceiling(workers, most(batch * column_parts, 1))
-    row_parts = most(least(most(ceiling(rows, _ROWS_PER_SUM), to_fill), rows), 1)
+    row_parts = most(least(most(ceiling(rows, shares.ROWS_PER_SUM), to_fill), rows), 1)
+    if form.scans_down:
+        row_parts, column_parts = ONE, most(column_parts, ceiling(workers, most(batch, 1)))
     merges = least(row_parts - 1, 1)  # 0 where each task finishes its own columns
     own, all_parts = workers * ceiling(vectors, column_parts), batch * row_parts * vectors
     return {

@@ -25,6 +25,7 @@ from spotweld.targets.cpu.form import (
 )
 from spotweld.targets.cpu.prefetch import prefetches
 from spotweld.targets.cpu.sweeps import Sweep, Sweeps
+from spotweld.targets.cpu.turning import RunningTotal
 from spotweld.targets.cpu.values import SizePrinter, ValueWriter
 from spotweld.targets.printer import Code, Recipe, fold_type, reducer, reducer_size
 
@@ -61,6 +62,7 @@ class _Emitter:
         self.names, self.size = self.values.names, self.printer.size
         self.plan = Sweeps(form, has_scratch=not splits_rows)
         self.along, self.down = kernel.reductions(Level.ROW), kernel.reductions(Level.COLUMN)
+        self.finishes_columns = bool(self.down) and not form.scans_down
         self.workspace, self.arrays = ZERO, list[str]()
 
     def program(self) -> Program:
@@ -74,7 +76,7 @@ class _Emitter:
             steps += [(self._function(self._rows, [phase]), tasks) for phase in phases]
         else:
             steps.append((self._function(self._rows, phases), tasks))
-        if self.down:  # with one part, the first step has finished its columns itself
+        if self.finishes_columns:  # with one part, the first step has finished its columns itself
             merges = minimum(ROW_PARTS.expr - 1, ONE) * batch * FINISH_PARTS.expr
             steps.append((self._function(self._finish_columns), merges))
         head, lines = [*self.printer.declarations(), *self.arrays], []
@@ -204,7 +206,7 @@ class _Emitter:
             code(
                 f"for (I k = begin; k < end; ++k) all_{self.names[value]}[own + k].count = {count};"
             )
-        if self.down:
+        if self.finishes_columns:
             code(f"if ({row_parts} == 1) return step1(p, s, workspace, task, worker);")
 
     def _gather_parts(self, value: Reduction) -> None:
@@ -397,6 +399,8 @@ class _Emitter:
             self.code(f"sw::add_row(all_{name}[own + k], {operands}, weight_{name});")
         else:  # nothing reads the lanes past a tail
             self.code(f"all_{name}[own + k].add({operands});")
+        if isinstance(value, RunningTotal):
+            self.code(f"const auto {name} = all_{name}[own + k].result();")
 
     def _prefetch(self, sweep: Sweep) -> None:
         for access, distance in prefetches(self.form, self.plan.sweeps, sweep, self.splits_rows):

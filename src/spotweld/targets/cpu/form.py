@@ -32,10 +32,12 @@ from spotweld.ir.kernel import (
     Value,
     Write,
     stride_along,
+    with_two_pass_moments,
 )
 from spotweld.ir.ops import PRIMITIVES
 from spotweld.options import Options
 from spotweld.targets.cpu.short_axes import SHORT_AXES, without_short_axis
+from spotweld.targets.cpu.turning import RunningTotal, turned
 from spotweld.targets.interface import Sizes
 
 # Chosen at launch, so that they need no new build.
@@ -45,8 +47,8 @@ FINISH_PARTS = Symbol("finish_parts")  # into which the columns are cut to merge
 PARTIALS = Symbol("partials")  # vectors that each column reduction keeps
 
 TILE_ROWS, TILE_COLUMNS = 32, 256  # of a transposed block, in elements
-_ROWS_PER_SUM = 512  # that one column accumulator takes, which bounds its rounding error
-_COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
+ROWS_PER_SUM = 512  # that one column accumulator takes, which bounds its rounding error
+COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
 _COST_PER_POINT = 16  # the arithmetic that takes as long as a point's memory accesses
 _WORST_IMBALANCE = 1.25  # of whole rows among threads, beyond which rows are split
 _SHORTEST_PART = 2048  # of a split row, in elements
@@ -69,6 +71,10 @@ class Form:
         self.writes_may_meet = any(map(_may_meet, kernel.writes))
         if kernel.schedule == "tile" and not self.writes_may_meet:
             kernel = without_short_axis(kernel)
+        elif not self.writes_may_meet:
+            kernel = turned(kernel)
+        kernel = with_two_pass_moments(kernel)
+        self.scans_down = any(isinstance(value, RunningTotal) for value in kernel.body)
         self.kernel, self.vector_bytes = kernel, vector_bytes
         self.last: Axis | None = kernel.columns[-1] if kernel.columns else None
         self.only_compared = self._find_only_compared()
@@ -207,9 +213,11 @@ class Form:
         return Shares(work, values, kernel.schedule == "row" and column_parts > 1)
 
     def _column_parts(self, batch: int, rows: int, vectors: int, workers: int) -> tuple[int, int]:
-        row_parts, column_parts = max(-(-rows // _ROWS_PER_SUM), 1), 1
+        row_parts, column_parts = max(-(-rows // ROWS_PER_SUM), 1), 1
         if self.kernel.schedule == "column":
-            column_parts = max(-(-vectors // _COLUMN_VECTORS), 1)
+            column_parts = max(-(-vectors // COLUMN_VECTORS), 1)
+            if self.scans_down:
+                return 1, max(column_parts, -(-workers // max(batch, 1)))
             if row_parts == 1 and (column_parts >= workers or vectors >= rows * workers):
                 return 1, -(-column_parts // workers) * workers
         # Enough parts that every worker has as many, unless there are so many that it is moot.

@@ -104,7 +104,21 @@ SW_FN Mask among(Mask mask, Full) { return mask; }
 SW_FN Mask among(Mask mask, int count) { return bit_and(mask, first_lanes(count)); }
 
 SW_ORDER(Backward, n - 1 - i)
-SW_ORDER(EveryOther, 2 * i < n ? 2 * i : 2 * i + 1)  // of two vectors that share one element
+
+// Every Step-th element, from Step whole vectors. The last of them ends at the last one wanted.
+template <int Step, int K> struct FromPart {
+  static constexpr int start = K + 1 < Step ? K * W : (Step - 1) * (W - 1);
+  static constexpr int at(int i, int n) {
+    const int place = Step * i - start;
+    return place >= 0 && place < n ? n + place : K == 1 && place < 0 ? Step * i : i;
+  }
+};
+template <int Step, int K = Step - 1, class B> SW_FN Pack<B> load_every(const B* from) {
+  using Part = FromPart<Step, K>;
+  const Pack<B> part = load_bits(from + Part::start, Full());
+  if constexpr (K == 0) return part;
+  else return shuffle<Part>(load_every<Step, K - 1>(from), part);
+}
 
 template <class B, int... I> SW_FN Pack<B> load_spread(const B* from, i64 step, Numbers<I...>) {
   return Pack<B>{from[I * step]...};
@@ -119,8 +133,9 @@ template <class T, class Lanes> SW_FN Vec<Compute<T>> load(const T* from, i64 st
     const auto bits = load_bits(first - (W - 1), lanes);
     return widen_lanes<T>(shuffle<Backward<>>(bits, bits));
   } else if (__builtin_constant_p(step) && step == 2) {
-    const auto low = load_bits(first, lanes), high = load_bits(first + W - 1, lanes);
-    return widen_lanes<T>(shuffle<EveryOther<>>(low, high));
+    return widen_lanes<T>(load_every<2>(first));
+  } else if (W >= 8 && __builtin_constant_p(step) && (step == 3 || step == 4)) {
+    return widen_lanes<T>(step == 3 ? load_every<3>(first) : load_every<4>(first));
   } else {
     return widen_lanes<T>(load_spread(first, step, UpTo<>()));
   }

@@ -16,14 +16,23 @@ def without_short_axis(kernel: Kernel) -> Kernel:
     """For pointwise kernels whose writes never meet."""
     if len(kernel.columns) < 2:
         return kernel
+    is_worth_it = kernel.columns[-2].extent.hint >= _LEAST_NEXT_AXIS and can_unroll(kernel)
+    return unrolled(kernel) if is_worth_it else kernel
+
+
+def can_unroll(kernel: Kernel) -> bool:
+    last = kernel.columns[-1]
+    return last.extent.constant in SHORT_AXES and not any(
+        isinstance(v, Bind | Random) and last in kernel.varies_with[v] for v in kernel.body
+    )
+
+
+def unrolled(kernel: Kernel) -> Kernel:
+    """Without its last axis, and with a copy of the work for each position along that."""
     *others, last = kernel.columns
-    if last.extent.constant not in SHORT_AXES or others[-1].extent.hint < _LEAST_NEXT_AXIS:
-        return kernel
-    if any(isinstance(v, Bind | Random) and last in kernel.varies_with[v] for v in kernel.body):
-        return kernel
     body = at_points(kernel, [{last: as_expr(n)} for n in range(last.extent.hint)])
-    unrolled = replace(kernel, columns=tuple(others), body=body).rewritten(_decided)
-    return unrolled.only(unrolled.writes)
+    kernel = replace(kernel, columns=tuple(others), body=body).rewritten(_decided)
+    return kernel.only(kernel.writes)
 
 
 def _decided(value: Value) -> Value:

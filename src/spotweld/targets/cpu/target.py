@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from spotweld.ir.kernel import Kernel, with_two_pass_moments
+from spotweld.ir.kernel import Kernel
 from spotweld.options import Options
 from spotweld.targets.cpu import prelude, toolchain
 from spotweld.targets.cpu.emit import Program, emit
@@ -57,8 +57,7 @@ class CpuTarget:
 
     def schedule(self, kernel: Kernel, sizes: Sizes, threads: int) -> tuple[Part, _Built]:
         if kernel not in self._forms:
-            form = Form(with_two_pass_moments(kernel), self.isa.vector_bytes)
-            self._forms[kernel] = form, {}
+            self._forms[kernel] = Form(kernel, self.isa.vector_bytes), {}
         form, programs = self._forms[kernel]
         shares = form.share(sizes, threads, self.options)
         if shares.splits_rows not in programs:

@@ -1,0 +1,77 @@
+"""Swaps a kernel's rows and columns, where vectors fit the other direction better."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from spotweld.ir.dtypes import DType
+from spotweld.ir.index import ONE, Axis, Expr
+from spotweld.ir.kernel import Kernel, Level, Op, Prefix, Reduction, Value, Write, stride_along
+from spotweld.targets.cpu.short_axes import can_unroll, unrolled
+
+_LEAST_SCANS_ABREAST = 4
+_LEAST_RUN = 32  # of rows, that pays for merging a vector's lanes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class RunningTotal(Reduction):
+    """A column's total up to this row. One task must therefore take all rows, in order."""
+
+    level: Level = Level.COLUMN
+
+
+def turned(kernel: Kernel) -> Kernel:
+    """For kernels whose writes never meet."""
+    if not kernel.rows or not kernel.columns or kernel.segment:
+        return kernel
+    if _scans_across_memory(kernel):
+        *slower, fastest = kernel.rows
+        batch, rows = (*kernel.batch, *slower), kernel.columns
+        return replace(kernel, batch=batch, rows=rows, columns=(fastest,)).rewritten(_down_rows)
+    if _has_few_columns(kernel):
+        kernel = unrolled(kernel).rewritten(_along_rows)
+        return replace(kernel, batch=(), rows=kernel.batch + kernel.columns, columns=kernel.rows)
+    return kernel
+
+
+def _bytes_along(kernel: Kernel, axis: Axis, stride: Expr = ONE) -> int:
+    """Of the accesses that have this stride along it."""
+    moving = (x for x in kernel.accesses if stride_along(x.index, axis) == stride)
+    return sum(map(kernel.footprint, moving))
+
+
+def _scans_across_memory(kernel: Kernel) -> bool:
+    across = kernel.rows[-1]
+    return (
+        kernel.schedule == "row"
+        and not any(isinstance(value, Reduction) for value in kernel.body)
+        and all(write.level is Level.ELEMENT for write in kernel.writes)
+        and across.extent.hint >= _LEAST_SCANS_ABREAST
+        and _bytes_along(kernel, across) > _bytes_along(kernel, kernel.columns[-1])
+    )
+
+
+def _down_rows(value: Value) -> Value:
+    if not isinstance(value, Prefix):
+        return value
+    if value.dtype is not DType.F32 or value.op not in ("sum", "prod"):
+        return RunningTotal(op=value.op, args=value.args, dtype=value.dtype)
+    wide = Op(op="cast", args=value.args, dtype=DType.F64)  # as in eager
+    total = RunningTotal(op=value.op, args=(wide,), dtype=DType.F64)
+    return Op(op="cast", args=(total,), dtype=DType.F32)
+
+
+def _has_few_columns(kernel: Kernel) -> bool:
+    """Then each column becomes a row of its own, which is read with gaps."""
+    down, last = kernel.rows[-1], kernel.columns[-1]
+    return (
+        kernel.schedule == "column"
+        and down.extent.hint >= _LEAST_RUN
+        and 2 * _bytes_along(kernel, down, last.extent) > _bytes_along(kernel, last)
+        and all(write.level is Level.COLUMN for write in kernel.writes)
+        and can_unroll(kernel)
+    )
+
+
+def _along_rows(value: Value) -> Value:
+    return replace(value, level=Level.ROW) if isinstance(value, Reduction | Write) else value
