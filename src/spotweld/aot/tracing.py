@@ -119,7 +119,8 @@ def _named_forward(function: Any) -> Callable[..., Any]:
 def trace(original: Any) -> Traced:
     guards = exporting.guard_texts(original)
     composite = exporting.composite_operators(original.graph)
-    table = {op: own for op, own in composite.items() if op not in LOWERINGS} | decompositions()
+    table = {op: own for op, own in composite.items() if op not in LOWERINGS}
+    table |= decompositions(for_export=True)
     table.pop(ATTENTION, None)
     with torch.no_grad():
         program = exporting.decomposed(original, table)

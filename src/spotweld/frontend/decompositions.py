@@ -47,8 +47,9 @@ def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 @functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    theirs = torch_private.torch_decompositions([getattr(aten, name) for name in _FROM_TORCH])
+def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
+    extra = [getattr(aten, name) for name in _FROM_TORCH]
+    theirs = torch_private.torch_decompositions(extra, for_export)
     for op in theirs:
         if torch_private.family(op) is aten.linspace:
             theirs[op] = functools.partial(_unless_integers, theirs[op])

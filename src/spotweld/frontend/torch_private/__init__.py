@@ -10,7 +10,11 @@ from unittest import mock
 
 import sympy
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import (
+    _core_aten_decompositions_post_autograd,
+    core_aten_decompositions,
+    get_decompositions,
+)
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
@@ -111,8 +115,10 @@ def mutated_inputs() -> list[bool]:
     return [info.mutates_data for info in metadata.input_info] if metadata else []
 
 
-def torch_decompositions(extra: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
-    return {**core_aten_decompositions(), **get_decompositions(extra)}
+def torch_decompositions(extra: Sequence[Any], for_export: bool) -> dict[Any, Callable[..., Any]]:
+    """AOTAutograd takes composite operators apart unasked, and listing them slows every start."""
+    core = core_aten_decompositions if for_export else _core_aten_decompositions_post_autograd
+    return {**core(), **get_decompositions(extra)}
 
 
 def real_tensors() -> AbstractContextManager[Any]:
