@@ -144,7 +144,7 @@ def main():
     if settings.page:
         from sweeps.page import page
 
-        settings.page.write_text(page(read_log(settings.log)))
+        settings.page.write_text(page(read_log(settings.log), settings.samples))
     return int(bool(_summarize(read_log(settings.log)) or any(ends)))
 
 

@@ -15,7 +15,7 @@ _INTRODUCTION = """\
 
 How each entry of PyTorch's operator database runs, gradient included, with torch {torch}. An
 operator is listed with the slowest way that any of its samples took. This page is written by
-`python tests/sweep.py operators --page docs/operator-table.md`; see [testing](testing.md).
+`python tests/sweep.py operators {limit}--page docs/operator-table.md`; see [testing](testing.md).
 """
 
 
@@ -54,7 +54,7 @@ def _rows(variants_by_op, kind):
         yield f"| `{name}` | {calls} | {when} |"
 
 
-def page(records):
+def page(records, samples=None):
     by_op, excluded = defaultdict(dict), defaultdict(set)
     for case, record in sorted(records.items()):
         name, variant = case.rsplit(":", 1)
@@ -70,7 +70,7 @@ def page(records):
     version = next(iter(records.values()))["torch"].partition("+")[0]
     head = "| Operator | ATen calls | Variants |\n|---|---|---|"
     sections = [
-        _INTRODUCTION.format(torch=version),
+        _INTRODUCTION.format(torch=version, limit=f"--samples {samples} " if samples else ""),
         _paragraph(
             f"Of the {len(generated) + len(others)} core ATen operators that make a tensor and are"
             f" not library calls, {len(generated)} are generated. The others are"
