@@ -100,8 +100,10 @@ def test_threads_meet_new_sizes_together(cpu):
     def fn(x, w):
         return normalised(normalised(x @ w) @ w).sum(0)
 
-    compiled, w = cpu.compile(fn, dynamic=True), cpu.randn(20, 20)
+    # For `dynamic` and `fullgraph`, torch 2.11 sets globals in each call, which threads mix up.
+    compiled, w = torch.compile(fn, backend=cpu.backend), cpu.randn(20, 20)
     inputs = [cpu.randn(21 + n % 600, 20) for n in range(900)]  # more sizes than are remembered
+    torch._dynamo.mark_dynamic(inputs[0], 0)
     compiled(inputs[0], w)
     with ThreadPoolExecutor(6) as threads:
         results = list(threads.map(lambda x: compiled(x, w), inputs))
