@@ -236,6 +236,8 @@ class _Writer:
         if self.is_for_gpu and re.search("@|linear", template):
             assert subject.is_floating_point()  # eager multiplies integer matrices only on a CPU
         assert "{q}" not in template or subject.shape[fields["d"]] > 1
+        # torch takes up to a minute to trace thousands of parts, of which one is used.
+        assert ".split(" not in template or subject.shape[fields["d"]] < 1000
         scope[name] = eval(expression, _NAMES, scope)
         changed = list(scope.values()) if writes else [scope[name]]
         for x in changed:
