@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from spotweld.ir import graph
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Node, Shape, at, dense_strides
-from spotweld.ir.index import ZERO, Axis, DataAxis, Expr, as_expr, dot, nonnegative, within
+from spotweld.ir.index import ZERO, Axis, DataAxis, Expr, as_expr, dot, minimum, nonnegative, within
 from spotweld.ir.kernel import (
     Argument,
     Bind,
@@ -193,25 +193,28 @@ class BodyBuilder:
     ) -> dict[Axis, Expr]:
         found: dict[Axis, Expr] = {}
         for lookup, source in zip(lookups, sources, strict=True):
-            position, extent = self._inline(source, index, mask), self._index(lookup.axis.extent)
-            zero = self._literal(0, DType.I64)
-            if lookup.wraps:
-                negative = self._op("lt", DType.BOOL, position, zero)
-                wrapped = self._op("add", DType.I64, position, extent)
-                position = self._op("where", DType.I64, negative, wrapped, position)
-            low, high = (
-                self._op("le", DType.BOOL, zero, position),
-                self._op("lt", DType.BOOL, position, extent),
-            )
-            checked = self._guard(
-                position, self._op("bit_and", DType.BOOL, low, high), mask, Fault.INDEX
-            )
+            checked = self._checked(self._inline(source, index, mask), lookup, mask)
             if checked not in self._binds:
                 axis = DataAxis(lookup.axis.extent)
-                bind = self._add(Bind, axis=axis, args=(checked,), dtype=DType.I64)
+                bind = self._add(Bind, axis=axis, args=(checked,), dtype=checked.dtype)
                 self._binds[checked] = self._bind_of[axis] = bind
             found[lookup.axis] = self._binds[checked].axis.expr
         return found
+
+    def _checked(self, position: Value, lookup: graph.Lookup, mask: Mask) -> Value:
+        dtype, size = position.dtype, lookup.axis.extent
+        extent, zero = self._cast(self._index(size), dtype), self._literal(0, dtype)
+        if lookup.wraps:
+            negative = self._op("lt", DType.BOOL, position, zero)
+            wrapped = self._op("add", dtype, position, extent)
+            position = self._op("where", dtype, negative, wrapped, position)
+        low = self._op("le", DType.BOOL, zero, position)
+        if dtype is DType.I64:
+            high = self._op("lt", DType.BOOL, position, extent)
+        else:  # the extent may not fit
+            last = self._index(minimum(size - 1, as_expr(int(dtype.highest))))
+            high = self._op("le", DType.BOOL, position, self._cast(last, dtype))
+        return self._guard(position, self._op("bit_and", DType.BOOL, low, high), mask, Fault.INDEX)
 
     # Values
 

@@ -59,7 +59,11 @@ def _look_up(c: Context, picks: Node, extent: Expr, wraps: bool) -> tuple[Expr, 
         if within(known, extent):
             return known, []
     axis = DataAxis(extent)
-    return axis.expr, [(Lookup(axis, wraps), c.builder.cast(picks, DType.I64))]
+    # 64 bits would halve the lanes of a CPU's vectors. Counting back adds the extent.
+    fits = not wraps or within(extent, as_expr(1 << 31))
+    if not (c.device == "cpu" and picks.dtype is DType.I32 and fits):
+        picks = c.builder.cast(picks, DType.I64)
+    return axis.expr, [(Lookup(axis, wraps), picks)]
 
 
 def _placed(c: Context, x: Node, shape: Shape, end: int) -> Node:

@@ -144,21 +144,43 @@ template <class T> SW_FN void store(T* to, i64 step, Vec<Compute<T>> x, int coun
   store_each((Bits<T>*)to, step, narrow_lanes<T>(x), count);
 }
 
-template <class B, int... I> SW_FN Pack<B> gather_bits(const B* from, Pack<i64> places, Numbers<I...>) {
-  return Pack<B>{from[places[I]]...};
+// `places` is a vector of 32-bit or 64-bit positions.
+template <class B, class Places, int... I>
+SW_FN Pack<B> gather_bits(const B* from, Places places, i64 step, Numbers<I...>) {
+  return Pack<B>{from[places[I] * step]...};
+}
+template <class B, int... I> SW_FN Pack<B> permute(Pack<B> x, Pack<B> order, Numbers<I...>) {
+#ifdef __clang__
+  return Pack<B>{x[order[I]]...};
+#else
+  return __builtin_shuffle(x, order);
+#endif
 }
 // Whether looked-up places are neighbours in order, as most of a padding's are.
-SW_FN bool are_in_a_row(Pack<i64> places) {
-  return all_of(as_mask(places == ramp<i64>(places[0], 1).v), W);
+template <class Places> SW_FN bool are_in_a_row(Places places) {
+  using P = decltype(value_of(places[0]));
+  return all_of(as_mask(places == ramp<P>(places[0], 1).v), W);
 }
-template <class T, class Lanes> SW_FN Vec<Compute<T>> gather(const T* from, Pack<i64> places, Lanes lanes) {
+// Places that lie close together between the first and the last, as an upsampling's do, take one load.
+template <class B, class Places> SW_FN Pack<B> gather_all(const B* from, Places places, i64 step) {
+  using P = decltype(value_of(places[0]));
+  if constexpr (has_masked_moves<B>) {
+    const P low = min(places[0], places[W - 1]);
+    const P last = min<P>(max(places[0], places[W - 1]) - low, W - 1);
+    const auto order = (Pack<Bits<P>>)(places - low);
+    if (step == 1 && all_of(as_mask(order <= Bits<P>(last)), W))
+      return permute<B>(load_bits(from + low, int(last + 1)), convert<B>(order), UpTo<>());
+  } else if (step == 1 && are_in_a_row(places)) {
+    return load_bits(from + places[0], Full());
+  }
+  return gather_bits(from, places, step, UpTo<>());
+}
+template <class T, class Places, class Lanes>
+SW_FN Vec<Compute<T>> gather(const T* from, Places places, i64 step, Lanes lanes) {
   const Bits<T>* const first = (const Bits<T>*)from;
   const u32 used = lane_bits(lanes);
-  if (used == lane_bits(W)) {
-    const bool is_run = are_in_a_row(places);
-    return widen_lanes<T>(is_run ? load_bits(first + places[0], Full()) : gather_bits(first, places, UpTo<>()));
-  }
-  const auto one = [&](int lane) { return used >> lane & 1 ? first[places[lane]] : Bits<T>(0); };
+  if (used == lane_bits(W)) return widen_lanes<T>(gather_all(first, places, step));
+  const auto one = [&](int lane) { return used >> lane & 1 ? first[places[lane] * step] : Bits<T>(0); };
   return widen_lanes<T>(used ? lanewise(W, one).v : Pack<Bits<T>>{});
 }
 

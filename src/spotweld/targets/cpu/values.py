@@ -121,8 +121,8 @@ class ValueWriter:
                 return f"sw::ramp<i64>({index(value.index, exact=True)}, {self.printer.size(step)})"
             if isinstance(value, Test) and (small := self.form.small_step(value)):
                 return f"sw::le(sw::Vec<i32>{{}}, sw::gap({index(value.index)}, 0, {small}))"
-        if isinstance(value, Load) and (places := self._places(value)):
-            return f"sw::gather(p{value.slot}, {places}, {self._wanted(value)})"
+        if isinstance(value, Load) and (found := self._places(value)):
+            return f"sw::gather({', '.join(found)}, {self._wanted(value)})"
         with self._one_lane(value):
             lane = f"{value.dtype}({self._scalar(value)})"
             offset = index(value.index)
@@ -136,8 +136,8 @@ class ValueWriter:
     def _wanted(self, load: Load) -> str:
         return f"sw::among({self.vector(load.args[0])}, count)" if load.masked else "count"
 
-    def _places(self, access: Access) -> str | None:
-        """Each lane's offset, if that is a sum of multiples of vectors."""
+    def _places(self, access: Access) -> tuple[str, str, str] | None:
+        """An address, a vector and a stride, if the lanes lie at a sum of multiples of vectors."""
         assert self.form.last is not None
         index, size = access.index, self.printer.size
         binds = [x for x in access.args if isinstance(x, Bind) and self.form.is_vector(x)]
@@ -145,11 +145,14 @@ class ValueWriter:
         for bind in binds:
             if (stride := stride_along(index, bind.axis)) is None:
                 return None
-            terms.append(f" + {self.names[bind]}.v * i64({size(stride)})")
+            terms.append((f"{self.names[bind]}.v", size(stride)))
         if step is None:
             return None
         first = self.printer.index(index.substitute({bind.axis: ZERO for bind in binds}))
-        return f"sw::ramp<i64>({first}, {size(step)}).v{''.join(terms)}"
+        if len(terms) == 1 and step == 0:
+            return f"p{access.slot} + {first}", *terms[0]
+        moves = "".join(f" + sw::convert<i64>({picks}) * i64({by})" for picks, by in terms)
+        return f"p{access.slot}", f"sw::ramp<i64>({first}, {size(step)}).v{moves}", "1"
 
     def _place(self, access: Access, step: Expr) -> str:
         return self.address(access) + ("" if step == 1 else f", {self.printer.size(step)}")
@@ -165,9 +168,9 @@ class ValueWriter:
         if step == 1 or (step is not None and not write.combine):
             self.code(self._store(write, self._place(write, step)))
             return
-        if is_vector and step is None and (places := self._places(write)):
-            store = self._store(write, f"p{write.slot} + places[0]")
-            self.code(f"if (const auto places = {places}; sw::are_in_a_row(places)) {store} else")
+        if is_vector and step is None and (found := self._places(write)) and found[2] == "1":
+            store = self._store(write, f"{found[0]} + places[0]")
+            self.code(f"if (const auto places = {found[1]}; sw::are_in_a_row(places)) {store} else")
         with self._one_lane(write):
             place, value = f"*({self.address(write)})", self._lane(source)
         if write.combine:

@@ -97,6 +97,12 @@ template <class To, class N> SW_FN Pack<To> convert(N x) {
   SW_WIDEN("bd", 1, 4) SW_WIDEN("wd", 2, 4) SW_WIDEN("dq", 4, 8)
 #ifdef __AVX512F__
   SW_RESIZE("vpmovdb", from == 4 && to == 1) SW_RESIZE("vpmovdw", from == 4 && to == 2)
+#else
+  if constexpr (from == 8 && to == 4 && W == 4 && !is_float<To> && !is_float<From>) {
+    Pack<To> result;
+    asm("vextracti128 $1, %1, %0; vshufps $0x88, %0, %x1, %0" : "=&x"(result) : "x"(x));
+    return result;
+  }
 #endif
 #endif
   // The other conversions compile well if they at most halve or double the width.
