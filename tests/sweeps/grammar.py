@@ -50,6 +50,8 @@ INDEXING = (
     "{x}.scatter_reduce({d}, {g}, {y}.to({x}.dtype), 'amax')", "{x}.scatter({d}, {g}, {j})",
     "{x}.index_add({d}, {p}, {y}[{at}{p}].to({x}.dtype))", "F.one_hot({x}.long() % {k}, {k})",
     "{x}[{at}{p}[:, None], pair % {x}.shape[{d} + 1]]", "{x}.gather({d}, {y}.argmax({d}, True))",
+    "{x}[{at}{g}.flatten()[:9].int() - 1]", "{x}.gather({d}, {g}.int())",
+    "{x}.index_select({d}, torch.arange({x}.shape[{d}] * {k}, device={x}.device).int() // {k})",
 )  # fmt: skip
 CALLS = (
     "{x} @ ${c}, {n}$ % 7", "F.linear({x}, ${n}, {c}$, ${n}$).relu() % 7", "{x} @ {y}.mT % 7",
@@ -117,7 +119,9 @@ IMAGES = (
     "F.adaptive_avg_pool2d({x}, {k})", "F.interpolate({x}, scale_factor=2.0)", "F.unfold({x}, 2)",
     "F.interpolate({x}, scale_factor=1.5, mode='bilinear')", "{x}.flatten(2).transpose(1, 2)",
     "{x} * {x}.mean((-2, -1), True).sigmoid()", "{x}.permute(0, 2, 3, 1)",
-    "{x}.permute(0, 3, 1, 2)",
+    "{x}.permute(0, 3, 1, 2)", "F.interpolate({x}, ({n}, 5 * {k}), mode='bicubic')",
+    "F.interpolate({x}, scale_factor=0.7 * {k}, mode='bilinear', align_corners=True)",
+    "F.grid_sample({x}, {y}.detach()[..., :2], padding_mode=['zeros', 'reflection'][{k} % 2])",
 )  # fmt: skip
 NORMS = (
     "F.layer_norm({x}, [{c}], ${c}$, ${c}$)", "F.layer_norm({x} + {y}, {x}.shape[-2:])",

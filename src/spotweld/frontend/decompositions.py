@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from spotweld.frontend import dropout, library, torch_private
+from spotweld.frontend.grid_sample import grid_sample
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.ir.graph import CallKind
 
@@ -55,6 +56,8 @@ def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
             theirs[op] = functools.partial(_unless_integers, theirs[op])
         elif torch_private.family(op).__name__ in _NORMS:
             theirs[op] = functools.partial(_with_wide_statistics, theirs[op])
+        elif op is aten.grid_sampler_2d.default:
+            theirs[op] = functools.partial(_by_device, grid_sample, theirs[op])
     return (
         _OURS
         | _foreach_decompositions()
@@ -72,6 +75,12 @@ def _unless_integers(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -
     """Whole numbers between two ends depend on how eager's own kernel rounds."""
     dtype = kwargs.get("dtype") or torch.float32
     return decompose(*args, **kwargs) if dtype.is_floating_point else NotImplemented
+
+
+def _by_device(
+    on_cpu: Callable[..., Any], on_gpu: Callable[..., Any], x: Tensor, *args: Any
+) -> Any:
+    return (on_cpu if x.is_cpu else on_gpu)(x, *args)
 
 
 def _with_wide_statistics(norm: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -164,6 +164,7 @@ def choose_staged(
             widest_moving[node] >= many and (recipe.cost > 4 or len(recipe.reads) > 1)
         )
         is_repeated |= recipe.cost > _COST_PER_STENCIL and _feeds_stencil(node, users[node])
+        is_repeated |= len(recipe.work) > 1 and _is_resampled(node, users[node])
         is_repeated |= widest_moving[node] >= many and _narrows_a_total(node, recipe)
         is_stored = any(isinstance(user, Store) for user in users[node])
         if (
@@ -189,6 +190,13 @@ def _feeds_stencil(node: Node, users: list[Node]) -> bool:
         moves = tuple(entry - at(entry, (ZERO,) * len(view.shape)) for entry in view.index)
         taps[view.shape, moves] += min(view.numel.hint, size)
     return max(taps.values(), default=0) > 2.5 * size
+
+
+def _is_resampled(node: Node, users: list[Node]) -> bool:
+    """Whether lookups on a CPU read each element several times, and so would compute it anew."""
+    views = (user for user in users if isinstance(user, Reindex) and user.lookups)
+    taken = sum(view.numel.hint for view in views if view.inputs[0] is node)
+    return node.device == "cpu" and taken >= max(2 * node.numel.hint, _LARGE)
 
 
 def _narrows_a_total(node: Node, recipe: _Recipe) -> bool:

@@ -50,14 +50,17 @@ def _is_plainly_channels_last(x: torch.Tensor) -> bool:
     return nodes.is_channels_last(x) and not nodes.has_strides(x, nodes.dense_strides(x.shape))
 
 
+def interpolated_layout(source: torch.Tensor, result: torch.Tensor) -> torch.memory_format:
+    """Eager keeps the source's layout, which the fake result does not always do."""
+    keeps = _is_plainly_channels_last(source) or _is_plainly_channels_last(result)
+    return (keeps and _CHANNELS_LAST.get(result.dim())) or torch.contiguous_format
+
+
 def _broadcast(source: fx.Node, like: torch.Tensor, factors: list[int], proxy: Proxy) -> Any:
-    # Eager keeps the source's layout, which the fake result does not always do.
-    keeps = _is_plainly_channels_last(traced(source))
-    layout = _CHANNELS_LAST.get(like.dim()) if keeps or _is_plainly_channels_last(like) else None
     x = proxy(source).to(like.dtype)  # under autocast
     for dim in range(len(factors)):
         x = x.unsqueeze(3 + 2 * dim)
     x = x.expand(-1, -1, *(size for factor in factors for size in (-1, factor)))
     for dim in range(len(factors)):
         x = x.flatten(2 + dim, 3 + dim)
-    return x.clone(memory_format=layout or torch.contiguous_format)
+    return x.clone(memory_format=interpolated_layout(traced(source), like))

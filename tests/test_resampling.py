@@ -1,0 +1,141 @@
+"""Interpolation, `grid_sample`, and the lookups along memory that both rest on."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from rewriting import checked
+from support import INF
+
+BY_AXES = "interpolation axis by axis"
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((2, 3, 20), {"scale_factor": 3.3, "mode": "linear"}),
+        ((2, 3, 9, 21), {"size": (4, 50), "mode": "bilinear", "align_corners": True}),
+        ((2, 3, 1, 21), {"size": (3, 1), "mode": "bilinear", "align_corners": True}),
+        ((2, 3, 9, 21), {"scale_factor": (1.05, 0.6), "mode": "bilinear"}),
+        ((2, 3, 9, 21), {"scale_factor": 1.7, "mode": "bicubic", "recompute_scale_factor": True}),
+        ((2, 3, 9, 21), {"scale_factor": (1.05, 2), "mode": "bicubic"}),
+        ((1, 3, 4, 5, 6), {"size": 7, "mode": "trilinear"}),
+        ((2, 3, 9, 21), {"scale_factor": 3}),
+        ((2, 3, 9, 21), {"size": (5, 40), "mode": "nearest-exact"}),
+    ],
+)
+def test_interpolation_axis_by_axis(cpu, shape, settings):
+    def fn(*images):
+        return [F.interpolate(x, **settings) for x in images]
+
+    images = cpu.leaf(*shape), channels_last(cpu.randn(*shape)).requires_grad_()
+    assert checked(cpu, fn, *images).rewrites[BY_AXES] == 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "antialias", "fires"),
+    [
+        (torch.bfloat16, False, True),
+        (torch.float64, False, True),
+        (torch.float32, True, False),
+    ],
+)
+def test_interpolation_of_other_kinds(cpu, dtype, antialias, fires):
+    def fn(x):
+        return F.interpolate(x, (13, 40), mode="bilinear", antialias=antialias)
+
+    seen = checked(cpu, fn, cpu.randn(2, 3, 9, 21).to(dtype), options={"compile.fallback": True})
+    assert seen.rewrites[BY_AXES] == fires
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_interpolation_by_corners_as_on_a_gpu(gpu_platform, mode):
+    def fn(x):
+        return F.interpolate(x, scale_factor=1.5, mode=mode)
+
+    seen = checked(
+        gpu_platform, fn, gpu_platform.leaf(2, 4, 9, 11), options={"rewrite.patterns": False}
+    )
+    assert not seen.rewrites[BY_AXES]
+
+
+def test_interpolation_keeps_infinities(cpu):
+    image = torch.full((1, 2, 4, 5), INF)
+    cpu.check(lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear")[..., 1:, 1:], image)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"mode": "bicubic"}, {"mode": "bilinear", "align_corners": True}]
+)
+def test_interpolation_to_another_tensors_size(cpu, settings):
+    def fn(x, skip):
+        return F.interpolate(x, skip.shape[2:], **settings) + skip
+
+    sizes = [((5, 6), (9, 13)), ((7, 9), (20, 11)), ((8, 12), (8, 5))]
+    cpu.check_calls(fn, [(cpu.leaf(2, 3, *a), cpu.randn(2, 3, *b)) for a, b in sizes])
+
+
+def test_a_large_image_is_stored_between_its_two_passes(cpu):
+    def fn(x):
+        return F.interpolate(x, scale_factor=2.0, mode="bicubic")
+
+    seen = checked(cpu, fn, cpu.randn(2, 8, 40, 40))
+    assert seen.launches == 3  # the tables, and a pass for each axis
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample(cpu, mode, padding):
+    def fn(few, many, grid):
+        cases = (few, True), (many, False), (many[:, :, :1], True)
+        return [F.grid_sample(x, grid, mode, padding, aligned) for x, aligned in cases]
+
+    many = cpu.randn(2, 9, 5, 6)
+    many = channels_last(many) if padding == "border" else many
+    cpu.check(fn, cpu.randn(2, 2, 5, 6), many, 2 * cpu.randn(2, 4, 11, 2))
+
+
+def test_grid_sample_reads_nothing_for_points_outside(cpu):
+    grid = torch.tensor([-3.0, 5, 1e12, -1e12]).view(1, 1, 2, 2)
+    image = torch.full((1, 2, 3, 3), INF)
+    cpu.check(lambda x, at: F.grid_sample(x, at, align_corners=False), image, grid)
+
+
+def test_grid_sample_of_symbolic_size(cpu):
+    def fn(x, grid):
+        return F.grid_sample(x, grid, padding_mode="reflection", align_corners=True)
+
+    calls = [(cpu.randn(2, 9, n, n + 1), cpu.randn(2, n + 2, 2 * n + 3, 2)) for n in (4, 11)]
+    cpu.check_calls(fn, calls)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.bool])
+@pytest.mark.parametrize("whole", [torch.int32, torch.int64])
+def test_places_near_each_other(platform, dtype, whole):
+    steps = torch.arange(48)
+    picks = torch.cat([steps // 3, 47 - steps, steps, steps % 3, steps * 7 % 48, 47 - steps // 5])
+
+    def fn(x, picks):
+        return x.index_select(1, picks), x[:, picks - 48], x.index_select(0, picks % 2).mT + 0
+
+    platform.check(
+        fn,
+        platform.randint(0, 2 if dtype is torch.bool else 99, 2, 48).to(dtype),
+        picks.to(platform.device, whole),
+    )
+
+
+@pytest.mark.parametrize(
+    ("wrong", "dynamic"), itertools.product([-1, 48, 2**31 - 1], [False, True])
+)
+def test_a_32_bit_place_out_of_range(cpu, wrong, dynamic):
+    compiled = cpu.compile(lambda x, picks: x.index_select(1, picks), dynamic=dynamic)
+    picks = torch.arange(32, dtype=torch.int32)
+    picks[19] = wrong
+    with pytest.raises(IndexError):
+        compiled(cpu.randn(2, 48), picks)
