@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from shim import DeviceFault
 from support import FLOATS, PLATFORMS, WITH_FALLBACK, short_name
 
+from spotweld.ir.kernel import Bind
 from spotweld.ir.plan import Allocate, Launch
 
 
@@ -246,3 +247,38 @@ def test_a_lookup_beyond_32_bits_in_a_tensor_that_is_never_stored(platform):
 
     picks = 2**31 + platform.tensor(range(6))
     assert platform.compile(fn)(picks).tolist() == (picks % 5).tolist()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_sums_of_ranges_are_no_lookups(platform, dynamic):
+    def fn(x):
+        steps = torch.arange(x.shape[1] - 6, device=x.device)
+        taps = torch.arange(3, device=x.device)[:, None]
+        return x[:, steps + 3 * taps], x[:, 6 - 2 * taps + steps]
+
+    plans = platform.plans()
+    platform.check(fn, platform.leaf(4, 20), dynamic=dynamic)
+    launches = [step for plan in plans for step in plan.steps if isinstance(step, Launch)]
+    bodies = [part.kernel.body for launch in launches for part in launch.parts]
+    assert bodies and not any(isinstance(value, Bind) for body in bodies for value in body)
+
+
+def test_a_difference_of_ranges_still_counts_back(platform):
+    def fn(x):
+        steps = torch.arange(5, device=x.device)
+        return x[steps[:, None] - steps]
+
+    platform.check(fn, platform.leaf(9))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_lookups_along_a_short_last_axis(platform, dtype):
+    def fn(levels, packed, scales, corners):
+        codes = torch.stack([packed >> 4, packed & 15], -1).flatten(-2)
+        return levels[codes.to(dtype)] * scales, levels[corners] - levels[corners.flip(1)]
+
+    packed, corners = (
+        platform.randint(0, 256, 5, 21, dtype=torch.uint8),
+        platform.randint(-16, 16, 37, 3),
+    )
+    platform.check(fn, platform.randn(16), packed, platform.randn(5, 1), corners.to(dtype))

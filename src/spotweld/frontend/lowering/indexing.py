@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,13 +22,16 @@ from spotweld.frontend.lowering.context import (
 )
 from spotweld.frontend.lowering.terms import Term, where
 from spotweld.frontend.lowering.views import diagonal_index, inside, slice_start
+from spotweld.ir import graph
 from spotweld.ir.builder import Lookups
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import (
     Constant,
     Iota,
     Lookup,
+    Map,
     Node,
+    Reindex,
     Shape,
     dense_strides,
     positions,
@@ -48,16 +52,33 @@ from spotweld.ir.index import (
 from spotweld.ir.ops import identity
 
 Indices = Sequence[Node | None]
+_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+
+
+def _formula(picks: Node, depth: int = 8) -> Expr | None:
+    """The values as an index expression, if they are sums and products of ranges."""
+    if isinstance(picks, Iota | Constant):
+        return picks.value if isinstance(picks, Iota) else as_expr(int(picks.value))
+    is_view = isinstance(picks, Reindex) and not (picks.mask or picks.lookups)
+    combine = _ARITHMETIC.get(picks.op) if isinstance(picks, Map) else None
+    if not (depth and picks.dtype is DType.I64 and (is_view or combine)):
+        return None
+    parts = [part for x in picks.inputs if (part := _formula(x, depth - 1)) is not None]
+    if len(parts) < len(picks.inputs):
+        return None
+    if combine:
+        return combine(*parts)
+    assert isinstance(picks, Reindex)
+    found = graph.at(parts[0], picks.index)
+    return None if any(found.applications()) else found
 
 
 def _look_up(c: Context, picks: Node, extent: Expr, wraps: bool) -> tuple[Expr, Lookups]:
     """An index expression for the values of `picks`, and the lookup that it needs, if any."""
     if picks.device != c.device:
         raise Unsupported("indices on another device")
-    if isinstance(picks, Iota | Constant):
-        known = picks.value if isinstance(picks, Iota) else as_expr(int(picks.value))
-        if within(known, extent):
-            return known, []
+    if (known := _formula(picks)) is not None and within(known, extent):
+        return known, []
     axis = DataAxis(extent)
     # 64 bits would halve the lanes of a CPU's vectors. Counting back adds the extent.
     fits = not wraps or within(extent, as_expr(1 << 31))

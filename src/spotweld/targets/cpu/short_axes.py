@@ -5,8 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.index import as_expr, nonnegative
-from spotweld.ir.kernel import Bind, Kernel, Literal, Load, Op, Random, Test, Value, at_points
+from spotweld.ir.index import Axis, DataAxis, as_expr, nonnegative
+from spotweld.ir.kernel import (
+    Bind,
+    Indexed,
+    Kernel,
+    Literal,
+    Load,
+    Op,
+    Random,
+    Test,
+    Value,
+    at_points,
+)
 
 SHORT_AXES = (2, 3, 4)
 _LEAST_NEXT_AXIS = 8
@@ -23,7 +34,7 @@ def without_short_axis(kernel: Kernel) -> Kernel:
 def can_unroll(kernel: Kernel) -> bool:
     last = kernel.columns[-1]
     return last.extent.constant in SHORT_AXES and not any(
-        isinstance(v, Bind | Random) and last in kernel.varies_with[v] for v in kernel.body
+        isinstance(v, Random) and last in kernel.varies_with[v] for v in kernel.body
     )
 
 
@@ -31,8 +42,25 @@ def unrolled(kernel: Kernel) -> Kernel:
     """Without its last axis, and with a copy of the work for each position along that."""
     *others, last = kernel.columns
     body = at_points(kernel, [{last: as_expr(n)} for n in range(last.extent.hint)])
-    kernel = replace(kernel, columns=tuple(others), body=body).rewritten(_decided)
+    kernel = _with_distinct_binds(replace(kernel, columns=tuple(others), body=body))
+    kernel = kernel.rewritten(_decided)
     return kernel.only(kernel.writes)
+
+
+def _with_distinct_binds(kernel: Kernel) -> Kernel:
+    """The copies of a lookup find different positions, so each needs an axis of its own."""
+    originals: dict[Axis, Axis] = {}
+
+    def rule(value: Value) -> Value:
+        if isinstance(value, Bind):
+            originals[axis := DataAxis(value.axis.extent)] = value.axis
+            return replace(value, axis=axis)
+        own = {originals[x.axis]: x.axis.expr for x in value.args if isinstance(x, Bind)}
+        if own and isinstance(value, Indexed):
+            return replace(value, index=value.index.substitute(own))
+        return value
+
+    return kernel.rewritten(rule)
 
 
 def _decided(value: Value) -> Value:
