@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from rewriting import checked
 from support import INF, NAN, agree
 
+from spotweld.frontend.lowering import pooling
+
 IMAGES = {
     "max": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
     "max dilated": lambda x: F.max_pool2d(x, (2, 3), (1, 2), dilation=2, ceil_mode=True),
@@ -85,3 +87,30 @@ def test_max_pool_with_ties_nan_and_infinity(platform):
     image[0, 0, :3] = -INF
     image[0, 1, 2, 3] = image[0, 1, 3, 3] = NAN
     platform.check(IMAGES["max"], image)
+
+
+LARGE_WINDOWS = {
+    "max": lambda x: F.max_pool2d(x, 5, 1, 2, return_indices=True),
+    "max dilated": lambda x: F.max_pool2d(x, (4, 3), 2, 1, 2, ceil_mode=True, return_indices=True),
+    "max of a volume": lambda x: F.max_pool3d(x, 3, 2, 1, return_indices=True),
+    "average": lambda x: F.avg_pool2d(x, (7, 11), (2, 1), 3, count_include_pad=False),
+    "adaptive average": IMAGES["adaptive average"],
+    "adaptive max": IMAGES["adaptive max"],
+}
+
+
+@pytest.mark.parametrize("name", LARGE_WINDOWS)
+def test_large_windows_with_ties_nan_and_infinity(platform, monkeypatch, name):
+    if platform.name == "shim":  # its tensors are on the CPU, but it should run what a GPU does
+        monkeypatch.setattr(pooling, "_passes", lambda _, windows: [windows])
+        monkeypatch.setattr(pooling, "_MOST_GATHERED", INF)
+    image = platform.randint(0, 4, 2, 4, 9, 21, dtype=torch.float32)
+    image[0, 0, :6] = -INF
+    image[0, 1, 2, 4] = image[0, 1, 3, 3] = NAN
+    platform.check(LARGE_WINDOWS[name], image.requires_grad_())
+
+
+def test_large_windows_of_symbolic_size_in_halves(cpu):
+    shapes = (2, 3, 9, 11), (3, 2, 14, 6)
+    calls = [(cpu.leaf(*shape, dtype=torch.bfloat16),) for shape in shapes]
+    cpu.check_calls(LARGE_WINDOWS["max"], calls)

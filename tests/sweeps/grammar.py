@@ -43,6 +43,7 @@ REDUCTIONS = (
     "{x}.cumsum({d}) % 7", "({x} * {z}).sum({d}, True) % 7", "{x}.sign().prod({d})",
     "{x}.sum({d}, True) % 3 + {y}.sum({e}, True) % 3", "F.max_pool2d({x}, {k}, 2, {k} // 2)",
     "F.avg_pool2d({x}, {k}, 1, divisor_override=1)", "{x}.max({d}, True).values",
+    "F.max_pool2d({x}, ({k} + 1, 5), 1, 1)", "F.adaptive_max_pool2d({x}, ({k}, 5))",
 )  # fmt: skip
 INDEXING = (
     "{x}[{at}{p} - 1]", "{x}.index_select({d}, {p})", "{x}.gather({d}, {g})",
@@ -51,6 +52,7 @@ INDEXING = (
     "{x}.index_add({d}, {p}, {y}[{at}{p}].to({x}.dtype))", "F.one_hot({x}.long() % {k}, {k})",
     "{x}[{at}{p}[:, None], pair % {x}.shape[{d} + 1]]", "{x}.gather({d}, {y}.argmax({d}, True))",
     "{x}[{at}{g}.flatten()[:9].int() - 1]", "{x}.gather({d}, {g}.int())",
+    "picks[torch.stack([{x}, {y}], -1).long() % 3].flatten(-2)",
     "{x}.index_select({d}, torch.arange({x}.shape[{d}] * {k}, device={x}.device).int() // {k})",
 )  # fmt: skip
 CALLS = (

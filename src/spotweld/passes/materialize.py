@@ -193,10 +193,14 @@ def _feeds_stencil(node: Node, users: list[Node]) -> bool:
 
 
 def _is_resampled(node: Node, users: list[Node]) -> bool:
-    """Whether lookups on a CPU read each element several times, and so would compute it anew."""
-    views = (user for user in users if isinstance(user, Reindex) and user.lookups)
-    taken = sum(view.numel.hint for view in views if view.inputs[0] is node)
-    return node.device == "cpu" and taken >= max(2 * node.numel.hint, _LARGE)
+    """Whether a CPU reads elements more than once, and lane by lane, so each should be one load."""
+    views = (user for user in users if isinstance(user, Reindex) and user.inputs[0] is node)
+    taken = sum(view.numel.hint for view in views if view.lookups or _has_uneven_windows(view))
+    return node.device == "cpu" and taken >= max(1.25 * node.numel.hint, _LARGE)
+
+
+def _has_uneven_windows(view: Reindex) -> bool:
+    return any(any(test.applications()) for test in view.mask)
 
 
 def _narrows_a_total(node: Node, recipe: _Recipe) -> bool:

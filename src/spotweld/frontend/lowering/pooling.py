@@ -1,4 +1,4 @@
-"""Pooling: a reduction over a view of the windows. Gradients gather, so they need no atomics."""
+"""Pooling: a reduction over a view of the windows. On a GPU gradients gather, with no atomics."""
 
 from __future__ import annotations
 
@@ -11,10 +11,24 @@ from spotweld.frontend.lowering.context import Context, Size, Unsupported, aten,
 from spotweld.frontend.lowering.terms import Term, where
 from spotweld.frontend.lowering.views import inside
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Node, Shape, dense_strides, positions
-from spotweld.ir.index import ONE, ZERO, Expr, as_expr, dot, maximum, minimum, nonnegative, product
+from spotweld.ir.graph import Lookup, Node, Shape, dense_strides, positions
+from spotweld.ir.index import (
+    ONE,
+    ZERO,
+    DataAxis,
+    Expr,
+    as_expr,
+    dot,
+    maximum,
+    minimum,
+    nonnegative,
+    product,
+)
 
 Sizes = Size | Sequence[Size]
+# On a CPU:
+_LARGEST_WHOLE = 9  # window that is taken in one pass
+_MOST_GATHERED = 4  # windows that an element asks whether it has won them
 
 
 @dataclass(frozen=True)
@@ -53,110 +67,137 @@ class AdaptiveWindow(Window):
         return ((element + 1) * self.count - 1) // self.size, _longest(self.count, self.size)
 
 
+Windows = dict[int, Window]  # by dimension
+
+
 def _longest(size: Expr, count: Expr) -> Expr:
     return size // count + minimum(size % count, as_expr(1)) * 2
 
 
 def _windows(
     rank: int, source: Shape, pooled: Shape, length: Sizes, stride: Sizes, *others: Sizes
-) -> list[Window]:
+) -> Windows:
     def each(sizes: Sizes) -> list[Expr]:
         given = list(sizes) if isinstance(sizes, Sequence) else [sizes]
         return [as_expr(size) for size in given * (rank // len(given))]
 
     settings = map(each, (length, stride or length, *others))
-    return [Window(*row) for row in zip(source[-rank:], pooled[-rank:], *settings, strict=True)]
+    rows = zip(source[-rank:], pooled[-rank:], *settings, strict=True)
+    return dict(enumerate((Window(*row) for row in rows), start=len(source) - rank))
 
 
-def _adaptive(rank: int, source: Shape, pooled: Shape) -> list[Window]:
+def _adaptive(rank: int, source: Shape, pooled: Shape) -> Windows:
     pairs = zip(source[-rank:], pooled[-rank:], strict=True)
-    return [AdaptiveWindow(n, count, _longest(n, count), n // count) for n, count in pairs]
+    windows = (AdaptiveWindow(n, count, _longest(n, count), n // count) for n, count in pairs)
+    return dict(enumerate(windows, start=len(source) - rank))
 
 
-def _gathered(c: Context, x: Node, windows: list[Window], fill: float) -> Node:
+def _gathered(c: Context, x: Node, windows: Windows, fill: float) -> Node:
     """`x` with a further dimension for the position inside each window."""
-    rank, shape = len(windows), c.shape + tuple(window.length for window in windows)
+    pooled = tuple(windows[dim].count if dim in windows else n for dim, n in enumerate(x.shape))
+    shape = pooled + tuple(window.length for window in windows.values())
     own = positions(shape)
-    index, mask = list(own[: -2 * rank]), []
-    for window, which, step in zip(windows, own[-2 * rank : -rank], own[-rank:], strict=True):
-        index.append(window.start(which) + step * window.dilation)
+    index, mask = list(own[: len(pooled)]), []
+    for (dim, window), step in zip(windows.items(), own[len(pooled) :], strict=True):
+        index[dim] = window.start(own[dim]) + step * window.dilation
         if isinstance(window, AdaptiveWindow):
-            mask.append(window.end(which) - 1 - index[-1])
+            mask.append(window.end(own[dim]) - 1 - index[dim])
     return c.builder.reindex(x, shape, index, mask + inside(index, x.shape), fill)
 
 
-def _over_windows(c: Context, op: str, x: Node, rank: int) -> Term:
-    wide = c.builder.cast(x, x.dtype.compute)
-    reduced = c.builder.reduce(op, wide, range(len(x.shape) - rank, len(x.shape)))
-    return Term(c.builder, c.builder.reshape(reduced, c.shape))
+def _over_windows(c: Context, op: str, x: Node) -> Term:
+    wide, rank = c.builder.cast(x, x.dtype.compute), len(c.shape)
+    reduced = c.builder.reduce(op, wide, range(rank, len(x.shape)))
+    return Term(c.builder, c.builder.reshape(reduced, x.shape[:rank]))
 
 
-def _max_pool(c: Context, x: Node, windows: list[Window]) -> tuple[Term, Term]:
+def _passes(c: Context, windows: Windows) -> list[Windows]:
+    """A CPU takes large windows axis by axis, so that its vectors lie across whole rows."""
+    is_adaptive = any(isinstance(window, AdaptiveWindow) for window in windows.values())
+    is_large = product(window.length for window in windows.values()).hint > _LARGEST_WHOLE
+    apart = c.device == "cpu" and (is_adaptive or is_large)
+    return [{dim: window} for dim, window in windows.items()] if apart else [windows]
+
+
+def _max_pool(c: Context, x: Node, windows: Windows) -> tuple[Term, Term]:
     rank = len(windows)
     own = positions(x.shape)[-rank:]
     flat = c.builder.iota(dot(own, dense_strides(x.shape[-rank:])), c.device, x.shape)
     none = 2**62
     if nonnegative(2**30 - product(x.shape[-rank:])):
         flat, none = c.builder.cast(flat, DType.I32), 2**30
-    values = Term(c.builder, _gathered(c, x, windows, x.dtype.lowest))
-    best = _over_windows(c, "max", values.node, rank)
-    spread = c.builder.reshape(best.node, c.shape + (as_expr(1),) * rank)
-    is_best = values.apply("eq", Term(c.builder, c.builder.broadcast(spread, values.node.shape)))
-    # Eager reports the first of equal maxima, but the last NaN.
-    places = Term(c.builder, _gathered(c, flat, windows, none))
-    ranked = where(values.is_nan(), -1 - places, where(is_best, places, none))
-    winner = _over_windows(c, "min", ranked.node, rank)
-    return best, where(winner < 0, -1 - winner, winner).to(DType.I64)
+    for some in _passes(c, windows):
+        values = Term(c.builder, _gathered(c, x, some, x.dtype.lowest))
+        x = _over_windows(c, "max", values.node).node
+        spread = Term(c.builder, c.builder.spread(x, values.node.shape, range(len(x.shape))))
+        is_best = values.apply("eq", spread)
+        # Eager reports the first of equal maxima, but the last NaN.
+        places = Term(c.builder, _gathered(c, flat, some, none))
+        ranked = where(values.is_nan(), -1 - places, where(is_best, places, none))
+        winner = _over_windows(c, "min", ranked.node)
+        flat = where(winner < 0, -1 - winner, winner).node
+    return Term(c.builder, x), Term(c.builder, flat).to(DType.I64)
 
 
-def _area(c: Context, windows: list[Window], at: Shape, shape: Shape, padded: bool) -> Term:
+def _area(c: Context, windows: Windows, at: Shape, shape: Shape, padded: bool) -> Term:
     def extent(window: Window, which: Expr) -> Expr:
         start, end = window.start(which), window.end(which)
         return end - start if padded else minimum(end, window.size) - maximum(start, ZERO)
 
-    area = c.builder.iota(product(map(extent, windows, at)), c.device, shape)
+    area = c.builder.iota(product(map(extent, windows.values(), at)), c.device, shape)
     return Term(c.builder, area).to(c.dtype.compute)
 
 
-def _average(c: Context, x: Node, windows: list[Window], padded: bool, divisor: Any) -> Term:
+def _average(c: Context, x: Node, windows: Windows, padded: bool, divisor: Any) -> Term:
     if not x.dtype.is_float:
         raise Unsupported("an average of integers")
-    total = _over_windows(c, "sum", _gathered(c, x, windows, 0), len(windows))
+    for some in _passes(c, windows):
+        x = _over_windows(c, "sum", _gathered(c, x, some, 0)).node
     at = positions(c.shape)[-len(windows) :]
-    return total / (divisor or _area(c, windows, at, c.shape, padded))
+    return Term(c.builder, x) / (divisor or _area(c, windows, at, c.shape, padded))
 
 
-def _covering(c: Context, pooled: Node, windows: list[Window], fill: float) -> Node:
+def _covering(c: Context, pooled: Node, windows: Windows, fill: float) -> Node:
     """For each source element, the entries of `pooled` whose windows hold it."""
-    rank = len(windows)
-    elements = positions(c.shape)[-rank:]
-    lasts, counts = zip(
-        *(w.covering(e) for w, e in zip(windows, elements, strict=True)), strict=True
-    )
-    shape = c.shape + counts
-    own = positions(shape)
-    index, mask = list(own[: -2 * rank]), []
-    for window, element, last, back in zip(windows, elements, lasts, own[-rank:], strict=True):
-        index.append(last - back)
-        mask.append(window.end(index[-1]) - 1 - element)
-    return c.builder.reindex(pooled, shape, index, mask + inside(index, pooled.shape), fill)
+    source = tuple(windows[dim].size if dim in windows else n for dim, n in enumerate(pooled.shape))
+    index, mask = list(positions(source)), []
+    lasts, counts = zip(*(w.covering(index[dim]) for dim, w in windows.items()), strict=True)
+    backs = positions(source + counts)[len(source) :]
+    for (dim, window), last, back in zip(windows.items(), lasts, backs, strict=True):
+        mask.append(window.end(last - back) - 1 - index[dim])
+        index[dim] = last - back
+    mask += inside(index, pooled.shape)
+    return c.builder.reindex(pooled, source + counts, index, mask, fill)
 
 
-def _max_pool_backward(c: Context, grad: Node, winners: Node, windows: list[Window]) -> Term:
+def _scattered(c: Context, grad: Node, winners: Node, rank: int) -> Term:
+    """Each gradient is added to its window's winner, which a CPU does without atomics."""
+    planes, place = c.shape[:-rank], DataAxis(product(c.shape[-rank:]))
+    zeros = c.builder.constant(0, grad.dtype.compute, c.device, (*planes, place.extent))
+    index = (*positions(grad.shape)[:-rank], place.expr)
+    values, lookups = c.builder.cast(grad, zeros.dtype), [(Lookup(place), winners)]
+    total = c.builder.scatter(zeros, values, index, lookups, "sum")
+    return Term(c.builder, c.builder.reshape(total, c.shape))
+
+
+def _max_pool_backward(c: Context, grad: Node, winners: Node, windows: Windows) -> Term:
     rank = len(windows)
+    overlap = product(window.covering(ZERO)[1] for window in windows.values())
+    if c.device == "cpu" and overlap.hint > _MOST_GATHERED:
+        return _scattered(c, grad, winners, rank)
     grads = Term(c.builder, _covering(c, grad, windows, 0))
     own = dot(positions(c.shape)[-rank:], dense_strides(c.shape[-rank:]))
     place = c.builder.iota(own, c.device, grads.node.shape)
     won = Term(c.builder, c.builder.map("eq", _covering(c, winners, windows, -1), place))
-    return _over_windows(c, "sum", where(won, grads, 0).node, rank)
+    return _over_windows(c, "sum", where(won, grads, 0).node)
 
 
-def _average_backward(
-    c: Context, grad: Node, windows: list[Window], padded: bool, divisor: Any
-) -> Term:
+def _average_backward(c: Context, grad: Node, windows: Windows, padded: bool, divisor: Any) -> Term:
     at = positions(grad.shape)[-len(windows) :]
     share = Term(c.builder, grad) / (divisor or _area(c, windows, at, grad.shape, padded))
-    return _over_windows(c, "sum", _covering(c, share.node, windows, 0), len(windows))
+    for some in reversed(_passes(c, windows)):
+        share = _over_windows(c, "sum", _covering(c, share.node, some, 0))
+    return share
 
 
 def max_pool(
