@@ -272,3 +272,15 @@ def test_positions_compare_with_any_int64(cpu, simd):
 
     label = torch.tensor([0, 17, 36, 37, -1, 2**32 + 3, -(2**32) + 3, 2**63 - 1, -(2**63)])
     cpu.check(fn, cpu.randn(9, 37), label[:, None], options={"cpu.simd": simd})
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_index_that_jumps_now_and_then(cpu, dynamic):
+    def fn(scores):
+        heads, length, width = scores.shape
+        padded = torch.cat([scores.new_zeros(heads, length, 1), scores], -1)
+        shifted = padded.view(heads, width + 1, length)[:, 1:].view_as(scores)
+        mirrored = torch.nn.functional.pad(scores, (19, 3), "reflect")
+        return shifted[..., : width // 2 + 1].softmax(-1), scores.roll(5, -1), mirrored
+
+    cpu.check(fn, cpu.leaf(2, 37, 73), dynamic=dynamic)

@@ -19,6 +19,7 @@ from spotweld.ir.index import (
     nonnegative,
     within,
 )
+from spotweld.targets.cpu.stretches import stretch_along
 
 M, N, SHIFT = Symbol("m", low=0), Symbol("n", low=2), Symbol("shift", low=None)
 OUTER, INNER, FLAT, FIXED = Axis(M.expr), Axis(N.expr), Axis(M.expr * N.expr), Axis(as_expr(12))
@@ -142,3 +143,19 @@ def test_equal_polynomials_are_one_key():
     square = (M.expr + N.expr) * (M.expr - N.expr)
     assert {square: 1, as_expr(3): 2} == {M.expr * M.expr - N.expr * N.expr: 1, 3: 2}
     assert square - square == Expr({}) == 0
+
+
+@many
+@given(trees, st.sampled_from([INNER, FLAT, FIXED]))
+def test_an_index_moves_evenly_between_ends_that_agree(tree, axis):
+    if not (stretch := stretch_along(build(tree), axis, lanes=1)):
+        return
+    for start, (first,) in samples(tree):
+        if axis not in start:
+            continue
+        points = [start | {axis: at} for at in range(start[axis], axis.extent.evaluate(start))][:4]
+        if all(x.evaluate(start) == x.evaluate(points[-1]) for x in stretch.steady):
+            step = stretch.step.evaluate(start)
+            assert [compute(tree, x) for x in points] == [
+                first + step * n for n in range(len(points))
+            ]

@@ -431,28 +431,6 @@ def repetition(index: Iterable[Expr]) -> int:
     return max(counts.values(), default=1)
 
 
-def step_bounds(index: Expr, axis: Axis) -> tuple[float, float]:
-    """Bounds on how far an index moves with one step of an axis."""
-    low = high = 0.0
-    for atoms, size in index.by_axes().items():
-        if any(axis in atom.axes for atom in atoms):
-            if len(atoms) > 1 or not size.constant:
-                return -math.inf, math.inf
-            ends = [size.constant * end for end in _atom_bounds(atoms[0], axis)]
-            low, high = low + min(ends), high + max(ends)
-    return low, high
-
-
-def _atom_bounds(atom: Atom, axis: Axis) -> tuple[float, float]:
-    if not isinstance(atom, Apply):
-        return 1, 1
-    (low, high), right = step_bounds(atom.left, axis), step_bounds(atom.right, axis)
-    if atom.op in ("min", "max"):
-        return min(low, right[0]), max(high, right[1])
-    only_wraps = atom.op == "mod" and low >= 0 and right == (0, 0)
-    return -math.inf, high if only_wraps else math.inf
-
-
 def minimum(a: Expr, b: Expr) -> Expr:
     return a if nonnegative(b - a) else b if nonnegative(a - b) else _apply("min", a, b)
 

@@ -13,7 +13,6 @@ from spotweld.ir.index import (
     Expr,
     Symbol,
     product,
-    step_bounds,
     within,
 )
 from spotweld.ir.kernel import (
@@ -37,6 +36,7 @@ from spotweld.ir.kernel import (
 from spotweld.ir.ops import PRIMITIVES
 from spotweld.options import Options
 from spotweld.targets.cpu.short_axes import SHORT_AXES, without_short_axis
+from spotweld.targets.cpu.stretches import Stretch, stretch_along
 from spotweld.targets.cpu.turning import RunningTotal, turned
 from spotweld.targets.interface import Sizes
 
@@ -103,19 +103,17 @@ class Form:
             return None
         return stride_along(value.index, self.last)
 
-    def never_skips(self, load: Load) -> bool:
-        """Whether lanes move on by at most one, so that the ends tell if they are all in order."""
-        if self.last is None or not self._moves_by_index(load):
-            return False
-        return step_bounds(load.index, self.last)[1] == 1
+    def stretch(self, value: Indexed) -> Stretch | None:
+        """For an index without a step, the one that it has in most vectors."""
+        if self.last is None or not self._moves_by_index(value):
+            return None
+        return stretch_along(value.index, self.last, self.lanes)
 
     def small_step(self, value: Value) -> int | None:
         """The step of a position or a test whose lanes lie within 32 bits of each other."""
         if not self.is_vector(value):
             return 0
-        step = self.step(value) if isinstance(value, Index | Test) else None
-        known = None if step is None else step.constant
-        return known if known is not None and abs(known) < _SMALL_STEP else None
+        return if_small(self.step(value) if isinstance(value, Index | Test) else None)
 
     def _find_only_compared(self) -> set[Value]:
         """Positions that need no 64-bit lanes, which would halve the lanes of a whole kernel."""
@@ -231,6 +229,11 @@ class Form:
             return False
         uneven = -(-rows // workers) * workers > rows * _WORST_IMBALANCE
         return uneven and (rows == 1 or columns >= _SHORTEST_PART * workers)
+
+
+def if_small(step: Expr | None) -> int | None:
+    known = None if step is None else step.constant
+    return known if known is not None and abs(known) < _SMALL_STEP else None
 
 
 def _may_meet(write: Write) -> bool:

@@ -23,7 +23,7 @@ from spotweld.ir.kernel import (
     stride_along,
 )
 from spotweld.ir.ops import FOLDS
-from spotweld.targets.cpu.form import Form
+from spotweld.targets.cpu.form import Form, if_small
 from spotweld.targets.printer import Code, Printer
 
 
@@ -114,24 +114,31 @@ class ValueWriter:
             return f"line_{name}[k]"
         if self.has_stream(value):
             return f"stream_{name}.at({self.names[value.args[0]]}, {index(value.index)})"
-        if step is not None:
-            if isinstance(value, Load):
-                return f"sw::load({self._place(value, step)}, {self._wanted(value)})"
-            if isinstance(value, Index):
-                return f"sw::ramp<i64>({index(value.index, exact=True)}, {self.printer.size(step)})"
-            if isinstance(value, Test) and (small := self.form.small_step(value)):
-                return f"sw::le(sw::Vec<i32>{{}}, sw::gap({index(value.index)}, 0, {small}))"
+        if step is not None and (even := self._even(value, step)):
+            return even
         if isinstance(value, Load) and (found := self._places(value)):
             return f"sw::gather({', '.join(found)}, {self._wanted(value)})"
         with self._one_lane(value):
             lane = f"{value.dtype}({self._scalar(value)})"
-            offset = index(value.index)
         each = f"sw::lanewise(count, [&](int lane) SW_INLINE {{ return {lane}; }})"
-        if isinstance(value, Load) and self.form.never_skips(value):
-            end = f"[&](int lane) SW_INLINE {{ return {offset}; }}(count - 1)"
-            in_order = f"sw::load({self.address(value)}, {self._wanted(value)})"
-            return f"{end} - I({index(value.index)}) == count - 1 ? {in_order} : {each}"
-        return each
+        stretch = self.form.stretch(value)
+        if not stretch or not (even := self._even(value, stretch.step)):
+            return each
+        with self._one_lane(value):
+            ends = [f"[&](int lane) SW_INLINE {{ return {index(x)}; }}" for x in stretch.steady]
+        holds = " && ".join(f"sw::is_steady(count, {end})" for end in ends)
+        return f"{holds} ? {even} : {each}" if ends else even
+
+    def _even(self, value: Indexed, step: Expr) -> str | None:
+        """The vector, if its index moves by `step` from lane to lane."""
+        index = self.printer.index
+        if isinstance(value, Load):
+            return f"sw::load({self._place(value, step)}, {self._wanted(value)})"
+        if isinstance(value, Index):
+            return f"sw::ramp<i64>({index(value.index, exact=True)}, {self.printer.size(step)})"
+        if isinstance(value, Test) and (small := if_small(step)) is not None:
+            return f"sw::le(sw::Vec<i32>{{}}, sw::gap({index(value.index)}, 0, {small}))"
+        return None
 
     def _wanted(self, load: Load) -> str:
         return f"sw::among({self.vector(load.args[0])}, count)" if load.masked else "count"

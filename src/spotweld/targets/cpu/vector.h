@@ -59,6 +59,8 @@ template <class F> SW_FN auto lanewise(int count, F f) {
   return result;
 }
 
+template <class F> SW_FN bool is_steady(int count, F f) { return f(0) == f(count - 1); }
+
 template <class T, int... I> SW_FN Native<T> lane_numbers(Numbers<I...>) { return Native<T>{I...}; }
 template <class T> SW_FN Vec<T> ramp(T start, T step) {
   return {start + lane_numbers<T>(UpTo<>()) * step};

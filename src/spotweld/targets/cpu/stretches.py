@@ -1,0 +1,45 @@
+"""Finds where an index that wraps, divides or is clamped still moves evenly along a vector."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from spotweld.ir.index import ONE, ZERO, Apply, Atom, Axis, Expr
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Between two points at which each of `steady` is the same, an index moves by `step`."""
+
+    step: Expr
+    steady: tuple[Expr, ...] = ()
+
+
+def stretch_along(index: Expr, axis: Axis, lanes: int) -> Stretch | None:
+    """None if stretches of this many lanes are rare, or cannot be told from their ends."""
+    step, steady = ZERO, list[Expr]()
+    for atoms, size in index.by_axes().items():
+        if any(axis in atom.axes for atom in atoms):
+            if len(atoms) > 1 or not (part := _of_atom(atoms[0], axis, lanes)):
+                return None
+            step += size * part.step
+            steady += part.steady
+    return Stretch(step, tuple(dict.fromkeys(steady)))
+
+
+def _of_atom(atom: Atom, axis: Axis, lanes: int) -> Stretch | None:
+    """What is added to `steady` only rises or only falls, so its ends speak for all between."""
+    if not isinstance(atom, Apply):
+        return Stretch(ONE)
+    left, right = (stretch_along(side, axis, lanes) for side in (atom.left, atom.right))
+    if not (left and right):
+        return None
+    inner = left.steady + right.steady
+    if atom.op in ("min", "max"):
+        # Of a clamp the side that moves mostly wins, and of a reflection the one that moves on.
+        sides = (left.step, atom.left), (right.step, atom.right)
+        step, winner = max(sides, key=lambda side: (side[0] != 0, side[0].hint))
+        return Stretch(step, (*inner, atom.expr - winner))
+    if atom.right.axes or atom.right.hint < lanes * abs(left.step.hint):
+        return None
+    return Stretch(left.step if atom.op == "mod" else ZERO, (*inner, atom.left // atom.right))
