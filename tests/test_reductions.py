@@ -183,3 +183,26 @@ def test_running_extrema_take_the_last_of_equals(platform):
     x = platform.randint(-3, 4, 4, 70).float()
     x[1, 9] = x[1, 40] = torch.nan
     platform.check(lambda x: (x.cummax(1), x.nan_to_num().long().cummin(0)), x.requires_grad_())
+
+
+@pytest.mark.parametrize("length", [1, 40])
+def test_a_reduction_that_turns_out_to_be_unread(platform, length):
+    def picked_among_equals(x):
+        twice = torch.stack([x, x], -1)
+        return twice.gather(-1, (twice * x[:, None]).argmax(-1, True))
+
+    def cut_away(x, rows):
+        return torch.cat([(rows * x[:, None]).sum(1), x * 2]).view(2, -1).flip(0)[:1] + 1
+
+    x = platform.randn(length + 1)
+    platform.check(picked_among_equals, x)
+    platform.check(cut_away, x, platform.randn(length + 1, 20))
+
+
+def test_a_lookup_whose_places_all_hold_one_value(platform):
+    def fn(x, table):
+        pair = table[torch.stack([x, x], -1).long() % 3].flatten(-2)
+        square = torch.stack([pair, pair])
+        return square.gather(1, square.argmax(1, True))
+
+    platform.check(fn, platform.tensor([2.0]), platform.tensor([5, 6, 7]))

@@ -27,7 +27,13 @@ def make_kernel(
         arguments=tuple(dtype for _, dtype in body.arguments),
         segment=domain.columns[-1].extent.hint if domain.segmented else 0,
         origins=tuple(dict.fromkeys(node.origin for node in body.computed if node.origin.op)),
-    ).only(w for w, stage in zip(writes, stages, strict=True) if stage.target.buffer in wanted)
+    )
+    made = list(zip(writes, stages, strict=True))
+    kept = [write for write, stage in made if stage.target.buffer in wanted]
+    if live := set(kernel.needed(kept)):
+        # Inlining can show that a reduction is never read. It stays, for it has shaped the domain.
+        kept += [write for write, stage in made if stage.reduced and write.args[0] not in live]
+    kernel = kernel.only(kept)
 
     slots = {old: new for new, old in enumerate(dict.fromkeys(a.slot for a in kernel.accesses))}
     kernel = kernel.rewritten(
