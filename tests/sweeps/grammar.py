@@ -71,11 +71,28 @@ WRITES = (
     "{x}.scatter_add_({d}, {g}, ({y} > 0).to({x}.dtype))", "{x}.zero_()", "{x}.relu_()",
     "{x}.index_add_({d}, {p}, {y}[{at}{p}].to({x}.dtype))",
 )  # fmt: skip
+# Repeated, constant and empty operands leave work that turns out to be dead or the same everywhere.
+DEGENERATE = (
+    "torch.stack([{x}, {x}], {d}).amax({e})", "torch.stack([{x}, {y}, {x}], {d})[{at}{j}]",
+    "torch.cat([{x}.sum({d}, True) % 5, {y}], {d})[{at}1:]", "torch.cat([{x}[{at}:0], {y}], {d})",
+    "torch.cat([{x}, torch.zeros_like({x}), {x}.amax({d}, True)], {d})", "{x}.amax() - {y}",
+    "{x}[..., None].expand(*{x}.shape, 11).sum(-1) % 7", "F.pad({x}, ({k}, {k}))[..., {j}:{k}]",
+    "torch.zeros_like({x}).scatter({d}, {x}.argmax({d}, True), 1)", "{x} * {x}.flatten()[{j}]",
+)  # fmt: skip
+RARER = (
+    "{x}.rot90({j}, ({d}, {e}))", "{x}.unfold({d}, {k}, 1).amax(-1)", "{x}.diff(dim={d})",
+    "{x}.slice_scatter({y}[{at}{j}::{k}].to({x}.dtype), {d}, {j}, None, {k})", "{x}.take({g})",
+    "{x}.flatten().cumsum(0).view({x}.shape) % 5", "{x}.masked_scatter({y} > 0, {x}.flip({d}))",
+    "{x}.long() >> {y}.long().abs()", "({x}[..., None, :] * {y}[..., :3, None]).sum(-1) % 7",
+    "F.pad({x}, ({k}, 0)).flatten()[:{x}.numel()].view({x}.shape)", "F.unfold({x}, {k}, 1, 1, 2)",
+    "{x}.copy_({x}.cumsum({d}) % 3)", "{x}.add_({x}.sum() % 3)", "{x}.mT.copy_({x}.clone())",
+)  # fmt: skip
 # These round, so nothing may be decided from them.
 ENDINGS = (
     "{x}.double().softmax({d})", "{x}.double().var({d}, correction=0)", "{x}.double().mean()",
 )  # fmt: skip
 EXACT = VIEWS * 2 + MOVES + ARITHMETIC * 2 + REDUCTIONS * 2 + INDEXING + CALLS + WRITES
+EXACT += DEGENERATE + RARER
 
 # What models are made of, over real numbers.
 
@@ -135,7 +152,8 @@ NORMS = (
     "({x} - {x}.mean({d}, True)) / ({x}.var({d}, keepdim=True) + 0.1).sqrt()",
     "{x}.logsumexp({d}, True)", "{x}.std(({d}, {e}), keepdim=True)", "{x}.cumsum({d}) / 8",
     "({x} * ({z} > 0)).sum({d}) / (({y} > 0).sum({d}) + 1)",
-    "{x} / ({x}.abs().amax({d}, True) + 1)",
+    "{x} / ({x}.abs().amax({d}, True) + 1)", "{x}.softmax({d}) * {y}.softmax({e})",
+    "{x}.unflatten(-1, (-1, 4)).softmax(-1).flatten(-2)", "({x} - {x}.mean()) / ({x}.std() + 1)",
 )  # fmt: skip
 POINTWISE = (
     "{act}({x})", "{act}({x} + {z})", "{x} * {z}", "{x} + {y}", "{x} * (1 + ${c}$) + {z}",
