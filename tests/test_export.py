@@ -298,6 +298,61 @@ def test_kernels_that_swap_rows_and_columns(tmp_path):
     assert_close(package(*args), model(*args))
 
 
+def test_one_hot_checks_its_labels(tmp_path):
+    def model(labels, gates):
+        return F.one_hot(labels, 5) * gates
+
+    labels, gates = torch.randint(5, (3, 20)), torch.randn(5)
+    shapes = {0: Dim.DYNAMIC}, None
+    package = spotweld.load(
+        spotweld.export(model, (labels, gates), tmp_path, dynamic_shapes=shapes)
+    )
+    assert_close(package(labels, gates), model(labels, gates))
+    for wrong in (-1, 5):
+        labels[2, 7] = wrong
+        with pytest.raises(spotweld.SpotweldError, match="index out of range"):
+            package(labels, gates)
+
+
+@pytest.mark.parametrize("factor", [0.5, 1.5, 0.7])
+def test_sizes_scaled_by_fractions_in_a_block_under_autocast(tmp_path, factor):
+    def model(x):
+        with torch.autocast("cpu", enabled=False):
+            return F.interpolate(x, scale_factor=factor, mode="linear")
+
+    def export():
+        shapes = ({2: Dim.AUTO},)
+        return spotweld.export(model, (torch.ones(1, 2, 8),), tmp_path, dynamic_shapes=shapes)
+
+    if factor == 0.7:  # its products round
+        with pytest.raises(ExportError, match="sizes rounded from fractions"):
+            export()
+        return
+    package = spotweld.load(export())
+    for x in (torch.randn(1, 2, 9), torch.randn(1, 2, 40)):
+        assert_close(package(x), model(x))
+
+
+def test_a_composite_under_autocast_gives_eagers_type(tmp_path):
+    def model(x, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.einsum("nc,hdc->nhd", x, weight)
+
+    args = torch.randint(4, (14, 4)).float(), torch.randint(4, (3, 2, 4)).float()
+    assert_close(spotweld.load(spotweld.export(model, args, tmp_path))(*args), model(*args))
+
+
+def test_a_size_that_tracing_fixes_after_all(tmp_path):
+    def model(x, mean, variance):
+        return F.batch_norm(x, mean.detach(), variance.detach().abs_(), training=True)
+
+    statistics, shapes = torch.randn(2, 32).half(), ({1: Dim.AUTO, 2: Dim.AUTO}, None, None)
+    args = torch.randn(1, 32, 6, 1).half(), *statistics
+    package = spotweld.load(spotweld.export(model, args, tmp_path, dynamic_shapes=shapes))
+    x = torch.randn(1, 32, 9, 1).half()
+    assert_close(package(x, *statistics.clone()), model(x, *statistics), rtol=4e-3, atol=4e-3)
+
+
 class Resampler(nn.Module):
     def forward(self, *images):
         (x,) = images

@@ -118,7 +118,7 @@ def _named_forward(function: Any) -> Callable[..., Any]:
 
 def trace(original: Any) -> Traced:
     guards = exporting.guard_texts(original)
-    composite = exporting.composite_operators(original.graph)
+    composite = exporting.composite_operators(original.graph_module)
     table = {op: own for op, own in composite.items() if op not in LOWERINGS}
     table |= decompositions(for_export=True)
     table.pop(ATTENTION, None)
@@ -161,6 +161,7 @@ def trace(original: Any) -> Traced:
                 f"the module changes its own {spec.target}{_where(value)}, but the calls of a"
                 " package share their weights: use eval mode, or pass the state as an argument"
             )
+    results = list(_in_traced_types(results, original))
     inputs: dict[str, fx.Node] = {}
     outputs: dict[str, fx.Node] = {}
     arguments = _arguments(original, iter(given), inputs)
@@ -170,6 +171,23 @@ def trace(original: Any) -> Traced:
     weighed = list(weights.values())
     assumed = program.range_constraints, guards
     return Traced(*assumed, given, module, inputs, weighed, outputs, updates, arguments, structure)
+
+
+def _in_traced_types(results: list[Any], original: Any) -> Iterator[Any]:
+    """Taking a composite such as `einsum` apart, torch forgets autocast and keeps float32."""
+    returned = original.graph_signature.output_specs, original.graph.output_node().args[0]
+    olds = (old for spec, old in zip(*returned, strict=True) if spec.kind.name == "USER_OUTPUT")
+    for result, old in zip(results, olds, strict=True):
+        wanted, found = (x.meta["val"] if isinstance(x, fx.Node) else x for x in (old, result))
+        if not isinstance(wanted, torch.Tensor) or wanted.dtype is found.dtype:
+            yield result
+            continue
+        with result.graph.inserting_after(result):
+            cast = result.graph.call_function(
+                aten._to_copy.default, (result,), {"dtype": wanted.dtype}
+            )
+        cast.meta = result.meta | {"val": found.to(wanted.dtype)}
+        yield cast
 
 
 def _kind_of(value: Any) -> str:

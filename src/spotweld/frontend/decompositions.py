@@ -58,6 +58,8 @@ def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
             theirs[op] = functools.partial(_with_wide_statistics, theirs[op])
         elif op is aten.grid_sampler_2d.default:
             theirs[op] = functools.partial(_by_device, grid_sample, theirs[op])
+    if for_export:
+        theirs[aten.one_hot.default] = _one_hot
     return (
         _OURS
         | _foreach_decompositions()
@@ -90,6 +92,14 @@ def _with_wide_statistics(norm: Callable[..., Any], x: Tensor, *args: Any, **kwa
         return norm(x, *args, **kwargs)
     result, *statistics = norm(x.float(), *args, **kwargs)
     return result.to(x.dtype), *statistics
+
+
+def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
+    """A lookup checks the labels, where torch's own asserts would need Python."""
+    count = labels.max().item() + 1 if num_classes == -1 else num_classes
+    classes = torch.arange(count, device=labels.device)
+    checked = classes.index_select(0, labels.flatten()).view(labels.shape)
+    return (checked.unsqueeze(-1) == classes).long()
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from spotweld.ir.index import ZERO, Expr, Symbol, as_expr, maximum, minimum, non
 
 # Makes the host compute a function of sizes, and bind the result.
 HostEvaluator = Callable[[Callable[..., int], list[Expr], Binding], None]
+_SHORT_FRACTION = 1 << 12  # its numerator times its denominator
 
 
 class Sizes:
@@ -92,6 +93,8 @@ class Sizes:
     def _structural(self, expr: Any) -> Expr | None:
         if expr.is_Symbol:
             return self._solved(expr)
+        if isinstance(expr, torch_private.ROUNDINGS_DOWN):
+            return self._scaled(*expr.args[0].as_coeff_Mul())
         if not all(arg.is_integer for arg in expr.args):
             return None
         if expr.is_Pow and not (expr.exp.is_Integer and expr.exp >= 0):
@@ -115,6 +118,14 @@ class Sizes:
             return args[0] % args[1]
         return None
 
+    def _scaled(self, factor: Any, size: Any) -> Expr | None:
+        """`int(size * 1.5)` and the like, where the factor has so few bits that nothing rounds."""
+        above, below = float(factor).as_integer_ratio()
+        if not isinstance(size, torch_private.TO_FLOAT) or not 0 < above * below <= _SHORT_FRACTION:
+            return None
+        whole = self._convert(size.args[0])
+        return whole * above // below if nonnegative(whole) else None
+
     def _solved(self, symbol: Any) -> Expr:
         """A symbol that came only inside a size, as when backward gets just the padded length."""
         for whole, name in list(self._known.items()):
@@ -128,7 +139,7 @@ class Sizes:
         raise SpotweldError(f"no input of the graph gives the size {symbol}")
 
     def _opaque(self, expr: Any) -> Expr:
-        """A fresh symbol for what our algebra cannot say, such as a size scaled by a float."""
+        """A fresh symbol for what our algebra cannot say, such as a size scaled by 0.7."""
         symbols = list(expr.free_symbols)
         values = [self._convert(symbol) for symbol in symbols]
 

@@ -31,6 +31,7 @@ Operator = torch._ops.OpOverload
 OperatorFamily = torch._ops.OpOverloadPacket
 Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
 
+ROUNDINGS_DOWN, TO_FLOAT = (functions.TruncToInt, functions.FloorToInt), functions.ToFloat
 FLOOR_DIVISIONS = (functions.FloorDiv,)
 REMAINDERS = (functions.Mod, functions.PythonMod)
 MINIMUM, MAXIMUM, IDENTITY = functions.Min, functions.Max, functions.Identity

@@ -24,11 +24,12 @@ map_tensors = functools.partial(pytree.tree_map_only, torch.Tensor)
 tree_leaves = pytree.tree_leaves
 
 
-def composite_operators(graph: fx.Graph) -> dict[Any, Callable[..., Any]]:
-    """The graph's own, each with its definition. Export keeps some whole unless it is told."""
-    targets = {
-        node.target for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)
-    }
+def composite_operators(module: fx.GraphModule) -> dict[Any, Callable[..., Any]]:
+    """Those it calls, each with its definition. Export keeps some whole unless it is told."""
+    # A block under autocast or `no_grad` is a graph of its own.
+    parts = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    called = {node.target for graph in parts for node in graph.nodes}
+    targets = (op for op in called if isinstance(op, torch._ops.OpOverload))
     return {op: _get_decomp_for_cia(op) for op in targets if _is_preservable_cia_op(op)}
 
 
@@ -60,6 +61,8 @@ def decompose_the_rest(module: fx.GraphModule, table: Mapping[Any, Callable[...,
         with faking():
             parts = make_fx(call, table)(*(source.meta["val"] for source in sources)).graph
         if parts.find_nodes(op="get_attr") or any(x.target is node.target for x in parts.nodes):
+            continue
+        if isinstance(parts.output_node().args[0], int):  # a size, which tracing has since fixed
             continue
         copies = dict(zip(parts.find_nodes(op="placeholder"), sources, strict=True))
         with graph.inserting_before(node):
