@@ -3,6 +3,7 @@
     python tests/sweep.py operators --jobs 8
     python tests/sweep.py programs --platform shim --count 2000
     python tests/sweep.py rewrites --count 500
+    python tests/sweep.py exports --count 500
 
 Each case's result is appended to a log, and a second run continues where the first one stopped.
 """
@@ -48,10 +49,10 @@ def _cases_and_check(settings, platform):
             return operators.check(case, platform, settings.samples, settings.seed)
 
         return operators.cases(platform.device.type)[: settings.count], check
-    from sweeps import fuzz, rewrites
+    from sweeps import exports, fuzz, rewrites
 
     seeds = range(settings.seed, settings.seed + (settings.count or 20_000))
-    suite = rewrites if settings.suite == "rewrites" else fuzz
+    suite = {"programs": fuzz, "rewrites": rewrites, "exports": exports}[settings.suite]
     return list(map(str, seeds)), lambda case: suite.check(int(case), platform)
 
 
@@ -122,7 +123,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("suite", choices=["operators", "programs", "rewrites"])
+    add("suite", choices=["operators", "programs", "rewrites", "exports"])
     add("--platform", choices=["cpu", "shim", "cuda"], default="cpu")
     add("--log", type=Path, help="default: build/SUITE-PLATFORM.jsonl")
     add("--jobs", type=int, default=1, help="processes")

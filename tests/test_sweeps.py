@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from programs import generate
-from sweeps import fuzz
+from sweeps import exports, fuzz
 from sweeps.page import core_operators, page
 
 SLICE = 12
@@ -55,6 +55,11 @@ def test_the_fuzzer_finds_a_planted_fault_and_shrinks_it():
     program = next(p for p in long if fuzz.problems(p, backend))
     small = fuzz.shrink(program, lambda candidate: fuzz.problems(candidate, backend))
     assert len(small.lines) == 1 and ".amax(" in small.source
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_slice_of_the_exported_programs(cpu, seed):
+    assert exports.check(seed, cpu) == {"agree": 1, "failures": []}
 
 
 def test_the_operator_sweep_finds_a_planted_fault(operators, cpu, monkeypatch):

@@ -71,7 +71,7 @@ def _given(program, at):
     return replace(program, lines=program.lines[:at] + program.lines[at + 1 :], calls=tuple(calls))
 
 
-def _with_arguments(program, change):
+def with_arguments(program, change):
     calls = tuple({name: change(x) for name, x in call.items()} for call in program.calls)
     return replace(program, calls=calls)
 
@@ -85,7 +85,7 @@ def _simpler(program):
     if program.dynamic or len(program.calls) > 1:
         yield from (replace(program, calls=(call,), dynamic=False) for call in program.calls[:4])
     if any(x.requires_grad for x in tensors):
-        yield _with_arguments(program, torch.Tensor.detach)
+        yield with_arguments(program, torch.Tensor.detach)
     if len(program.returned) > 1:
         yield from (replace(program, returned=(name,)) for name in program.returned)
     for at, (name, _) in list(enumerate(program.lines))[:-1]:
@@ -94,7 +94,7 @@ def _simpler(program):
     if program.autocast:
         yield replace(program, autocast=None)
     if not all(x.is_contiguous() for x in tensors):
-        yield _with_arguments(program, _contiguous)
+        yield with_arguments(program, _contiguous)
 
 
 def shrink(program, fails, seconds=_SECONDS_TO_SHRINK):
@@ -150,7 +150,7 @@ def _eager_contradicts_itself(program, fails):
     # Its batch norm misreads a gradient beside some strides.
     found = program.differences(lambda *args: eager(*(x.contiguous() for x in args)))
     wavers = found and all(problem.startswith("gradient") for problem in found)
-    return wavers and not fails(_with_arguments(program, _contiguous))
+    return wavers and not fails(with_arguments(program, _contiguous))
 
 
 def _check(seed, platform):
