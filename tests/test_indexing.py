@@ -282,3 +282,13 @@ def test_lookups_along_a_short_last_axis(platform, dtype):
         platform.randint(-16, 16, 37, 3),
     )
     platform.check(fn, platform.randn(16), packed, platform.randn(5, 1), corners.to(dtype))
+
+
+def test_the_last_write_to_a_repeated_sum_of_ranges_wins(cpu):
+    def fn(x, values):
+        steps = torch.arange(300)
+        return x.index_put((steps[:, None] + steps,), values)
+
+    values = torch.arange(300.0)[:, None].repeat(1, 300)
+    result = cpu.compile(fn, options={"cpu.grain": 1})(torch.zeros(599), values)
+    assert result.tolist() == torch.arange(599.0).clamp(max=299).tolist()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rewriting import checked
-from support import INF
+from support import INF, agree
 
 BY_AXES = "interpolation axis by axis"
 
@@ -139,3 +139,14 @@ def test_a_32_bit_place_out_of_range(cpu, wrong, dynamic):
     picks[19] = wrong
     with pytest.raises(IndexError):
         compiled(cpu.randn(2, 48), picks)
+
+
+def test_a_number_of_images_that_depends_on_data(cpu):
+    def fn(images, grids, keep):
+        (kept,) = keep.nonzero(as_tuple=True)
+        sampled = F.grid_sample(images[kept], grids[kept], align_corners=False)
+        return F.interpolate(sampled, (9, 9), mode="bilinear")
+
+    compiled = cpu.compile(fn, options={"compile.fallback": True})
+    for keep in ([1, 0, 1], [0, 0, 1]):
+        agree(compiled, fn, cpu.randn(3, 9, 5, 6), cpu.randn(3, 7, 8, 2), cpu.tensor(keep))

@@ -73,12 +73,24 @@ def _formula(picks: Node, depth: int = 8) -> Expr | None:
     return None if any(found.applications()) else found
 
 
+def _folded(c: Context, indices: Indices) -> Indices:
+    """Not for overwriting: a formula may repeat a place, and only lookups write in order."""
+
+    def fold(picks: Node) -> Node:
+        known = _formula(picks) if isinstance(picks, Map | Reindex) else None
+        return picks if known is None else c.builder.iota(known, picks.device, picks.shape)
+
+    return [picks and fold(picks) for picks in indices]
+
+
 def _look_up(c: Context, picks: Node, extent: Expr, wraps: bool) -> tuple[Expr, Lookups]:
     """An index expression for the values of `picks`, and the lookup that it needs, if any."""
     if picks.device != c.device:
         raise Unsupported("indices on another device")
-    if (known := _formula(picks)) is not None and within(known, extent):
-        return known, []
+    if isinstance(picks, Iota | Constant):
+        known = picks.value if isinstance(picks, Iota) else as_expr(int(picks.value))
+        if within(known, extent):
+            return known, []
     axis = DataAxis(extent)
     # 64 bits would halve the lanes of a CPU's vectors. Counting back adds the extent.
     fits = not wraps or within(extent, as_expr(1 << 31))
@@ -133,7 +145,7 @@ def _advanced(
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(c: Context, x: Node, indices: Indices, wraps: bool = True) -> Node:
-    shape, source, lookups = _advanced(c, x, indices, wraps)
+    shape, source, lookups = _advanced(c, x, _folded(c, indices), wraps)
     return c.builder.reindex(x, shape, source, lookups=lookups)
 
 
@@ -187,6 +199,7 @@ def index_put(c: Context, x: Node, indices: Indices, values: Node, accumulate: b
         chosen = c.term(_placed(c, mask, x.shape, dim + len(mask.shape)), DType.BOOL)
         old, new = c.term(x), Term(c.builder, c.tensor(c.builder.reshape(values, ())))
         return where(chosen, old + new if accumulate else new, old)
+    indices = _folded(c, indices) if accumulate else indices
     shape, at, lookups = _advanced(c, x, indices, wraps=True)
     values = c.builder.reshape(values, values.shape[max(len(values.shape) - len(shape), 0) :])
     return _scatter(c, x, c.tensor(values, shape=shape), at, lookups, "sum" if accumulate else None)

@@ -45,7 +45,7 @@ def _read(node: fx.Node) -> _Interpolation | None:
     source, result, mode = traced(named["input"]), traced(node), named.get("mode", "nearest")
     if not (graphs.is_ordinary(source) and graphs.is_ordinary(result) and mode in _TAPS):
         return None
-    if named.get("antialias") or has_free_unbacked_symbols(result):
+    if named.get("antialias") or has_free_unbacked_symbols([source, result]):
         return None
     given = None if named.get("recompute_scale_factor") else named.get("scale_factor")
     factors = list(given) if isinstance(given, Sequence) else [given] * (source.dim() - 2)
