@@ -144,3 +144,11 @@ def test_an_input_marked_unbacked(platform):
         torch._dynamo.decorators.mark_unbacked(x, 0)
         torch.testing.assert_close(compiled(x), fn(x))
     assert len(plans) == 1
+
+
+def test_a_gradient_scaled_by_a_size_that_was_padded_to_a_multiple(platform):
+    def fn(x):
+        padded = torch.nn.functional.pad(x, (0, -x.shape[-1] % 8))
+        return torch.nn.functional.mse_loss(padded, padded * 2)
+
+    platform.check_calls(fn, [(platform.leaf(5, width),) for width in (19, 30, 16)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import sympy
@@ -21,7 +21,7 @@ from torch._functorch import partitioners
 from torch._guards import TracingContext
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._sympy import functions
+from torch.utils._sympy import functions, interp, reference
 
 from spotweld.frontend import collectives
 from spotweld.frontend.joint import recompute_relu_masks
@@ -73,6 +73,17 @@ def through_autograd(
     dense = all(_is_fixed_and_dense(x) for x in outputs if isinstance(x, torch.Tensor))
     with functorch_config.patch(guess_tangent_strides_as_outputs=dense):
         return trace(module, example_inputs)
+
+
+def _decline(*_: Any) -> NoReturn:
+    raise NotImplementedError
+
+
+# torch turns floats made of sizes into tensors. It skips a formula that it declines, but crashes
+# on one with an operation that it has no rule for, such as Python's `%`.
+for _rule in interp.handlers().values():
+    if not hasattr(reference.TensorReferenceAnalysis, _rule):
+        setattr(reference.TensorReferenceAnalysis, _rule, staticmethod(_decline))
 
 
 def _decline_donated_buffers() -> None:
