@@ -28,10 +28,13 @@ def _through_package(program):
         package, example = spotweld.load(path), [x.shape for x in args]
 
         def call(*given):
-            # Tracing may have fixed a size, and then another one is rightly refused.
-            with contextlib.suppress(*[InputError] * ([x.shape for x in given] != example)):
+            try:
                 return package(*given)
-            return program.function()(*given)
+            except InputError:
+                if [x.shape for x in given] == example:
+                    raise
+                # Tracing may have fixed a size, and then another one is rightly refused.
+                return program.function()(*given)
 
         return program.differences(call)
 

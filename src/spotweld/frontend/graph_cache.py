@@ -18,7 +18,7 @@ import spotweld
 from spotweld.frontend import overlap, torch_private
 from spotweld.frontend.compilation import Compilation
 from spotweld.frontend.rewrites import hooks
-from spotweld.frontend.torch_private import caching
+from spotweld.frontend.torch_private import caching, graphs
 from spotweld.ir.plan import Plan
 from spotweld.options import Options
 from spotweld.runtime.cache import cache_folder, read_entry, write_entry
@@ -62,8 +62,7 @@ def _torch_settings() -> list[Any]:
 def _runs_foreign_code(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """What a custom operator or a tensor subclass does when traced is in no key."""
     operators = (torch_private.Operator, torch_private.OperatorFamily)
-    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
-    nodes = [node for graph in graphs for node in graph.nodes]
+    nodes = graphs.all_nodes(module)
     # A DTensor that is made on the way is traced for one rank, and names this job's groups.
     if any(hasattr(node.meta.get("example_value"), "__tensor_flatten__") for node in nodes):
         return True

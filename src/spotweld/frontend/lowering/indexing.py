@@ -87,10 +87,8 @@ def _look_up(c: Context, picks: Node, extent: Expr, wraps: bool) -> tuple[Expr, 
     """An index expression for the values of `picks`, and the lookup that it needs, if any."""
     if picks.device != c.device:
         raise Unsupported("indices on another device")
-    if isinstance(picks, Iota | Constant):
-        known = picks.value if isinstance(picks, Iota) else as_expr(int(picks.value))
-        if within(known, extent):
-            return known, []
+    if (known := _formula(picks, depth=0)) is not None and within(known, extent):
+        return known, []
     axis = DataAxis(extent)
     # 64 bits would halve the lanes of a CPU's vectors. Counting back adds the extent.
     fits = not wraps or within(extent, as_expr(1 << 31))

@@ -65,7 +65,7 @@ class _Interpolation:
 
     def spell_out(self, proxy: Proxy) -> Any:
         x, rank = proxy(self.named["input"]), self.source.dim()
-        sizes = {name: self.named.get(name) for name in _PARAMETERS[1:3]}
+        sizes = {name: self.named.get(name) for name in ("size", "scale_factor")}
         shaped = F.interpolate(x.detach(), **fx.map_arg(sizes, proxy))  # only its sizes are used
         layout = interpolated_layout(self.source, self.result)
         # In the order of memory, for autograd makes the gradients of lookups contiguous.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 from unittest import mock
@@ -71,19 +71,27 @@ def through_autograd(
         node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
     )
     dense = all(_is_fixed_and_dense(x) for x in outputs if isinstance(x, torch.Tensor))
-    with functorch_config.patch(guess_tangent_strides_as_outputs=dense):
+    with (
+        functorch_config.patch(guess_tangent_strides_as_outputs=dense),
+        _declining_unknown_formulas(),
+    ):
         return trace(module, example_inputs)
 
 
-def _decline(*_: Any) -> NoReturn:
-    raise NotImplementedError
+def _declining_unknown_formulas() -> AbstractContextManager[Any]:
+    """torch turns floats made of sizes into tensors, and skips a formula that it declines.
 
+    But it crashes on an operation that it has no rule for, such as Python's `%`.
+    """
 
-# torch turns floats made of sizes into tensors. It skips a formula that it declines, but crashes
-# on one with an operation that it has no rule for, such as Python's `%`.
-for _rule in interp.handlers().values():
-    if not hasattr(reference.TensorReferenceAnalysis, _rule):
-        setattr(reference.TensorReferenceAnalysis, _rule, staticmethod(_decline))
+    def decline(*_: Any) -> NoReturn:
+        raise NotImplementedError
+
+    rules = reference.TensorReferenceAnalysis
+    missing: dict[str, Any] = {
+        name: decline for name in interp.handlers().values() if not hasattr(rules, name)
+    }
+    return mock.patch.multiple(rules, create=True, **missing) if missing else nullcontext()
 
 
 def _decline_donated_buffers() -> None:

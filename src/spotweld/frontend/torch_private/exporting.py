@@ -26,9 +26,7 @@ tree_leaves = pytree.tree_leaves
 
 def composite_operators(module: fx.GraphModule) -> dict[Any, Callable[..., Any]]:
     """Those it calls, each with its definition. Export keeps some whole unless it is told."""
-    # A block under autocast or `no_grad` is a graph of its own.
-    parts = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
-    called = {node.target for graph in parts for node in graph.nodes}
+    called = {node.target for node in graphs.all_nodes(module)}
     targets = (op for op in called if isinstance(op, torch._ops.OpOverload))
     return {op: _get_decomp_for_cia(op) for op in targets if _is_preservable_cia_op(op)}
 

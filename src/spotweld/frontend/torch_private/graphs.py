@@ -68,6 +68,12 @@ def storage_key(example: torch.Tensor) -> int:
     return example.untyped_storage()._cdata
 
 
+def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """With those of its subgraphs, such as a block under autocast or a branch."""
+    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+    return [node for part in parts for node in part.graph.nodes]
+
+
 def switches_autograd(graph: fx.Graph) -> bool:
     """Whether one of Dynamo's graphs may end with autograd off."""
     names = (getattr(node.target, "__name__", "") for node in graph.nodes)
