@@ -1,8 +1,13 @@
 """Checks a rewrite: that it fires or holds back, and that the results are eager's."""
 
+import operator
 from collections import Counter
 from contextlib import contextmanager
 
+import torch
+
+from spotweld.frontend.rewrites import nodes
+from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.watching import Watcher, watching
 from spotweld.ir.graph import CallKind
 from spotweld.ir.plan import Invoke, Launch
@@ -16,6 +21,22 @@ EVERYWHERE = {
 }  # fmt: skip
 
 
+def _stale_views(module):
+    """Libraries read memory by these nodes' fake strides, which must follow from their source's."""
+    for node in filter(nodes.is_tensor, module.graph.nodes):
+        if node.target is operator.getitem or nodes.is_view(node):
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), nodes.example)
+            with graphs.faking(module.graph)():
+                true, claimed = node.target(*args, **kwargs), nodes.example(node)
+            if nodes.hint(*claimed.shape) and _placing(true) != _placing(claimed):
+                yield f"{node.format_node()} claims {_placing(claimed)}, not {_placing(true)}"
+
+
+def _placing(x):
+    steps = (step for size, step in zip(x.shape, x.stride(), strict=True) if nodes.hint(size) > 1)
+    return [nodes.hint(step) for step in (*steps, x.storage_offset())]
+
+
 class Seen(Watcher):
     """What the graphs that are compiled in the block became."""
 
@@ -23,6 +44,8 @@ class Seen(Watcher):
         self.rewrites, self.calls, self.launches, self.modules = Counter(), Counter(), 0, []
 
     def compiled(self, compilation, run):
+        stale = list(_stale_views(compilation.module))
+        assert not stale, stale
         steps = compilation.executable.plan.steps
         calls = [step.call for step in steps if isinstance(step, Invoke)]
         self.rewrites.update(rewrite.op for rewrite in compilation.rewrites)

@@ -192,6 +192,17 @@ def test_channels_last_keeps_eagers_strides(device_platform, dynamic):
         assert all(x.meta["val"].stride(1) == 1 for x in call.args[:2])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_product_reads_a_channels_last_gradient_where_it_lies(device_platform, dynamic):
+    p = device_platform
+
+    def fn(x, w, dot):
+        return F.conv2d(F.linear(x, w).permute(0, 3, 1, 2).contiguous(), dot)
+
+    args = p.leaf(2, 5, 7, 6), p.leaf(8, 6), filters(p, 4, 8, 3, 3).requires_grad_()
+    assert checked(p, fn, *args, on="layout", dynamic=dynamic).rewrites["channels last"] == 1
+
+
 def test_channels_last_is_not_seen_through_strides(cpu):
     def fn(x, w):
         y = F.conv2d(x, w).relu()

@@ -5,7 +5,7 @@ import traceback
 
 import torch
 import torch.nn.functional as F
-from rewriting import EVERYWHERE
+from rewriting import EVERYWHERE, seeing
 from support import agree
 
 # Each maps images of 8 channels to one: x is the latest, y an earlier one of its shape.
@@ -45,6 +45,12 @@ STEPS = (
     "x.contiguous(memory_format=torch.channels_last)",
     "x.mT.contiguous().mT",
     "x * 1",
+    "F.conv2d(F.linear(x.movedim(1, -1), m.weight).movedim(-1, 1).contiguous(), m.dot)",
+    "(F.conv2d(x, m.filter, padding=1).movedim(1, -1).contiguous() @ m.other).movedim(-1, 1)",
+    "F.layer_norm(x.movedim(1, -1), [8], m.scale).movedim(-1, 1).contiguous()",
+    "F.conv2d(x, m.filter[:, :1, :2, :2], m.bias, padding=1, groups=8)[..., 1:, :-1]",
+    "F.conv1d(x.flatten(2), m.filter[..., 0], padding=1).reshape(x.shape)",
+    "torch.cat([x, y], 0)[x.shape[0] :].clone()",
 )
 RESULTS = ("{}", "{}", "{}[:, 1:]", "{}.flatten(2)", "{}.mT", "{}.sum(1)")
 
@@ -86,6 +92,7 @@ def check(seed, platform):
         with (
             torch.set_grad_enabled(mode == "training"),
             torch.backends.cudnn.flags(True, allow_tf32=False),
+            seeing(),
         ):
             compiled = platform.compile(names["program"], dynamic, options)
             agree(

@@ -133,7 +133,7 @@ def _finish_graph(traced: Traced, edit: Editor) -> None:
         was, users = example(node), set(node.users)
         row_major = nodes.dense_strides(was.shape)
         if not nodes.has_strides(was, row_major):
-            node.meta["val"] = edit.fake(was, row_major)
+            edit.restride(node, row_major)
             with edit.before(first):
                 copy = edit.copy(node, was.stride())
             node.replace_all_uses_with(copy, users.__contains__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -125,6 +126,15 @@ class Editor:
 
     def fake(self, like: torch.Tensor, strides: Sequence[Any]) -> torch.Tensor:
         return self._faked(torch.Tensor.new_empty_strided, like, like.shape, strides)
+
+    def restride(self, node: fx.Node, strides: Sequence[Any]) -> None:
+        """Declares that a value has these strides. Views of it are the caller's to mend."""
+        node.meta["val"] = self.fake(example(node), strides)
+        if node.target is operator.getitem:  # a call's results are planned from its own fakes
+            call, position = node.args
+            results = list(example(call))
+            results[position] = example(node)
+            call.meta["val"] = tuple(results)
 
     def copy(self, node: fx.Node, strides: Sequence[Any]) -> fx.Node:
         """The same values with these strides. Kernels read through it, so it is mostly free."""

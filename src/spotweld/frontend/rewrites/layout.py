@@ -86,7 +86,7 @@ def _converted(
 def _move(edit: Editor, node: fx.Node) -> None:
     """Makes a value channels-last. Whoever could tell gets a copy with the strides that it had."""
     was = example(node)
-    node.meta["val"] = edit.fake(was, nodes.channels_last_strides(was.shape))
+    edit.restride(node, nodes.channels_last_strides(was.shape))
     particular = {user for user in node.users if not _ignores_layout(user)}
     if particular and not nodes.has_strides(example(node), was.stride()):
         with edit.before(node.next, like=node):

@@ -73,7 +73,9 @@ def merge_common_subexpressions(edit: Editor) -> None:
     for node in edit.each():
         if not nodes.is_pure(node):
             continue
-        first = seen.setdefault((node.target, _key(node.args), _key(node.kwargs)), node)
+        # A rewrite may have given one of two equal values another layout.
+        strides = example(node).stride() if nodes.is_tensor(node) else None
+        first = seen.setdefault((node.target, *map(_key, (node.args, node.kwargs, strides))), node)
         if first is node or not first.users or _may_escape(node):
             continue
         if nodes.is_library_call(node):
