@@ -28,13 +28,14 @@ def _stale_views(module):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), nodes.example)
             with graphs.faking(module.graph)():
                 true, claimed = node.target(*args, **kwargs), nodes.example(node)
-            if nodes.hint(*claimed.shape) and _placing(true) != _placing(claimed):
+            # A generator's saved state has no fake.
+            if true is not None and _placing(true) != _placing(claimed):
                 yield f"{node.format_node()} claims {_placing(claimed)}, not {_placing(true)}"
 
 
 def _placing(x):
     steps = (step for size, step in zip(x.shape, x.stride(), strict=True) if nodes.hint(size) > 1)
-    return [nodes.hint(step) for step in (*steps, x.storage_offset())]
+    return nodes.hint(*x.shape) and [nodes.hint(step) for step in (*steps, x.storage_offset())]
 
 
 class Seen(Watcher):

@@ -21,6 +21,7 @@ from spotweld.frontend.rewrites.epilogues import fuse_epilogues
 from spotweld.frontend.rewrites.freezing import Preparation, freeze
 from spotweld.frontend.rewrites.layout import use_channels_last
 from spotweld.frontend.rewrites.masks import simplify_masks
+from spotweld.frontend.rewrites.nested_regions import inline_regions, region_bodies
 from spotweld.frontend.rewrites.packing import pack_weights
 from spotweld.frontend.rewrites.padding import pad_products
 from spotweld.frontend.rewrites.patches import gather_patches
@@ -95,6 +96,13 @@ class Rewriter:
         for hook in rewrite.pre_grad_passes:
             self._applied.append(hooks.run_pass(hook, module.graph))
             module.recompile()
+        # Before inlining, since a shared body has the fake values of only one of its calls.
+        for part in (*region_bodies(module), module):
+            self._replace_calls(part)
+        inline_regions(module)
+
+    def _replace_calls(self, module: fx.GraphModule) -> None:
+        rewrite = self.options.rewrite
         if rewrite.patterns:
             self._applied += broadcast_upsampling(module)
             self._applied += resample_by_axes(module)

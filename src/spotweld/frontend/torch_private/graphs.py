@@ -68,10 +68,13 @@ def storage_key(example: torch.Tensor) -> int:
     return example.untyped_storage()._cdata
 
 
+def all_graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """Itself and its subgraphs, such as a block under autocast or a branch."""
+    return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+
+
 def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
-    """With those of its subgraphs, such as a block under autocast or a branch."""
-    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
-    return [node for part in parts for node in part.graph.nodes]
+    return [node for part in all_graphs(module) for node in part.graph.nodes]
 
 
 def switches_autograd(graph: fx.Graph) -> bool:
