@@ -1,9 +1,10 @@
-"""Compares spotweld with eager on PyTorch's operator database, or on random programs.
+"""Compares spotweld with eager on PyTorch's operators, on random programs, or on real models.
 
     python tests/sweep.py operators --jobs 8
     python tests/sweep.py programs --platform shim --count 2000
     python tests/sweep.py rewrites --count 500
     python tests/sweep.py exports --count 500
+    python tests/sweep.py models --only llama
 
 Each case's result is appended to a log, and a second run continues where the first one stopped.
 """
@@ -49,6 +50,10 @@ def _cases_and_check(settings, platform):
             return operators.check(case, platform, settings.samples, settings.seed)
 
         return operators.cases(platform.device.type)[: settings.count], check
+    if settings.suite == "models":
+        from sweeps import models
+
+        return models.cases()[: settings.count], lambda c: models.check(c, platform)
     from sweeps import exports, fuzz, rewrites
 
     seeds = range(settings.seed, settings.seed + (settings.count or 20_000))
@@ -123,14 +128,14 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("suite", choices=["operators", "programs", "rewrites", "exports"])
+    add("suite", choices=["operators", "programs", "rewrites", "exports", "models"])
     add("--platform", choices=["cpu", "shim", "cuda"], default="cpu")
     add("--log", type=Path, help="default: build/SUITE-PLATFORM.jsonl")
     add("--jobs", type=int, default=1, help="processes")
     add("--threads", type=int, default=2, help="of each process")
     add("--shard", default="0/1", help="I/N takes every Nth case, from the Ith")
     add("--only", default="", help="a regular expression for the names of cases")
-    add("--count", type=int, help="cases; by default all operators, or 20,000 programs")
+    add("--count", type=int, help="cases; by default all, or 20,000 programs")
     add("--samples", type=int, help="at most so many of an operator's samples in each variant")
     add("--seed", type=int, default=0, help="the first program, or the choice of samples")
     add("--seconds", type=float, default=float("inf"), help="start no case after this long")

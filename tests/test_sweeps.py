@@ -62,6 +62,15 @@ def test_a_slice_of_the_exported_programs(cpu, seed):
     assert exports.check(seed, cpu) == {"agree": 1, "failures": []}
 
 
+@pytest.mark.parametrize("case", ["sam_vision_model:training", "dinov3_convnext:frozen"])
+def test_a_slice_of_the_architectures(cpu, case):
+    pytest.importorskip("transformers")
+    from sweeps import models
+
+    record = models.check(case, cpu)
+    assert record.get("agree") and record["calls"], record
+
+
 def test_the_operator_sweep_finds_a_planted_fault(operators, cpu, monkeypatch):
     from spotweld.frontend.lowering import LOWERINGS
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from programs import generate, names_in
+from rewriting import seeing
 
 from spotweld import Options
 from sweeps.compare import copied, observe
@@ -116,6 +117,8 @@ def check(seed, platform):
     with contextlib.ExitStack() as stack:
         for name in _THRESHOLDS if seed % 3 == 0 else ():
             stack.enter_context(mock.patch(f"spotweld.{name}", 1))
+        if seed % 2 and seed % 5:  # a watched graph bypasses the cache
+            stack.enter_context(seeing())
         return _check(seed, platform)
 
 

@@ -1,0 +1,118 @@
+"""The architectures of the transformers library through the backend."""
+
+import copy
+import random
+
+import torch
+import transformers as hf
+from rewriting import EVERYWHERE, seeing
+from torch.func import functional_call
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sweeps import miniatures
+from sweeps.compare import differences, observe
+
+# Each with its options. Those that force rewrites stand in for a GPU's, and for larger sizes.
+VARIANTS = {
+    "inference": {}, "symbolic": {}, "frozen": EVERYWHERE | {"rewrite.freeze": True},
+    "training": {}, "autocast": {}, "rewritten": EVERYWHERE,
+}  # fmt: skip
+_WITH_GRADIENTS = ("training", "autocast", "rewritten")
+_TRIES = 3
+
+
+def cases():
+    """Every case's name, in a seeded order, so that any prefix is a fair slice."""
+    names = [f"{name}:{variant}" for name in miniatures.ARCHITECTURES for variant in VARIANTS]
+    return sorted(names, key=lambda name: random.Random(name).random())
+
+
+def _as_function(model, variant, device):
+    """Of the weights and buffers too, so that their gradients and updates are compared."""
+
+    def run(state, inputs):
+        torch.manual_seed(0)
+        with (
+            torch.set_grad_enabled(variant in _WITH_GRADIENTS),
+            torch.autocast(device.type, torch.bfloat16, enabled=variant == "autocast"),
+        ):
+            results = functional_call(model, state, (), inputs)
+        return [x for x in tree_leaves(results) if torch.is_tensor(x)]
+
+    return run
+
+
+def _accepted(case, device):
+    """A model, and arguments with which eager runs it."""
+    architecture, variant = case.split(":")
+    rng = random.Random(case)
+    torch.manual_seed(0)
+    model = miniatures.model_of(architecture, rng.choice([None, "eager"]))
+    model.to(device).train(variant in ("training", "rewritten"))
+    state = dict(model.named_parameters()) | dict(model.named_buffers())
+    refusals = []
+    for inputs in miniatures.possible_inputs(model, rng.choice([2, 3]), rng.choice([13, 20, 32])):
+        args = [state, tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)]
+        try:
+            observe(_as_function(model, variant, device), args)
+            return model, args
+        except Exception as error:
+            refusals.append(error)
+    raise refusals[0] if refusals else ValueError("it takes other inputs")
+
+
+def _nudged(args, step, seed):
+    state, generator = copy.deepcopy(args[0]), torch.Generator().manual_seed(seed)
+    for x in (x for x in state.values() if x.requires_grad):
+        x.data.mul_(1 + step * torch.randint(-1, 2, x.shape, generator=generator).to(x))
+    return [state, args[1]]
+
+
+def _references(eager, args, variant):
+    """The float64 result, and those for weights that are a rounding error away."""
+    try:
+        exact = observe(eager, args, widen=True)
+    except Exception:  # some models compute a part in float32 whatever they are given
+        exact = observe(eager, args)
+    yield exact
+    step = torch.finfo(torch.bfloat16 if variant == "autocast" else torch.float32).eps
+    yield from (observe(eager, _nudged(args, step, seed)) for seed in range(4))
+
+
+def _briefly(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def check(case, platform):
+    """The record of a case, with the operations that were left to torch."""
+    hf.logging.set_verbosity(hf.logging.CRITICAL)
+    variant, device = case.split(":")[1], platform.device
+    try:
+        model, args = _accepted(case, device)
+    except Exception as error:
+        return {"failures": [], "excluded": [f"no miniature runs in eager: {_briefly(error)}"]}
+    eager = _as_function(model, variant, device)
+
+    def problems(backend, **settings):
+        torch.compiler.reset()
+        twin = copy.deepcopy(model)
+        twin.compile(backend=backend, dynamic=variant == "symbolic", **settings)
+        # Rounding may put one of many values on the other side of a ReLU, but not every time.
+        for given in (_nudged(args, 0.01, seed) for seed in range(_TRIES)):
+            try:
+                actual = observe(_as_function(twin, variant, device), given)
+            except Exception as error:
+                return [_briefly(error)]
+            found = differences(actual, observe(eager, given), _references(eager, given, variant))
+            if not found or any(not problem.startswith("gradient") for problem in found):
+                break
+        return found
+
+    with seeing() as seen:
+        found = problems(platform.backend, options=VARIANTS[variant] | {"numerics.eager_rng": True})
+    record = {"failures": [], "calls": sorted(seen.calls)}
+    if not found:
+        return record | {"agree": 1}
+    if theirs := problems("aot_eager"):
+        return record | {"excluded": [f"`aot_eager` fails too: {theirs[0][:200]}"]}
+    return record | {"failures": ["; ".join(found[:3])]}
