@@ -114,3 +114,10 @@ def test_large_windows_of_symbolic_size_in_halves(cpu):
     shapes = (2, 3, 9, 11), (3, 2, 14, 6)
     calls = [(cpu.leaf(*shape, dtype=torch.bfloat16),) for shape in shapes]
     cpu.check_calls(LARGE_WINDOWS["max"], calls)
+
+
+def test_uneven_windows_are_pooled_axis_by_axis(cpu):
+    seen = checked(
+        cpu, lambda x: F.interpolate(x, (50, 90), mode="area"), cpu.randn(2, 8, 110, 150)
+    )
+    assert seen.launches == 2

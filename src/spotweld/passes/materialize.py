@@ -194,8 +194,10 @@ def _feeds_stencil(node: Node, users: list[Node]) -> bool:
 
 def _is_resampled(node: Node, users: list[Node]) -> bool:
     """Whether a CPU reads elements more than once, and lane by lane, so each should be one load."""
-    views = (user for user in users if isinstance(user, Reindex) and user.inputs[0] is node)
-    taken = sum(view.numel.hint for view in views if view.lookups or _has_uneven_windows(view))
+    views = [user for user in users if isinstance(user, Reindex) and user.inputs[0] is node]
+    # The first element of a window has no mask to tell it by.
+    are_windows = any(map(_has_uneven_windows, views))
+    taken = sum(view.numel.hint for view in views if view.lookups or are_windows)
     return node.device == "cpu" and taken >= max(1.25 * node.numel.hint, _LARGE)
 
 
