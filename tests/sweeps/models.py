@@ -37,7 +37,9 @@ def _as_function(model, variant, device):
             torch.autocast(device.type, torch.bfloat16, enabled=variant == "autocast"),
         ):
             results = functional_call(model, state, (), inputs)
-        return [x for x in tree_leaves(results) if torch.is_tensor(x)]
+        tensors = [x for x in tree_leaves(results) if torch.is_tensor(x)]
+        # In bfloat16, rounding decides which of two close codes or experts is chosen.
+        return [x for x in tensors if variant != "autocast" or x.is_floating_point()]
 
     return run
 
@@ -72,6 +74,7 @@ def _references(eager, args, variant):
     """The float64 result, and those for weights that are a rounding error away."""
     try:
         exact = observe(eager, args, widen=True)
+        assert not any(x.isnan().any() for x in exact.values())
     except Exception:  # some models compute a part in float32 whatever they are given
         exact = observe(eager, args)
     yield exact
