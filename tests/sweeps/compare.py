@@ -46,6 +46,10 @@ def observe(fn, args, widen=False, aliases=False):
     }
 
 
+def briefly(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
 def _largest(x):
     return float(x.nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
 

@@ -11,7 +11,7 @@ from programs import generate, names_in
 from rewriting import seeing
 
 from spotweld import Options
-from sweeps.compare import copied, observe
+from sweeps.compare import briefly, copied, observe
 
 # Options that must never change a result: these groups' switches, and these values.
 _SWITCHES = ("fusion.", "rewrite.", "memory.", "streams.", "cudagraphs.enabled")
@@ -49,7 +49,7 @@ def problems(program, backend, options=None):
         compiled = torch.compile(program.function(), options=options or None, **settings)
         return program.differences(compiled, aliases=True)
     except Exception as error:
-        return [f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"]
+        return [briefly(error)]
 
 
 def _without_unused(program):

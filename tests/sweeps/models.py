@@ -10,7 +10,7 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweeps import miniatures
-from sweeps.compare import differences, observe
+from sweeps.compare import briefly, differences, observe
 
 # Each with its options. Those that force rewrites stand in for a GPU's, and for larger sizes.
 VARIANTS = {
@@ -82,10 +82,6 @@ def _references(eager, args, variant):
     yield from (observe(eager, _nudged(args, step, seed)) for seed in range(4))
 
 
-def _briefly(error):
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-
-
 def check(case, platform):
     """The record of a case, with the operations that were left to torch."""
     hf.logging.set_verbosity(hf.logging.CRITICAL)
@@ -93,7 +89,7 @@ def check(case, platform):
     try:
         model, args = _accepted(case, device)
     except Exception as error:
-        return {"failures": [], "excluded": [f"no miniature runs in eager: {_briefly(error)}"]}
+        return {"failures": [], "excluded": [f"no miniature runs in eager: {briefly(error)}"]}
     eager = _as_function(model, variant, device)
 
     def problems(backend, **settings):
@@ -105,7 +101,7 @@ def check(case, platform):
             try:
                 actual = observe(_as_function(twin, variant, device), given)
             except Exception as error:
-                return [_briefly(error)]
+                return [briefly(error)]
             found = differences(actual, observe(eager, given), _references(eager, given, variant))
             if not found or any(not problem.startswith("gradient") for problem in found):
                 break

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from spotweld.frontend.backend import backend as spotweld_backend
 from spotweld.ir.graph import Call, CallKind
-from sweeps.compare import differences, observe
+from sweeps.compare import briefly, differences, observe
 
 # Floats have gradients, and every other sample has gaps between its elements.
 VARIANTS = {
@@ -126,7 +126,7 @@ def _problems(name, samples, backend, dynamic):
             compiled = torch.compile(_program, backend=backend, dynamic=dynamic, fullgraph=True)
             actual = observe(compiled, args)
     except Exception as error:
-        return [f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"]
+        return [briefly(error)]
 
     def exact():
         with contextlib.suppress(Exception):
