@@ -83,7 +83,8 @@ def test_a_bad_option_stops_torch_compile():
         compiled(torch.randn(3))
 
 
-def test_options_are_frozen_values():
+def test_options_are_frozen_values(monkeypatch):
+    monkeypatch.delenv("SPOTWELD_CACHE_DIR", raising=False)
     options = spotweld.Options().updated({"fusion.max_size": 9})
     assert options.fusion.max_size == 9 != spotweld.Options().fusion.max_size
     assert resolve(None, options) == resolve("default", {"fusion.max_size": 9}) == options
