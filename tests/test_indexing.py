@@ -224,6 +224,15 @@ def test_faults_on_any_thread_are_raised(cpu):
     assert torch.equal(compiled(x, picks), x[picks] % x)
 
 
+@pytest.mark.parametrize("then", [torch.neg, torch.sum, lambda x: x.sum(1), lambda x: x.sum(0)])
+def test_nothing_divided_by_zero_is_no_fault(cpu, then):
+    def fn(x):
+        part = x.diagonal(-2)[None]  # whose length stays symbolic when it is zero
+        return then(part % part.shape[1])
+
+    cpu.check_calls(fn, [(cpu.randint(1, 9, rows, 7),) for rows in (2, 6)])
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64], ids=short_name)
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.fmod, lambda a, b: a % 0])
 def test_integer_division_by_zero_raises_on_the_cpu(cpu, divide, dtype):

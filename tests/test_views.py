@@ -133,6 +133,15 @@ def test_arguments_are_read_before_they_are_overwritten(platform):
     platform.check(fn, a, b, square, line)
 
 
+@pytest.mark.parametrize("view", [lambda x: x.diagonal(-2, 1, 2), lambda x: x[:, 2:]])
+def test_a_returned_view_keeps_its_offset_through_a_symbolic_reshape(platform, view):
+    def fn(x):
+        return view(x.transpose(0, 2).reshape(x.shape)).add_(1)
+
+    memory = torch.arange(200, device=platform.device)
+    platform.check_calls(fn, [(memory.as_strided((2, n, 1), (5, 10, 2), 3),) for n in (6, 8)])
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_view_of_an_overwritten_argument_keeps_its_offset(platform, trains):
     def fn(x, line, stepped):

@@ -357,7 +357,8 @@ class Translator:
         example = _example(other)
         if not (is_plain(example) and is_plain(_example(node))):
             return None
-        if self._layout(example) != self._layout(_example(node)):
+        # The new value has the input's sizes, though reshapes may have spelled them otherwise.
+        if node is not new and self._layout(example) != self._layout(_example(node)):
             return None
         for view in reversed(chain):
             args, kwargs = fx.node.map_arg((view.args[1:], view.kwargs), _example)

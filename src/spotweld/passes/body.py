@@ -141,6 +141,8 @@ class BodyBuilder:
             divisor = args[1]
             if not (isinstance(divisor, Literal) and divisor.value):
                 nonzero = self._op("ne", DType.BOOL, divisor, self._literal(0, node.dtype))
+                # A divisor that never varies is tested before the loop, even an empty one.
+                mask = self._both(mask, self._all([size - 1 for size in node.shape]))
                 args[1] = self._guard(divisor, nonzero, mask, Fault.DIVISION)
         op = _LOGIC.get(node.op, node.op) if node.dtype is DType.BOOL else node.op
         return self._op(op, node.dtype.compute, *args)
