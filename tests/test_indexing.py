@@ -233,6 +233,23 @@ def test_nothing_divided_by_zero_is_no_fault(cpu, then):
     cpu.check_calls(fn, [(cpu.randint(1, 9, rows, 7),) for rows in (2, 6)])
 
 
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda x, zeros: x.gather(1, zeros),
+        lambda x, zeros: x.gather(1, zeros).sum(1),
+        lambda x, zeros: x[:, zeros[0] - 1],
+        lambda x, zeros: x.scatter_add(1, zeros, x),
+    ],
+)
+def test_looking_up_nothing_in_nothing_is_no_fault(platform, look_up):
+    def fn(x):
+        part = x.diagonal(-2)[None]
+        return look_up(part, torch.zeros_like(part).long())
+
+    platform.check_calls(fn, [(platform.randn(rows, 7),) for rows in (2, 6)])
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64], ids=short_name)
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.fmod, lambda a, b: a % 0])
 def test_integer_division_by_zero_raises_on_the_cpu(cpu, divide, dtype):

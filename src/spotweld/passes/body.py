@@ -39,6 +39,11 @@ Mask = Value | None  # where a value is needed; elsewhere it must not touch memo
 _LOGIC = {"add": "bit_or", "max": "bit_or", "mul": "bit_and", "min": "bit_and"}
 
 
+def _may_find_none(node: graph.Reindex | graph.Scatter) -> bool:
+    """Whether it may look into an empty dimension, where no position is in range."""
+    return not all(nonnegative(lookup.axis.extent - 1) for lookup in node.lookups)
+
+
 class BodyBuilder:
     def __init__(self, homes: Mapping[Node, Home]) -> None:
         self.homes = homes
@@ -59,7 +64,8 @@ class BodyBuilder:
         if stage.role is Role.SCATTER:
             assert isinstance(node, graph.Scatter)
             value, combine = self._inline(node.inputs[1], index, None), node.combine
-            found = self._look_up(node.lookups, node.inputs[2:], index, None)
+            mask = self._unless_empty(None, node.inputs[1].shape) if _may_find_none(node) else None
+            found = self._look_up(node.lookups, node.inputs[2:], index, mask)
             written = tuple(at(entry, index, found) for entry in node.index)
         elif stage.role is not Role.DEFINE:
             value = self._inline(node, index, None)
@@ -141,8 +147,7 @@ class BodyBuilder:
             divisor = args[1]
             if not (isinstance(divisor, Literal) and divisor.value):
                 nonzero = self._op("ne", DType.BOOL, divisor, self._literal(0, node.dtype))
-                # A divisor that never varies is tested before the loop, even an empty one.
-                mask = self._both(mask, self._all([size - 1 for size in node.shape]))
+                mask = self._unless_empty(mask, node.shape)
                 args[1] = self._guard(divisor, nonzero, mask, Fault.DIVISION)
         op = _LOGIC.get(node.op, node.op) if node.dtype is DType.BOOL else node.op
         return self._op(op, node.dtype.compute, *args)
@@ -158,6 +163,7 @@ class BodyBuilder:
         return self._add(Op, op="cast", args=(x,), dtype=DType.F32, narrow=dtype)
 
     def _reindex(self, node: graph.Reindex, index: Shape, mask: Mask) -> Value:
+        mask = self._unless_empty(mask, node.shape) if _may_find_none(node) else mask
         found = self._look_up(node.lookups, node.inputs[1:], index, mask)
         tests = [at(test, index, found) for test in node.mask]
         if any(nonnegative(-1 - test) for test in tests):
@@ -247,6 +253,10 @@ class BodyBuilder:
         if mask is not None:
             holds = self._op("bit_or", DType.BOOL, holds, self._op("bit_not", DType.BOOL, mask))
         return self._add(Guard, args=(value, holds), fault=fault, dtype=value.dtype)
+
+    def _unless_empty(self, mask: Mask, shape: Shape) -> Mask:
+        """A guard that never varies runs before the loop, even before an empty one."""
+        return self._both(mask, self._all([size - 1 for size in shape]))
 
     def _both(self, a: Mask, b: Mask) -> Mask:
         return self._op("bit_and", DType.BOOL, a, b) if a and b else a or b
