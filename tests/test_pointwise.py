@@ -246,3 +246,18 @@ def test_foreach_operations(platform):
 
     xs, ys = ([platform.randn(*shape) for shape in ((5, 7), (33,), ())] for _ in range(2))
     platform.check(fn, xs, ys)
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="eager then rounds twice"
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=short_name)
+def test_scaled_sums_round_once_as_in_eager(cpu, dtype):
+    """A last bit decides the byte when a blend of images is truncated."""
+
+    def fn(a, b, c):
+        sums = a.add(b, alpha=0.587), a.sub(b, alpha=0.587), a.addcmul(b, c)
+        return *sums, a.lerp(b, c), a.lerp(b, 0.3), a.lerp(b, 0.7)
+
+    args = cpu.randn(3, 256, dtype=dtype).unbind()
+    torch.testing.assert_close(cpu.compile(fn)(*args), fn(*args), rtol=0, atol=0)

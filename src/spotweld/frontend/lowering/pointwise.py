@@ -76,13 +76,22 @@ def _scaled(c: Context, x: Any, factor: Any) -> Term:
     return c.term(x) if factor == 1 else c.term(x) * c.term(factor)
 
 
+def _fuses(c: Context) -> bool:
+    """Whether to spell out eager's multiply-add, which rounds once. NVRTC finds it by itself."""
+    return c.device == "cpu" and c.dtype.is_float
+
+
 @lowers(aten.add)
 def add(c: Context, a: Any, b: Any, alpha: Any = 1) -> Term:
+    if _fuses(c) and alpha != 1:
+        return fma(c, b, alpha, a)
     return c.term(a) + _scaled(c, b, alpha)
 
 
 @lowers(aten.sub)
 def sub(c: Context, a: Any, b: Any, alpha: Any = 1) -> Term:
+    if _fuses(c) and alpha != 1:
+        return c.term(b).apply("fma", -c.term(alpha), c.term(a))
     return c.term(a) - _scaled(c, b, alpha)
 
 
@@ -112,6 +121,8 @@ def reciprocal(c: Context, x: Node) -> Term:
 
 @lowers(aten.addcmul)
 def addcmul(c: Context, x: Node, a: Node, b: Node, value: Any = 1) -> Term:
+    if _fuses(c):
+        return _scaled(c, a, value).apply("fma", c.term(b), c.term(x))
     return c.term(x) + _scaled(c, a, value) * c.term(b)
 
 
@@ -134,6 +145,9 @@ def register_late_operators() -> None:
 @lowers(aten.lerp)
 def lerp(c: Context, start: Node, end: Node, weight: Any) -> Term:
     a, b, w = c.terms(start, end, weight)
+    if _fuses(c):
+        is_near = w.apply("abs") < 0.5
+        return where(is_near, w, w - 1).apply("fma", b - a, where(is_near, a, b))
     if isinstance(weight, int | float):
         return a + w * (b - a) if abs(weight) < 0.5 else b - (b - a) * (1 - weight)
     return where(w.apply("abs") < 0.5, a + w * (b - a), b - (b - a) * (1 - w))
