@@ -54,6 +54,29 @@ def test_interpolation_of_other_kinds(cpu, dtype, antialias, fires):
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"size": (50, 13)},
+        {"size": (4, 8)},  # no weight is near one, so eager gives them all another bit
+        {"size": (7, 40), "align_corners": True},
+        {"scale_factor": (1.05, 2)},
+    ],
+)
+def test_bytes_are_interpolated_exactly_as_in_eager(cpu, mode, settings):
+    def fn(*images):
+        return [F.interpolate(x, mode=mode, **settings) for x in images]
+
+    colours, many = (cpu.randint(0, 256, 2, n, 9, 21).byte() for n in (3, 5))
+    assert checked(cpu, fn, channels_last(colours), many).rewrites[BY_AXES] == 2
+
+
+def test_bytes_of_symbolic_size(cpu):
+    calls = [(cpu.randint(0, 256, 2, 3, *size).byte(),) for size in ((9, 21), (30, 12), (12, 5))]
+    cpu.check_calls(lambda x: F.interpolate(x, (12, 12), mode="bicubic"), calls)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_interpolation_by_corners_as_on_a_gpu(gpu_platform, mode):
     def fn(x):
         return F.interpolate(x, scale_factor=1.5, mode=mode)
@@ -131,7 +154,7 @@ def test_places_near_each_other(platform, dtype, whole):
 
 
 @pytest.mark.parametrize(
-    ("wrong", "dynamic"), itertools.product([-1, 48, 2**31 - 1], [False, True])
+    ("wrong", "dynamic"), list(itertools.product([-1, 48, 2**31 - 1], [False, True]))
 )
 def test_a_32_bit_place_out_of_range(cpu, wrong, dynamic):
     compiled = cpu.compile(lambda x, picks: x.index_select(1, picks), dynamic=dynamic)

@@ -27,6 +27,7 @@ _PARAMETERS = (
 )  # fmt: skip
 _TAPS = {"nearest": 1, "nearest-exact": 1, "linear": 2, "bilinear": 2, "trilinear": 2, "bicubic": 4}
 _CUBIC_SLOPE = -0.75  # of eager's kernel, at a distance of one
+_FRACTION_BITS = 15
 
 
 def resample_by_axes(module: fx.GraphModule) -> list[Origin]:
@@ -49,7 +50,8 @@ def _read(node: fx.Node) -> _Interpolation | None:
         return None
     given = None if named.get("recompute_scale_factor") else named.get("scale_factor")
     factors = list(given) if isinstance(given, Sequence) else [given] * (source.dim() - 2)
-    is_plain = source.is_cpu and source.is_floating_point() and source.numel() > 0
+    is_picture = source.dtype is torch.uint8 and mode in ("bilinear", "bicubic")
+    is_plain = source.is_cpu and (source.is_floating_point() or is_picture) and source.numel() > 0
     if not is_plain or any(isinstance(factor, fx.Node) for factor in factors):
         return None
     return _Interpolation(named, source, result, mode, dict(enumerate(factors, start=2)))
@@ -63,6 +65,10 @@ class _Interpolation:
     mode: str
     factors: dict[int, float | None]  # by dimension, where they and not the sizes set the scale
 
+    @property
+    def _is_in_bytes(self) -> bool:
+        return self.result.dtype is torch.uint8
+
     def spell_out(self, proxy: Proxy) -> Any:
         x, rank = proxy(self.named["input"]), self.source.dim()
         sizes = {name: self.named.get(name) for name in ("size", "scale_factor")}
@@ -71,7 +77,8 @@ class _Interpolation:
         # In the order of memory, for autograd makes the gradients of lookups contiguous.
         order = list(range(rank)) if layout is torch.contiguous_format else [0, *range(2, rank), 1]
         wide = torch.promote_types(self.result.dtype, torch.float32)
-        x = x.to(wide).permute(order)
+        x, wide = (x, torch.float64) if self._is_in_bytes else (x.to(wide), wide)
+        x = x.permute(order)
         for dim in sorted(self.factors, key=self._turn):
             if not self._is_left_alone(dim):
                 x = self._along(x, order.index(dim), dim, shaped.size(dim), wide)
@@ -79,15 +86,20 @@ class _Interpolation:
         return x.clone(memory_format=layout)
 
     def _turn(self, dim: int) -> int:
-        """Axes that shrink go before the last one, and those that grow after it."""
+        """Axes that shrink go before the last one, and those that grow after it.
+
+        Bytes round after each axis, so they keep eager's order.
+        """
         if dim == self.source.dim() - 1:
             return 1
+        if self._is_in_bytes:
+            return 2
         return 2 * (nodes.hint(self.result.shape[dim]) > nodes.hint(self.source.shape[dim]))
 
     def _is_left_alone(self, dim: int) -> bool:
-        """Eager's linear modes ignore a factor that is too close to one to change the size."""
+        """Linear modes, and bytes, ignore a factor that is too close to one to change the size."""
         before, after, factor = self.source.shape[dim], self.result.shape[dim], self.factors[dim]
-        if _TAPS[self.mode] == 2 and factor is not None and 1 <= factor < 2:
+        if (_TAPS[self.mode] == 2 or self._is_in_bytes) and factor is not None and 1 <= factor < 2:
             return bool(before == after)
         return factor in (None, 1) and nodes.equal([before], [after])
 
@@ -114,8 +126,23 @@ class _Interpolation:
             return taken
         distances = (positions - positions.floor() - offsets).abs()
         weights = 1 - distances if taps == 2 else cubic_weights(distances)
+        weights = _in_fixed_point(weights, picks, offsets) if self._is_in_bytes else weights
         weights = weights.view(taps, after, *[1] * (self.source.dim() - at - 1))
-        return (taken.unflatten(at, (taps, after)) * weights).sum(at)
+        terms = taken.unflatten(at, (taps, after)) * weights
+        if not self._is_in_bytes:
+            return terms.sum(at)
+        total = terms.sum(at, dtype=torch.int32) + (1 << _FRACTION_BITS - 1)
+        return (total >> _FRACTION_BITS).clamp(0, 255).to(torch.uint8)
+
+
+def _in_fixed_point(weights: Any, picks: Any, offsets: Any) -> Any:
+    """Rounded as eager's for bytes, which first adds up the taps that a border folds together."""
+    is_same, is_later = picks[:, None] == picks, offsets[:, None] < offsets
+    so_far = (weights * (is_same & ~is_later)).sum(1)
+    merged = so_far * ~(is_same & is_later).any(1)
+    one = 1 << _FRACTION_BITS
+    step = 1 + (so_far.amax() * one + 0.5 >= one)  # coarser if the largest would overflow an int16
+    return (merged * one / step + 0.5 * merged.sign()).int() * step.int()
 
 
 def _traced_range(x: Any, count: int) -> Any:
