@@ -229,12 +229,21 @@ class _Writer:
         self.lines.append((name, expression))
         self.templates.append((template, fields))
 
+    def _refuse_on_a_gpu(self, template, subject, dim):
+        """Statements are tried on the CPU, where eager takes more types and sums more exactly."""
+        assert subject.is_floating_point() or not re.search("@|linear|pool", template)
+        assert subject.dtype is not torch.bool or "scatter_reduce" not in template
+        if self.is_exact and "cumsum" in template and subject.is_floating_point():
+            # On a GPU, eager rounds a running sum of halves after every step.
+            totals = subject.double().abs().sum(None if "flatten" in template else dim)
+            assert (totals <= 2 / torch.finfo(subject.dtype).eps).all()
+
     def _execute(self, scope, name, expression, template, fields):
         """Raises where eager refuses the statement, or its result is not defined or too large."""
         writes, subject = "_(" in template, scope[fields["x"]]
         assert not (writes and _overlaps_itself(subject))
-        if self.is_for_gpu and re.search("@|linear", template):
-            assert subject.is_floating_point()  # eager multiplies integer matrices only on a CPU
+        if self.is_for_gpu:
+            self._refuse_on_a_gpu(template, subject, fields["d"])
         assert "{q}" not in template or subject.shape[fields["d"]] > 1
         # torch takes up to a minute to trace thousands of parts, of which one is used.
         assert ".split(" not in template or subject.shape[fields["d"]] < 1000

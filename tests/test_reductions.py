@@ -102,6 +102,12 @@ def test_scans(platform, dtype):
     platform.check(fn, platform.randint(-2, 3, 13, 150, dtype=dtype))
 
 
+def test_a_running_sum_of_halves_rounds_only_its_results(platform):
+    x = platform.randint(0, 4, 1031, dtype=torch.bfloat16)
+    totals = platform.compile(lambda x: x.cumsum(0))(x)
+    assert torch.equal(totals, x.double().cumsum(0).bfloat16())
+
+
 def test_scans_with_symbolic_sizes_and_gradients(platform):
     calls = [(platform.leaf(*shape, dtype=torch.float64),) for shape in ((3, 9), (2, 9000))]
     platform.check_calls(lambda x: x.sin().cumsum(1) / x.square().sum(1, True), calls)

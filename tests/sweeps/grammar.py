@@ -148,7 +148,7 @@ NORMS = (
     "({x}.float() * ({x}.float().pow(2).mean(-1, True) + 1e-6).rsqrt()).to({x}.dtype) * ${c}$",
     "F.batch_norm({x}, None, None, ${C}$, ${C}$, True)", "F.instance_norm({x})",
     "F.batch_norm({x}, ${C}$.detach(), ${C}$.detach().abs_(), ${C}$, ${C}$, True)",
-    "F.normalize({x}, dim={d})", "{x}.softmax({d})", "{x}.log_softmax({d})", "{x}.mean({d})",
+    "F.normalize({x}, 2, {d}, 1e-3)", "{x}.softmax({d})", "{x}.log_softmax({d})", "{x}.mean({d})",
     "({x} - {x}.mean({d}, True)) / ({x}.var({d}, keepdim=True) + 0.1).sqrt()",
     "{x}.logsumexp({d}, True)", "{x}.std(({d}, {e}), keepdim=True)", "{x}.cumsum({d}) / 8",
     "({x} * ({z} > 0)).sum({d}) / (({y} > 0).sum({d}) + 1)",
@@ -167,7 +167,8 @@ LOSSES = (
     "F.cross_entropy({x}.flatten(0, -2), torch.arange({x}[..., 0].numel(), device={x}.device)"
     " % {c}, ignore_index={k}, label_smoothing={j} % 2 / 10)",
     "F.mse_loss({x}, {y})", "F.binary_cross_entropy_with_logits({x}, {y}.sigmoid())",
-    "F.cosine_similarity({x}, {y}, {d})", "{x} + {z}", "{x}.mean({d})",
+    "F.cosine_similarity({x}, {y}, {d}, 1e-3)",  # the default is zero in float16
+    "{x} + {z}", "{x}.mean({d})",
 )  # fmt: skip
 LAYERS = PRODUCTS * 3 + ATTENTION * 2 + IMAGES * 3 + NORMS * 2 + POINTWISE * 2 + VIEWS + MOVES
 ACTIVATIONS = (
