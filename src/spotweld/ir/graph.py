@@ -196,6 +196,7 @@ class Store(Node):
 
     strides: Shape
     fresh: bool
+    apart: bool = False  # no kernel both writes it and reads it
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -7,6 +7,7 @@ from spotweld.ir.plan import Plan
 from spotweld.ir.verify import verify_graph, verify_plan
 from spotweld.options import Options
 from spotweld.passes.concats import concats_as_views
+from spotweld.passes.crosswise import copy_crosswise_operands
 from spotweld.passes.donation import donate_to_collectives
 from spotweld.passes.grouping import Judge, group_stages
 from spotweld.passes.overlap import overlap_collectives
@@ -37,6 +38,7 @@ def plan_graph(
     graph = round_where_observed(graph, options.numerics.round_every_op)
     graph = concats_as_views(graph)
     graph = simplify_reductions(graph, options.fusion)
+    graph = copy_crosswise_operands(graph)
     graph = sum_rows_first(graph)
     graph = absorb_norms(graph)
     graph = split_interleaved_reductions(graph)

@@ -27,7 +27,7 @@ class Home:
 class Role(Enum):
     DEFINE = "define"  # computes `node` and gives it its home
     COPY = "copy"  # fills a whole buffer with `node`, wherever that is from
-    PART = "part"  # the same, but other stages write to the buffer too
+    PART = "part"  # the same, but other stages may write to the buffer, and readers wait
     SCATTER = "scatter"  # makes the writes of the Scatter `node`
     UPDATE = "update"  # overwrites an input of the graph
 

@@ -106,7 +106,7 @@ class _Stager:
             self.homes[store] = home
         else:
             self.homes[store] = self._new_home(store, store.strides)
-            self._stage(value, Role.COPY, self.homes[store])
+            self._stage(value, Role.PART if store.apart else Role.COPY, self.homes[store])
 
     def _home_for(self, node: Node) -> Home:
         if node in self.in_place:

@@ -1,0 +1,134 @@
+"""Where a GPU's reduction meets large tensors in two layouts, copies those of one into the other.
+
+A reduction walks along one layout, and would use a single element of each sector of the other. A
+kernel without reductions transposes at the speed of memory.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from spotweld.ir.builder import GraphBuilder
+from spotweld.ir.graph import (
+    External,
+    Graph,
+    Map,
+    Node,
+    Reduce,
+    Reindex,
+    Store,
+    Strided,
+    dense_strides,
+    positions,
+)
+from spotweld.passes.rewriting import rewrite
+
+_LARGE = 1 << 20  # elements, from which crosswise reads cost more than a launch
+_FAR = 16  # elements between neighbours, from which they share no sector
+_MOST_READS = 32  # that are followed for one value
+
+
+class _Read(NamedTuple):
+    """A tensor in memory, and which of its dimensions move with each of a value's."""
+
+    tensor: External | Store | Strided
+    moving: tuple[frozenset[int], ...]
+
+    def step(self, dim: int) -> float:
+        strides = self.tensor.strides or ()
+        return min((strides[own].hint for own in self.moving[dim]), default=float("inf"))
+
+    @property
+    def fastest(self) -> int:
+        return min(reversed(range(len(self.moving))), key=self.step)
+
+    def crosses(self, other: _Read) -> bool:
+        steps = self.step(other.fastest), other.step(self.fastest)
+        return all(_FAR <= step < float("inf") for step in steps)
+
+    def order_like(self, other: _Read) -> list[int]:
+        """The tensor's dimensions, slowest first, so that it would lie as the other does."""
+
+        def rank(own: int) -> tuple[float, int, int]:
+            dims = (dim for dim, moved in enumerate(self.moving) if own in moved)
+            return *max(((-other.step(d), d) for d in dims), default=(float("-inf"), -1)), own
+
+        return sorted(range(len(self.tensor.shape)), key=rank)
+
+
+def copy_crosswise_operands(graph: Graph) -> Graph:
+    orders: dict[Node, list[int]] = {}
+    readers: set[Node] = set()  # that take the copies
+    guides: set[Node] = set()  # whose layouts the copies have
+    reads: dict[Node, list[_Read]] = {}
+    for node in graph.nodes:
+        reads[node] = _reads_of(node, reads)
+        if not isinstance(node, Reduce):
+            continue
+        points = node.inputs[0].numel.hint
+        met = [r for r in reads[node.inputs[0]] if points / 2 < r.tensor.numel.hint < 2 * points]
+        guide = _guide(node, [read for read in met if read.tensor not in orders], guides)
+        for read in met:
+            if guide and read.tensor not in guides | _alike(guide, met):
+                orders.setdefault(read.tensor, read.order_like(guide))
+                guides.add(guide.tensor)
+                readers.add(node)
+    if not orders:
+        return graph
+    for node in reversed(graph.nodes):
+        if node in readers:
+            readers.update(x for x in node.inputs if isinstance(x, Map | Reindex))
+    copies: dict[Node, Node] = {}
+
+    def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if node not in readers:
+            return None
+        for old, new in zip(node.inputs, inputs, strict=True):
+            if old in orders and old not in copies:
+                strides = dense_strides(new.shape, orders[old])
+                copies[old] = builder.derive(
+                    Store, new, inputs=(new,), strides=strides, fresh=True, apart=True
+                )
+        return builder.rebuild(node, tuple(map(copies.get, node.inputs, inputs)))
+
+    return rewrite(graph, rule)
+
+
+def _is_large_on_a_gpu(node: Node) -> bool:
+    return node.device != "cpu" and node.numel.hint >= _LARGE
+
+
+def _reads_of(node: Node, known: dict[Node, list[_Read]]) -> list[_Read]:
+    """The large tensors that a value is computed from, element by element."""
+    if not _is_large_on_a_gpu(node):
+        return []
+    if isinstance(node, External | Store | Strided):
+        moving = tuple(frozenset([dim] if n != 1 else []) for dim, n in enumerate(node.shape))
+        read = _Read(node, moving)
+        return [read] if node.strides and read.step(read.fastest) > 0 else []
+    if isinstance(node, Map):
+        return list(dict.fromkeys(read for x in node.inputs for read in known[x]))[:_MOST_READS]
+    if not isinstance(node, Reindex) or node.lookups:
+        return []
+    sources = [
+        [dim for dim, entry in enumerate(node.index) if position.atom in entry.axes]
+        for position in positions(node.shape)
+    ]
+    return [
+        _Read(tensor, tuple(frozenset().union(*(moving[d] for d in dims)) for dims in sources))
+        for tensor, moving in known[node.inputs[0]]
+    ]
+
+
+def _alike(read: _Read, reads: list[_Read]) -> set[Node]:
+    return {other.tensor for other in reads if not other.crosses(read)}
+
+
+def _guide(reduction: Reduce, reads: list[_Read], earlier: set[Node]) -> _Read | None:
+    """The read whose layout stays: as for an earlier reduction, or that of the most bytes."""
+
+    def weight(read: _Read) -> tuple[bool, int, bool]:
+        size = sum(tensor.dtype.size for tensor in _alike(read, reads))
+        return read.tensor in earlier, size, read.fastest in reduction.dims
+
+    return max(reads, key=weight, default=None)
