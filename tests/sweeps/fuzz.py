@@ -81,6 +81,10 @@ def _contiguous(x):
     return x.detach().contiguous().requires_grad_(x.requires_grad)
 
 
+def _in_float32(x):
+    return x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+
 def _simpler(program):
     tensors = list(program.calls[0].values())
     if program.dynamic or len(program.calls) > 1:
@@ -117,6 +121,9 @@ def check(seed, platform):
     with contextlib.ExitStack() as stack:
         for name in _THRESHOLDS if seed % 3 == 0 else ():
             stack.enter_context(mock.patch(f"spotweld.{name}", 1))
+        if seed % 3 == 0:
+            everywhere = {"_FAR": 2, "_is_large_on_a_gpu": lambda node: node.numel.hint > 0}
+            stack.enter_context(mock.patch.multiple("spotweld.passes.crosswise", **everywhere))
         if seed % 2 and seed % 5:  # a watched graph bypasses the cache
             stack.enter_context(seeing())
         return _check(seed, platform)
@@ -156,6 +163,19 @@ def _eager_contradicts_itself(program, fails):
     return wavers and not fails(with_arguments(program, _contiguous))
 
 
+def _is_only_rounding(program, platform, options):
+    """Large terms can cancel exactly in eager, which rounds them all, and not where we do not."""
+    types = {x.dtype for x in program.calls[0].values()}
+    if program.is_exact or not (program.autocast or types & {torch.float16, torch.bfloat16}):
+        return False
+    widened = with_arguments(replace(program, autocast=None), _in_float32)
+    as_eager = options | {"numerics.round_every_op": True}
+    return not (
+        problems(program, platform.backend, as_eager)
+        or problems(widened, platform.backend, options)
+    )
+
+
 def _check(seed, platform):
     program, options = generate(seed, platform.device, seed % 2 == 0), options_for(seed)
     if platform.name == "cuda" and (fault := _eager_fault(program)):
@@ -169,6 +189,8 @@ def _check(seed, platform):
         return {"agree": 1, "failures": []}
     if theirs := problems(program, "aot_eager"):
         return {"agree": 0, "failures": [], "excluded": [theirs[0][:200]]}
+    if _is_only_rounding(program, platform, options):
+        return {"agree": 0, "failures": [], "excluded": ["halves round in other places"]}
 
     def fails(candidate):
         nonlocal found

@@ -50,14 +50,20 @@ def _accepted(case, device):
     rng = random.Random(case)
     torch.manual_seed(0)
     model = miniatures.model_of(architecture, rng.choice([None, "eager"]))
-    model.to(device).train(variant in ("training", "rewritten"))
-    state = dict(model.named_parameters()) | dict(model.named_buffers())
+    model.train(variant in ("training", "rewritten"))
+
+    def tried(inputs, on):
+        state = dict(model.to(on).named_parameters()) | dict(model.named_buffers())
+        args = [state, tree_map_only(torch.Tensor, lambda x: x.to(on), inputs)]
+        observe(_as_function(model, variant, on), args)
+        return args
+
     refusals = []
     for inputs in miniatures.possible_inputs(model, rng.choice([2, 3]), rng.choice([13, 20, 32])):
-        args = [state, tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)]
         try:
-            observe(_as_function(model, variant, device), args)
-            return model, args
+            if device.type == "cuda":  # where a bad index would fail all that follows
+                tried(inputs, torch.device("cpu"))
+            return model, tried(inputs, device)
         except Exception as error:
             refusals.append(error)
     raise refusals[0] if refusals else ValueError("it takes other inputs")
