@@ -24,17 +24,19 @@ def channels_last(x):
         ((2, 3, 9, 21), {"scale_factor": (1.05, 0.6), "mode": "bilinear"}),
         ((2, 3, 9, 21), {"scale_factor": 1.7, "mode": "bicubic", "recompute_scale_factor": True}),
         ((2, 3, 9, 21), {"scale_factor": (1.05, 2), "mode": "bicubic"}),
+        ((2, 3, 9, 11), {"scale_factor": 1.05, "mode": "bicubic"}),
         ((1, 3, 4, 5, 6), {"size": 7, "mode": "trilinear"}),
         ((2, 3, 9, 21), {"scale_factor": 3}),
         ((2, 3, 9, 21), {"size": (5, 40), "mode": "nearest-exact"}),
     ],
 )
-def test_interpolation_axis_by_axis(cpu, shape, settings):
+def test_interpolation_axis_by_axis(device_platform, shape, settings):
     def fn(*images):
         return [F.interpolate(x, **settings) for x in images]
 
-    images = cpu.leaf(*shape), channels_last(cpu.randn(*shape)).requires_grad_()
-    assert checked(cpu, fn, *images).rewrites[BY_AXES] == 2
+    on, is_nearest = device_platform, "nearest" in settings.get("mode", "nearest")
+    images = on.leaf(*shape), channels_last(on.randn(*shape)).requires_grad_()
+    assert checked(on, fn, *images).rewrites[BY_AXES] == 2 * (on.name == "cpu" or not is_nearest)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +87,23 @@ def test_interpolation_by_corners_as_on_a_gpu(gpu_platform, mode):
         gpu_platform, fn, gpu_platform.leaf(2, 4, 9, 11), options={"rewrite.patterns": False}
     )
     assert not seen.rewrites[BY_AXES]
+
+
+@pytest.mark.parametrize(
+    ("mode", "factor", "fires"),
+    [
+        ("bilinear", 2, False),
+        ("bilinear", 4, True),
+        ("bilinear", 1.05, True),
+        ("bicubic", 0.6, True),
+    ],
+)
+def test_without_gradients_a_gpu_goes_axis_by_axis_where_that_pays(cuda, mode, factor, fires):
+    def fn(*images):
+        return [F.interpolate(x, scale_factor=factor, mode=mode) for x in images]
+
+    images = cuda.randn(2, 16, 9, 11), channels_last(cuda.randn(2, 16, 9, 11))
+    assert checked(cuda, fn, *images).rewrites[BY_AXES] == 2 * fires
 
 
 def test_interpolation_keeps_infinities(cpu):

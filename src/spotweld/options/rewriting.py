@@ -21,8 +21,8 @@ class RewriteOptions(Group):
     patterns: bool = option(
         True,
         "Cancel `split` against `cat`, absorb transposes into matrix products, spell out"
-        " complex arithmetic, make nearest upsampling a broadcast, interpolate axis by axis on a"
-        " CPU, and save a max pool's positions in a narrow type.",
+        " complex arithmetic, make nearest upsampling a broadcast, interpolate axis by axis,"
+        " and save a max pool's positions in a narrow type.",
     )
     attention: Switch = option(
         "auto",

@@ -1,4 +1,4 @@
-"""Interpolates on a CPU along one axis after the other. Before autograd.
+"""Interpolates along one axis after the other. Before autograd.
 
 torch looks up every corner of each point, and scatters their gradients element by element. Here
 only the pass along memory does so, on the smaller image. The others move whole rows.
@@ -51,10 +51,18 @@ def _read(node: fx.Node) -> _Interpolation | None:
     given = None if named.get("recompute_scale_factor") else named.get("scale_factor")
     factors = list(given) if isinstance(given, Sequence) else [given] * (source.dim() - 2)
     is_picture = source.dtype is torch.uint8 and mode in ("bilinear", "bicubic")
-    is_plain = source.is_cpu and (source.is_floating_point() or is_picture) and source.numel() > 0
+    gains = source.is_cpu or _gains_on_a_gpu(source, result, _TAPS[mode])
+    is_plain = gains and (source.is_floating_point() or is_picture) and source.numel() > 0
     if not is_plain or any(isinstance(factor, fx.Node) for factor in factors):
         return None
     return _Interpolation(named, source, result, mode, dict(enumerate(factors, start=2)))
+
+
+def _gains_on_a_gpu(source: torch.Tensor, result: torch.Tensor, taps: int) -> bool:
+    """The image between the passes must be small, or cost less than the corners do."""
+    before, after = nodes.hint(*source.shape), nodes.hint(*result.shape)
+    pays = result.requires_grad or taps > 2 or after > 4 * before or after == before
+    return pays and taps > 1 and source.is_floating_point()
 
 
 @dataclass(frozen=True)
@@ -97,15 +105,18 @@ class _Interpolation:
         return 2 * (nodes.hint(self.result.shape[dim]) > nodes.hint(self.source.shape[dim]))
 
     def _is_left_alone(self, dim: int) -> bool:
-        """Linear modes, and bytes, ignore a factor that is too close to one to change the size."""
+        """Eager may ignore a factor that is too close to one to change the size."""
         before, after, factor = self.source.shape[dim], self.result.shape[dim], self.factors[dim]
-        if (_TAPS[self.mode] == 2 or self._is_in_bytes) and factor is not None and 1 <= factor < 2:
-            return bool(before == after)
+        if factor is not None and 1 <= factor < 2:
+            if self.source.is_cuda:
+                return factor == 1 or self.source.shape == self.result.shape
+            if _TAPS[self.mode] == 2 or self._is_in_bytes:
+                return bool(before == after)
         return factor in (None, 1) and nodes.equal([before], [after])
 
     def _positions(self, dim: int, before: Any, after: Any, dtype: torch.dtype) -> Any:
         """Where in the source each point of the result lies, rounded as in eager."""
-        steps, factor = torch.arange(after, device="cpu").to(dtype), self.factors[dim]
+        steps, factor = torch.arange(after, device=self.source.device).to(dtype), self.factors[dim]
         if self.named.get("align_corners"):
             return steps * ((before - 1) / (after - 1) if self.result.shape[dim] > 1 else 0)
         scale = before / after if factor is None else 1 / factor
@@ -117,7 +128,7 @@ class _Interpolation:
     def _along(self, x: Any, at: int, dim: int, after: Any, dtype: torch.dtype) -> Any:
         taps, before = _TAPS[self.mode], x.size(at)
         positions = self._positions(dim, before, after, dtype if taps > 1 else torch.float32)
-        offsets = _traced_range(x, taps)[:, None] - (taps - 1) // 2
+        offsets = _traced_range(x, taps, self.source.device)[:, None] - (taps - 1) // 2
         picks = (positions.floor().long() + offsets).clamp(0, before - 1)
         if statically_known_true(self.source.shape[dim] < 1 << 31):
             picks = picks.int()  # which doubles the lanes of a vector
@@ -145,9 +156,9 @@ def _in_fixed_point(weights: Any, picks: Any, offsets: Any) -> Any:
     return (merged * one / step + 0.5 * merged.sign()).int() * step.int()
 
 
-def _traced_range(x: Any, count: int) -> Any:
+def _traced_range(x: Any, count: int, device: torch.device) -> Any:
     """With no proxy among its arguments, `arange` would make a real tensor."""
-    return x.tracer.create_proxy("call_function", torch.arange, (count,), {"device": "cpu"})
+    return x.tracer.create_proxy("call_function", torch.arange, (count,), {"device": device})
 
 
 def cubic_weights(distances: Any) -> Any:
