@@ -79,7 +79,18 @@ def test_the_fusion_suite_compiles_with_few_spills(row, gpu, dynamic):
         assert all(int(n) <= 64 for n in re.findall(r"(\d+) bytes spill stores", log))
 
 
-def test_every_type_and_kind_of_access_compiles():
+def test_many_lookups_for_each_element_do_not_spill():
+    def fn(x):
+        return F.interpolate(x, (448, 448), mode="bicubic")
+
+    images = torch.empty(32, 3, 300, 400, dtype=BF16)
+    *_, text = sources(fn, (images,), options={"rewrite.patterns": False})
+    _, log = nvrtc.compile_cubin(nvrtc.prelude() + text, [*nvrtc.flags_for(90), "-Xptxas=-v"])
+    assert " 0 bytes spill stores" in log
+
+
+@pytest.mark.parametrize("arch", [80, 89])
+def test_every_type_and_kind_of_access_compiles(arch):
     def fn(x, picks):
         types = (torch.float8_e4m3fn, torch.float8_e5m2, torch.half, torch.double, torch.int8)
         casts = [x.to(dtype) for dtype in types]
@@ -87,7 +98,7 @@ def test_every_type_and_kind_of_access_compiles():
         return *casts, *scattered, picks.scatter_add(0, picks, picks // 3), x.lgamma(), x[picks]
 
     for text in sources(fn, (torch.empty(4096), torch.zeros(4096, dtype=torch.int64))):
-        assert nvrtc.compile_cubin(nvrtc.prelude() + text, nvrtc.flags_for(80))[0]
+        assert nvrtc.compile_cubin(nvrtc.prelude() + text, nvrtc.flags_for(arch))[0]
 
 
 def test_positions_are_64_bits_only_when_they_must_be():
@@ -167,12 +178,12 @@ def test_a_scatter_adds_vectors_where_the_gpu_can(gpu, is_wide):
 
 
 @pytest.mark.parametrize(
-    ("fn", "vector"),
-    [(lambda x: F.pixel_shuffle(x, 2), 4), (lambda x: sum(F.pad(x, (n, -n)) for n in range(4)), 1)],
-    ids=["far apart", "shifted"],
+    ("fn", "width", "vector"),
+    [(lambda x: F.pixel_shuffle(x, 2), 128, 4), (lambda x: F.pad(x, (1, 2)), 125, 1)],
+    ids=["far apart", "in rows of odd length"],
 )
-def test_single_loads_feed_wide_stores_unless_they_lie_side_by_side(fn, vector):
-    (variant,) = planned(fn, (torch.empty(4, 64, 128, 128, dtype=BF16),))
+def test_single_loads_feed_wide_stores_unless_they_lie_side_by_side(fn, width, vector):
+    (variant,) = planned(fn, (torch.empty(4, 64, 128, width, dtype=BF16),))
     assert [schedule.vector for _, schedule, _ in variant.choices] == [vector]
 
 

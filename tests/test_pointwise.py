@@ -130,7 +130,9 @@ def test_float8_casts_are_exact(platform, dtype):
     platform.check(decode, codes, tolerance=EXACT)
     exact = codes.float()
     ties = (exact[1:] + exact[:-1]) / 2
-    values = torch.cat([exact, ties, ties * 1.001, ties * 0.999, platform.tensor([1e6, -INF])])
+    ties = torch.cat([ties, platform.tensor([464.0, -464, 61440, -61440])])  # with overflow
+    near = [ties.nextafter(ties * 2), ties.nextafter(ties * 0)]
+    values = torch.cat([exact, ties, *near, platform.tensor([1e6, -INF])])
     platform.check(encode, values, tolerance=EXACT)
 
 

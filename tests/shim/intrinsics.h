@@ -88,6 +88,32 @@ SW_FN u32 to_bf16_pair(f32 low, f32 high) {
   return round(high) << 16 | round(low);
 }
 
+#define SW_CONVERTS_FP8
+template <class T> SW_FN f64 fp8_magnitude(u32 code) {
+  constexpr int places = same<T, e4m3> ? 3 : 2, bias = same<T, e4m3> ? 7 : 15;
+  const int exponent = code >> places, fraction = code & ((1 << places) - 1);
+  const f64 digits = exponent ? (fraction + (1 << places)) * f64(1u << (exponent - 1)) : fraction;
+  return digits / (1 << (bias + places - 1));
+}
+SW_FN u32 e4m3_to_f16_pair(u16 pair) {
+  const auto value = [](u32 code) {
+    const f32 size = (code & 0x7f) == 0x7f ? Limits<f32>::nan() : fp8_magnitude<e4m3>(code & 0x7f);
+    return code & 0x80 ? -size : size;
+  };
+  return to_f16_pair(value(pair), value(pair >> 8));
+}
+template <class T> SW_FN u32 to_finite_fp8_pair(f32 low, f32 high) {
+  const auto nearest = [](f32 x) {
+    u32 code = 0;
+    for (const f64 size = __builtin_fabsf(x); code < (same<T, e4m3> ? 0x7e : 0x7b); ++code) {
+      const f64 tie = (fp8_magnitude<T>(code) + fp8_magnitude<T>(code + 1)) / 2;
+      if (size < tie || (size == tie && code % 2 == 0)) break;
+    }
+    return x != x ? 0x7f : code | bitcast<u32>(x) >> 31 << 7;
+  };
+  return nearest(high) << 8 | nearest(low);
+}
+
 SW_FN void copy_or_zero(void* to, const void* from, bool wanted) {
   static const char zeros[16] = {};
   wanted ? copy_async<16>(to, from) : copy_later(to, zeros, 16);

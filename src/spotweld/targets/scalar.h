@@ -26,16 +26,23 @@ template <class T> SW_FN T widen(T x) { return x; }
 SW_FN f32 widen(f16 x) { return from_f16(x.bits); }
 SW_FN f32 widen(bf16 x) { return bitcast<f32>(u32(x.bits) << 16); }
 SW_FN f32 widen(e5m2 x) { return from_f16(u16(x.bits << 8)); }
+#ifdef SW_CONVERTS_FP8
+SW_FN f32 widen(e4m3 x) { return from_e4m3_pair(x.bits, 0); }
+template <class T> SW_FN u32 to_fp8(f32 x) { return to_fp8_pair<T>(x, 0.0f); }
+#else
 SW_FN f32 widen(e4m3 x) {
   const f32 value = 256.0f * from_f16(u16((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7));
   return (x.bits & 0x7f) == 0x7f ? Limits<f32>::nan() : value;
 }
+template <class T> SW_FN u32 to_fp8(f32 x) {
+  return same<T, e4m3> ? encode<4, 3>(x, 0x7f, 0x7f) : encode<5, 2>(x, 0x7c, 0x7f);
+}
+#endif
 
 template <class T> SW_FN T narrow(Compute<T> x) {
   if constexpr (same<T, f16>) return {to_f16(x)};
   else if constexpr (same<T, bf16>) return {to_bf16(x)};
-  else if constexpr (same<T, e4m3>) return {u8(encode<4, 3>(x, 0x7f, 0x7f))};
-  else if constexpr (same<T, e5m2>) return {u8(encode<5, 2>(x, 0x7c, 0x7f))};
+  else if constexpr (same<T, e4m3> || same<T, e5m2>) return {u8(to_fp8<T>(x))};
   else return x;
 }
 

@@ -278,6 +278,8 @@ def _overlaid(c: Context, x: Node, part: Node, dim: int, start: Expr, step: Expr
     distance = source[dim] - start
     source[dim] = distance // step
     mask = [*inside([distance], ((shape[dim] - 1) * step + 1,)), -(distance % step)]
+    if isinstance(x, Constant) and step == 1:
+        return c.builder.reindex(part, x.shape, source, mask, x.value)
     covered = c.builder.reindex(c.builder.full_like(part, 1, DType.BOOL), x.shape, source, mask)
     if within(start, step):
         # Neighbours then read one element without a test, which keeps the loads wide.

@@ -80,20 +80,24 @@ class _Depthwise:
         return self._total([*terms, self._by_channel(bias)] if bias else terms)
 
     def input_gradient(self, grad: fx.Node) -> fx.Node:
-        shifted = self._shifted(grad, list(map(operator.sub, self.reach, self.padding)))
-        return self._total(map(self._times, shifted, reversed(self._weights())))
+        return self._total(map(self._times, self._shifted_back(grad), self._weights()))
 
     def weight_gradient(self, grad: fx.Node) -> fx.Node:
-        call, wide = self.edit.call, self._widened(grad)
-        sums = [
-            self.bias_gradient(self._times(x, wide)) for x in self._shifted(self.x, self.padding)
-        ]
+        """Summed over the image where each tap meets all of it, as in a causal convolution."""
+        call, grows = self.edit.call, all(map(operator.ge, self.padding, self.reach))
+        shifted = self._shifted_back(grad) if grows else self._shifted(self.x, self.padding)
+        still = self._widened(self.x if grows else grad)
+        sums = [self.bias_gradient(self._times(tap, still)) for tap in shifted]
         columns = [call(aten.unsqueeze.default, total, 1) for total in sums]
         return self.edit.reshaped(call(aten.cat.default, columns, 1), example(self.weight).shape)
 
     def bias_gradient(self, grad: fx.Node) -> fx.Node:
         dims = [0, *range(2, example(grad).dim())]
         return self.edit.call(aten.sum.dim_IntList, self._widened(grad), dims)
+
+    def _shifted_back(self, grad: fx.Node) -> list[fx.Node]:
+        """What each tap brings to an element of the image."""
+        return list(self._shifted(grad, list(map(operator.sub, self.reach, self.padding))))[::-1]
 
     def _shifted(self, x: fx.Node, padding: list[int]) -> Iterator[fx.Node]:
         """What each tap meets."""

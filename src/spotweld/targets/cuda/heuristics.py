@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spotweld.ir.kernel import Level, Load, Random
 from spotweld.options import FusionOptions
@@ -119,7 +119,13 @@ class Scheduler:
     def _pointwise_by_columns(self, problem: Problem) -> Schedule:
         vector, width, height = self._column_block(problem)
         unroll = _unroll_for(problem, vector, 64)
-        parts = ceil_div(problem.rows, 4 * height)
+        rows_each = max(unroll, 4)
+        if gathered := set(problem.narrow_accesses(vector)).difference(_shared_by_rows(problem)):
+            # Each such element takes a register, and finding its place is worth more rows.
+            unroll = min(unroll, power_of_two_below(32 // (len(gathered) * vector)))
+            spare = problem.rows * problem.columns // (4 * vector * self.machine)
+            rows_each = max(min(power_of_two_below(spare), 16), unroll)
+        parts = ceil_div(problem.rows, rows_each * height)
         return Schedule(Method.COLUMN, vector, unroll, width, height, row_parts=parts)
 
     def column(self, problem: Problem) -> Schedule:
@@ -220,7 +226,11 @@ class Scheduler:
             method, unroll = Method.STREAMED, 8
             width = min(power_of_two_below(self.machine // problem.rows), 32)
         unroll = unroll if problem.is_fixed else power_of_two_above(unroll)
-        return Schedule(method, 1, unroll, width, max(_THREADS // width, 32), abreast=True)
+        schedule = Schedule(method, 1, unroll, width, max(_THREADS // width, 32), abreast=True)
+        # Two large blocks share a multiprocessor, if all that a thread loads fits the registers.
+        words = sum(ceil_div(a.dtype.size, 4) for a in problem.traffic if isinstance(a, Load))
+        is_tight = method is Method.REGISTERS and width == 16 and words * unroll <= 48
+        return replace(schedule, max_registers=64) if is_tight else schedule
 
     def _row_in_registers(self, problem: Problem, vector: int, peel: bool, most: int) -> Schedule:
         vectors = vectors_in_row(problem, vector, peel)

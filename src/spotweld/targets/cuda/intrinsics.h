@@ -188,4 +188,20 @@ SW_FN u32 to_bf16_pair(f32 low, f32 high) {
   return bits;
 }
 
+#if __CUDA_ARCH__ >= 890
+#define SW_CONVERTS_FP8
+SW_FN u32 e4m3_to_f16_pair(u16 pair) {
+  u32 bits;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(pair));
+  return bits;
+}
+// What is too large, or infinite, becomes the largest finite value.
+template <class T> SW_FN u32 to_finite_fp8_pair(f32 low, f32 high) {
+  u16 bits;
+  if constexpr (same<T, e4m3>) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+#endif
+
 }  // namespace sw

@@ -13,7 +13,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.index import ZERO, Apply, Atom, Axis, Expr, Monomial, product
+from spotweld.ir.index import ZERO, Apply, Atom, Axis, Expr, Monomial, nonnegative, product
 from spotweld.ir.kernel import (
     Access,
     Bind,
@@ -29,6 +29,8 @@ from spotweld.ir.kernel import (
     Write,
 )
 from spotweld.targets.interface import Sizes
+
+_LONGEST_STEP = 3  # from lane to lane in a window, which registers must hold
 
 
 class Spread(Enum):
@@ -77,9 +79,9 @@ class FlatKernel:
 
 
 class Window(NamedTuple):
-    """A wide load of `width` elements, of which lane l takes number `picks[l]`."""
+    """Neighbouring aligned chunks, of whose elements lane l takes number `picks[l]`."""
 
-    width: int
+    chunk: int
     picks: tuple[int, ...]
 
 
@@ -92,6 +94,7 @@ class LaneFacts:
     windows: frozenset[tuple[int, Window]]  # of the PACKED loads that are not simply in order
     ragged: bool  # a vector may lie partly outside its row
     anchor: int | None = None  # the access, by its place in the body, that peeling aligns
+    sure_lanes: frozenset[tuple[int, int]] = frozenset()  # a test's place, and where it must hold
 
 
 class _Lanes(NamedTuple):
@@ -166,6 +169,7 @@ class LaneAnalysis:
     def facts(self) -> LaneFacts:
         places = {value: place for place, value in enumerate(self.flat.kernel.body)}
         quotients = map(self.atoms.get, self.flat.columns.counts[:-1])
+        tests = (v for v, s in self.spreads.items() if isinstance(v, Test) and s is Spread.LANES)
         return LaneFacts(
             vector=self.vector,
             spreads=tuple(self.spreads.values()),
@@ -174,7 +178,17 @@ class LaneAnalysis:
             windows=frozenset((places[value], window) for value, window in self.windows.items()),
             ragged=self.ragged,
             anchor=places[self.anchor] if self.anchor else None,
+            sure_lanes=frozenset((places[t], sure) for t in tests if (sure := self._sure_lanes(t))),
         )
+
+    def _sure_lanes(self, test: Test) -> int:
+        """A bit for each lane that never meets the few negative values of a margin's test."""
+        lanes = None if self.ragged else self._of(self.flat.terms[test])
+        margin = next((n for n in range(self.vector) if nonnegative(test.index + n)), None)
+        if lanes is None or margin is None or not lanes.period:
+            return 0
+        highest = (offset % lanes.period - lanes.period for offset in lanes.offsets)
+        return sum(1 << lane for lane, negative in enumerate(highest) if negative < -margin)
 
     def _spread(self, value: Value) -> Spread:
         if self.vector == 1:
@@ -183,7 +197,7 @@ class LaneAnalysis:
             return Spread.LANES if value.level is Level.COLUMN else Spread.UNIFORM
         operands = (self.spreads[x] for x in value.args[isinstance(value, Write) :])
         if isinstance(value, Prefix) or any(spread is not Spread.UNIFORM for spread in operands):
-            return Spread.LANES
+            return self._through_window(value) if isinstance(value, Load) else Spread.LANES
         if not isinstance(value, Indexed):
             return Spread.UNIFORM
         lanes = self._of(self.flat.terms[value])
@@ -196,32 +210,35 @@ class LaneAnalysis:
         if lanes.is_uniform or (isinstance(value, Test) and lanes.share_a_block_of(0)):
             return Spread.UNIFORM
         if isinstance(value, Load) and not lanes.is_consecutive:
-            if window := self._window(value, lanes):
-                self.windows[value] = window
-            return Spread.PACKED if window else Spread.LANES
+            return self._through_window(value)
         if not lanes.is_consecutive:
             return Spread.LANES
         if isinstance(value, Random):
             aligned = self.vector % 4 == 0 and lanes.starts_at_multiple_of(4)
         else:
             aligned = isinstance(value, Access) and self._is_aligned(value, lanes)
+        if not aligned and isinstance(value, Load) and self._through_window(value) is Spread.PACKED:
+            return Spread.PACKED
         if not aligned and isinstance(value, Access):
             self.unaligned.add(value)
         return Spread.PACKED if aligned else Spread.LANES
 
-    def _window(self, load: Load, lanes: _Lanes) -> Window | None:
-        """For lanes that interleave, repeat or run backwards within a few aligned elements."""
-        buffer = self.flat.kernel.buffers[load.slot]
-        for width in (2, 4, 8, 16):
-            chunk = min(width, 16 // buffer.dtype.size)
-            start = min(lanes.offsets) // chunk * chunk
-            picks = tuple(offset - start for offset in lanes.offsets)
-            # Each chunk holds a wanted element, and the buffer ends on a chunk: none is outside it.
-            is_inside = {pick // chunk for pick in picks} == set(range(width // chunk))
-            is_inside &= self._extent(buffer.span) % chunk == 0 and not self.ragged
-            if is_inside and lanes.period % chunk == 0 and not self.residues[load.slot]:
-                return Window(width, picks) if width <= 2 * self.vector else None
-        return None
+    def _through_window(self, load: Load) -> Spread:
+        """Finds the load a window, if its lanes lie within a few aligned chunks."""
+        lanes, buffer = self._of(self.flat.terms[load]), self.flat.kernel.buffers[load.slot]
+        if lanes is None or self.ragged or self.residues[load.slot]:
+            return Spread.LANES
+        reach = max(lanes.offsets) - min(lanes.offsets)
+        widest = min(1 << reach.bit_length(), 16 // buffer.dtype.size)
+        # The buffer ends on a chunk, so each lies wholly inside it or outside.
+        chunk = math.gcd(widest, lanes.period, self._extent(buffer.span))
+        count = len({offset // chunk for offset in lanes.offsets})
+        is_narrow = lanes.is_consecutive and chunk < widest  # a shorter vector does better
+        if is_narrow or count >= len(set(lanes.offsets)) or reach >= _LONGEST_STEP * self.vector:
+            return Spread.LANES
+        start = min(lanes.offsets) // chunk * chunk
+        self.windows[load] = Window(chunk, tuple(offset - start for offset in lanes.offsets))
+        return Spread.PACKED
 
     def _is_aligned(self, access: Access, lanes: _Lanes) -> bool:
         buffers = self.flat.kernel.buffers

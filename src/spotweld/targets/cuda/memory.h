@@ -12,6 +12,9 @@ template <class T, int V> struct alignas(V * sizeof(T) >= 16 ? 16 : V * sizeof(T
     if constexpr (sizeof(T) == 8) return bitcast<T>(u64(words[2 * lane + 1]) << 32 | word);
     else if constexpr (same<T, bf16>) return bitcast<f32>(lane & 1 ? word & 0xffff0000u : word << 16);
     else if constexpr (same<T, bool>) return V == 1 ? word : word & 0xffu << shift(lane);
+#ifdef SW_CONVERTS_FP8
+    else if constexpr (same<T, e4m3>) return from_e4m3_pair(u16(word >> shift(lane & ~1)), lane & 1);
+#endif
     else return widen(bitcast<T>(Bits<T>(word >> shift(lane))));
   }
   // Into a lane that is still zero.
@@ -28,6 +31,10 @@ template <class T, int V> SW_FN Pack<T, V> pack(const Compute<T> (&lanes)[V]) {
     const Compute<T> x = lanes[lane], next = lanes[(lane + 1) % V];
     if constexpr (same<T, bf16> || same<T, f16>) {
       if (lane % 2 == 0) result.words[lane / 2] = same<T, f16> ? to_f16_pair(x, next) : to_bf16_pair(x, next);
+#ifdef SW_CONVERTS_FP8
+    } else if constexpr (same<T, e4m3> || same<T, e5m2>) {
+      if (lane % 2 == 0) result.words[lane / 4] |= to_fp8_pair<T>(x, next) << result.shift(lane);
+#endif
     } else {
       const u64 bits = bitcast<Bits<T>>(narrow<T>(x));
       const u32 element[2] = {u32(bits), u32(bits >> 32)};
@@ -55,14 +62,19 @@ template <class T> SW_FN void store_one(T* to, Compute<T> x, u32 wanted) {
   store<1>(to, lanes, wanted);
 }
 
-// W neighbouring elements, of which each lane takes the one that its byte of Picks names.
-template <class T, int W, u64 Picks> struct Window {
-  Pack<T, W> elements;
-  SW_FN Compute<T> operator[](int lane) const { return elements[Picks >> 8 * lane & 0xff]; }
-  static SW_FN Window load(const T* first, u32 wanted) {
-    return {sw::load<W>(first - (Picks & 0xff), wanted)};
+// N pieces of at most W elements. Each lane takes the element that its byte of Picks names.
+template <class T, int W, int N, u64 Picks> struct Window {
+  Pack<T, W> pieces[N];
+  SW_FN Compute<T> operator[](int lane) const {
+    const int pick = Picks >> 8 * lane & 0xff;
+    return pieces[pick / W][pick % W];
   }
 };
+template <int V, int W, class T> SW_FN Pack<T, W> load_front(const T* from, u32 wanted) {
+  Pack<T, W> result{};
+  load_words<V * sizeof(T)>(result.words, from, wanted);
+  return result;
+}
 
 // At the ends of a row, only some lanes lie inside it: those whose bit is set.
 template <int V, class I> SW_FN u32 lanes_inside(I first, I size, bool wanted) {

@@ -117,7 +117,9 @@ class _RowWriter:
         # The launch after the last pass over a split row may only have results to write.
         parts = form.column_parts if any(any(pass_roots(kernel, n)) for n in phases) else ONE
         if form.abreast:
-            self.function.split("sw::thread_index()", form.threads_y, "x", "y")
+            # The bound changes nothing, but tells the compiler which sites lie inside the row.
+            thread = f"sw::min(u32(sw::thread_index()), u32({size(self.threads - 1)}))"
+            self.function.split(f"int({thread})", form.threads_y, "x", "y")
         else:
             self.function.split("sw::thread_index()", form.threads_x, "y", "x")
         self.function.split("block", parts, "group", "part")

@@ -29,6 +29,7 @@ from spotweld.ir.ops import identity
 from spotweld.targets.cuda.function import UNROLLED, Function
 from spotweld.targets.cuda.lanes import FlatKernel, LaneFacts, Spread
 from spotweld.targets.cuda.precision import namespaces
+from spotweld.targets.cuda.windows import Piece, assemblies
 from spotweld.targets.printer import fold_type, literal, reducer
 
 Known = dict[Value, str]  # the text of each value that is at hand
@@ -89,7 +90,10 @@ class Sites:
         self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
         self.namespaces = namespaces(self.kernel, function.form.numerics)
         self.unaligned = {self.kernel.body[place] for place in facts.unaligned}
-        self.windows = {self.kernel.body[place]: window for place, window in facts.windows}
+        windows = {self.kernel.body[place]: window for place, window in facts.windows}
+        self.windows = assemblies(flat, windows, self.spread, self.vector)
+        self._sure_lanes = {self.kernel.body[place]: lanes for place, lanes in facts.sure_lanes}
+        self._pieces: dict[Piece, str] = {}  # that the current site has loaded
         self.scan_width = "32"
         self._kept: dict[Value, str] = {}  # the latest array for each value
 
@@ -163,7 +167,7 @@ class Sites:
             self.function.coordinates(self.flat.columns, "first")
             if batch.ragged:
                 self.code(f"const u32 lanes = {self.lane_mask(True)};")
-            local = dict(known)
+            local, self._pieces = dict(known), {}
             for step in _steps(todo, batch):
                 self._step(step, batch, local)
         known |= kept
@@ -182,7 +186,8 @@ class Sites:
     def pack_type(self, load: Load) -> str:
         dtype = self.kernel.buffers[load.slot].dtype
         if window := self.windows.get(load):
-            return f"sw::Window<{dtype}, {window.width}, 0x{bytes(window.picks[::-1]).hex()}ull>"
+            picks = f"0x{bytes(window.picks[::-1]).hex()}ull"
+            return f"sw::Window<{dtype}, {window.chunk}, {len(window.pieces)}, {picks}>"
         return f"sw::Pack<{dtype}, {self.vector}>"
 
     def _step(self, step: _Step, batch: Batch, known: Known) -> None:
@@ -278,12 +283,14 @@ class Sites:
             known[value] = f"{name}[{'l' if vector > 1 else 0}]"
         elif self.spread[value] is Spread.UNIFORM:
             self._define(value, known, ok)
+        elif isinstance(value, Load) and value in self.windows:
+            pieces = [self._piece(piece, value, known) for piece in self.windows[value].pieces]
+            self.code(f"const {self.pack_type(value)} {name} = {{{{{', '.join(pieces)}}}}};")
+            known[value] = f"{name}[l]"
         elif isinstance(value, Load):
             mask = known[value.args[0]] if value.masked else ""
             wanted = f"ok && {mask}" if mask else "ok"
-            if value in self.windows:
-                loaded = f"{self.pack_type(value)}::load({self.address(value, known)}, {wanted})"
-            elif batch.ragged:
+            if batch.ragged:
                 lanes = f"{mask} ? lanes : 0" if mask else "lanes"
                 loaded = f"sw::load_lanes<{vector}>({self.partial_access(value, known, lanes)})"
             else:
@@ -302,6 +309,23 @@ class Sites:
         if value in batch.keep:
             self.code(f"{self._kept[value]}[u] = {name};")
 
+    def _piece(self, piece: Piece, load: Load, known: Known) -> str:
+        if piece not in self._pieces:
+            self._name_lookups(load, known)
+            start = self.printer.index(piece.chunk_start + piece.skipped)
+            mask, *others = piece.masks
+            if None in piece.masks:
+                wanted = "ok"
+            elif mask and not others and self.spread[mask] is Spread.UNIFORM:
+                wanted = f"ok && {known[mask]}"
+            else:  # nothing uses what a masked lane holds, so the buffer's ends are limit enough
+                span = self.function.size(self.kernel.buffers[piece.slot].span)
+                wanted = f"ok && sw::fits<{piece.width}>(I({start}), I({span}))"
+            name = self._pieces[piece] = f"piece{len(self._pieces)}"
+            loader = f"sw::load_front<{piece.width}, {self.windows[load].chunk}>"
+            self.code(f"const auto {name} = {loader}(p{piece.slot} + {start}, {wanted});")
+        return self._pieces[piece]
+
     def _define(self, value: Value, known: Known, ok: str) -> None:
         """One scalar. Unless `ok` holds, it touches no memory and raises no fault."""
         operands = [known[arg] for arg in value.args]
@@ -318,6 +342,8 @@ class Sites:
         elif isinstance(value, Indexed):
             self._name_lookups(value, known)
             text = self.printer.scalar(replace(value, index=self.flat.index[value]), operands)
+            if value in self._sure_lanes:
+                text = f"({self._sure_lanes[value]} >> l & 1) || {text}"
         else:
             text = self.printer.scalar(value, operands, self._namespace(value))
         known[value] = self.names[value]
