@@ -24,7 +24,6 @@ def channels_last(x):
         ((2, 3, 9, 21), {"scale_factor": (1.05, 0.6), "mode": "bilinear"}),
         ((2, 3, 9, 21), {"scale_factor": 1.7, "mode": "bicubic", "recompute_scale_factor": True}),
         ((2, 3, 9, 21), {"scale_factor": (1.05, 2), "mode": "bicubic"}),
-        ((2, 3, 9, 11), {"scale_factor": 1.05, "mode": "bicubic"}),
         ((1, 3, 4, 5, 6), {"size": 7, "mode": "trilinear"}),
         ((2, 3, 9, 21), {"scale_factor": 3}),
         ((2, 3, 9, 21), {"size": (5, 40), "mode": "nearest-exact"}),
@@ -96,6 +95,7 @@ def test_interpolation_by_corners_as_on_a_gpu(gpu_platform, mode):
         ("bilinear", 4, True),
         ("bilinear", 1.05, True),
         ("bicubic", 0.6, True),
+        ("bicubic", 1.05, True),
     ],
 )
 def test_without_gradients_a_gpu_goes_axis_by_axis_where_that_pays(cuda, mode, factor, fires):
@@ -104,6 +104,15 @@ def test_without_gradients_a_gpu_goes_axis_by_axis_where_that_pays(cuda, mode, f
 
     images = cuda.randn(2, 16, 9, 11), channels_last(cuda.randn(2, 16, 9, 11))
     assert checked(cuda, fn, *images).rewrites[BY_AXES] == 2 * fires
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bicubic"])
+def test_the_stride_of_a_single_column_decides_the_layout(device_platform, mode):
+    def fn(*images):
+        return [F.interpolate(x, (16, 4), mode=mode) for x in images]
+
+    values = device_platform.randn(64)
+    device_platform.check(fn, *(values.as_strided((2, 4, 8, 1), (32, 1, 4, n)) for n in (1, 4)))
 
 
 def test_interpolation_keeps_infinities(cpu):

@@ -5,6 +5,7 @@ Its loads then stay wide, and its gradient is a sum and not a scatter.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -47,7 +48,14 @@ def _factors(before: Sequence[Any], after: Sequence[Any], given: Any) -> list[in
 
 
 def _is_plainly_channels_last(x: torch.Tensor) -> bool:
-    return nodes.is_channels_last(x) and not nodes.has_strides(x, nodes.dense_strides(x.shape))
+    if not nodes.is_channels_last(x) or nodes.has_strides(x, nodes.dense_strides(x.shape)):
+        return False
+    # To eager, even the stride of a dimension of size one must span the faster ones.
+    order = [1, *range(x.dim() - 1, 1, -1), 0]
+    return all(
+        nodes.hint(x.stride(slow)) >= nodes.hint(x.stride(fast), x.shape[fast])
+        for fast, slow in itertools.pairwise(order)
+    )
 
 
 def interpolated_layout(source: torch.Tensor, result: torch.Tensor) -> torch.memory_format:
