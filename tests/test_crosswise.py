@@ -7,6 +7,7 @@ from shim import Shim
 from support import agree
 
 import spotweld
+from spotweld.fusion import FusionDefinition, SchedulerType, schedule
 from spotweld.ir.plan import Launch
 from spotweld.passes import crosswise
 
@@ -68,3 +69,10 @@ def test_only_a_copy_that_pays_is_made(cpu, fn, shapes, count):
 
 def test_the_copy_is_verified():
     assert spotweld.verify(diagonal_of_product, torch.randn(32, 48), torch.randn(48, 32))
+
+
+def test_an_explicit_fusion_stays_one_kernel():
+    x, y = torch.randn(32, 48), torch.randn(48, 32).t()
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.sum(fd.ops.mul(fd.from_pytorch(x), fd.from_pytorch(y)), [1]))
+    assert SchedulerType.reduction in schedule.find_compatible_schedulers(fd.fusion, [x, y])

@@ -53,7 +53,8 @@ def plan_for(definition: Definition, specialization: Specialization, chosen: Swi
         raise NotSupported(
             "this fusion has a type that kernels lack, so torch runs it: it has none"
         )
-    return plan_graph(specialization.graph, chosen.options)
+    # A fusion that can be one kernel stays one, since only such a fusion can be steered.
+    return plan_graph(specialization.graph, chosen.options, may_add_copies=False)
 
 
 class Programs:

@@ -32,13 +32,14 @@ def plan_graph(
     options: Options,
     finished: Callable[[str, object], None] = lambda *_: None,
     judge_for: Callable[[Program], Judge | None] = lambda _: None,
+    may_add_copies: bool = True,
 ) -> Plan:
     """`finished` gets the name and the product of each phase. A judge may veto merges."""
     verify_graph(graph)
     graph = round_where_observed(graph, options.numerics.round_every_op)
     graph = concats_as_views(graph)
     graph = simplify_reductions(graph, options.fusion)
-    graph = copy_crosswise_operands(graph)
+    graph = copy_crosswise_operands(graph) if may_add_copies else graph
     graph = sum_rows_first(graph)
     graph = absorb_norms(graph)
     graph = split_interleaved_reductions(graph)
