@@ -155,8 +155,11 @@ class Printer:
             if size != 1 or not factors:
                 factors.append(self._exact_size(size) if exact else self.size(size))
             terms.append(" * ".join([f"{kind}({factors[0]})", *factors[1:]]))
-        total = " + ".join(sorted(terms)) or "0"
+        total = self._total(sorted(terms))
         return f"i64({total})" if exact else f"I({total})"
+
+    def _total(self, terms: list[str]) -> str:
+        return " + ".join(terms) or "0"
 
     def _exact_size(self, size: Expr) -> str:
         if size.constant is not None:

@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
-from spotweld.ir.index import ZERO, Expr, as_expr
+import re
+
+from spotweld.ir.index import ONE, ZERO, Expr, as_expr
 from spotweld.ir.kernel import Kernel
 from spotweld.targets.cuda.form import Form, Pass
 from spotweld.targets.cuda.lanes import Digits
 from spotweld.targets.printer import Code, Printer
 
 UNROLLED = "SW_UNROLL for (int {0} = 0; {0} < {1}; ++{0})"
+_NEGATIVE_FACTOR = re.compile(r"( \* (?:i64\()?)-(?=\d+\)?$)")
 
 
 def ceil_div(value: Expr, divisor: Expr | int) -> Expr:
     return (value + divisor - 1) // divisor
+
+
+def _is_power_of_two(size: Expr) -> bool:
+    return (size.constant or 0).bit_count() == 1
+
+
+class _Printer(Printer):
+    """NVRTC 13.0 and 13.5 can turn `(x >> 1 >> 3) * -8` into `-(x >> 1)`.
+
+    So coordinates shift once, and multiples of further quotients are subtracted.
+    """
+
+    def _total(self, terms: list[str]) -> str:
+        text = "0"
+        for term in terms:
+            positive = _NEGATIVE_FACTOR.sub(r"\1", term) if "quotient" in term else term
+            text += f" + {term}" if positive == term else f" - {positive}"
+        return text.removeprefix("0 + ")
 
 
 class Arena:
@@ -31,7 +52,7 @@ class Function:
 
     def __init__(self, kernel: Kernel, form: Form) -> None:
         self.form = form
-        self.printer, self.code, self.shared = Printer(kernel, form.wide), Code(), Arena()
+        self.printer, self.code, self.shared = _Printer(kernel, form.wide), Code(), Arena()
         self.size = self.printer.size
 
     def split(self, value: str, divisor: Expr, quotient: str, rest: str, kind: str = "int") -> None:
@@ -50,10 +71,15 @@ class Function:
         atoms |= {count: count.name for count in digits.counts}
         count = len(digits.axes)
         lowest = 0 if levels is None else max(count - 1 - levels, 0)
+        dividend, divisor = "", ZERO
         for k in reversed(range(lowest, count)):
             value = flat
             if k + 1 < count:
-                value = self.printer.divide(digits.counts[k + 1].name, digits.axes[k + 1].extent)
+                extent = digits.axes[k + 1].extent
+                if not _is_power_of_two(divisor * extent):  # see _Printer
+                    dividend, divisor = digits.counts[k + 1].name, ONE
+                divisor *= extent
+                value = self.printer.divide(dividend, divisor)
             self.code(f"const I {digits.counts[k].name} = {value};")
         for k in range(lowest, count):
             atoms[digits.axes[k]] = self.printer.index(digits.axis_value(k))
