@@ -66,7 +66,10 @@ def sources(*args, **kwargs):
     return [source for variant in planned(*args, **kwargs) for source in variant.sources]
 
 
-@pytest.mark.parametrize("row", fusions.SUITE)
+# Only forward passes are planned, and those of a row and of its training twin are alike.
+@pytest.mark.parametrize(
+    "row", [row for row in fusions.SUITE if f"{row}_train" not in fusions.SUITE]
+)
 @pytest.mark.parametrize(("gpu", "dynamic"), [(H100, False), (A100, True)], ids=["sm_90", "sm_80"])
 def test_the_fusion_suite_compiles_with_few_spills(row, gpu, dynamic):
     work = fusions.SUITE[row](GpuSizes(torch.device("cpu")))

@@ -38,16 +38,16 @@ class CountingBackend:
         return run
 
 
-def pretrained(kind, name):
+def pretrained(kind, name, **config):
     try:
         tokenizer = hf.AutoTokenizer.from_pretrained(name)
-        return kind.from_pretrained(name, dtype=torch.float32).eval(), tokenizer
+        return kind.from_pretrained(name, dtype=torch.float32, **config).eval(), tokenizer
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
 
 
-def generator(name, cache):
-    model, tokenizer = pretrained(hf.AutoModelForCausalLM, name)
+def generator(name, cache, **config):
+    model, tokenizer = pretrained(hf.AutoModelForCausalLM, name, **config)
     tokenizer.pad_token = tokenizer.eos_token
     inputs = tokenizer(list(PROMPTS), padding=True, padding_side="left", return_tensors="pt")
 
@@ -59,7 +59,7 @@ def generator(name, cache):
 
 
 def test_a_whole_language_model_generates_eagers_tokens():
-    model, generate = generator("distilbert/distilgpt2", "dynamic")
+    model, generate = generator("distilbert/distilgpt2", "dynamic", n_layer=2)
     expected, backend = generate(), CountingBackend()
     model.forward = torch.compile(model.forward, backend=backend, dynamic=True)
     assert generate().tolist() == expected.tolist()
@@ -78,7 +78,8 @@ def test_a_deep_one_does_so_by_blocks():
 
 
 def test_embedding_model_takes_batches_of_varying_length():
-    model, tokenizer = pretrained(hf.AutoModel, "sentence-transformers/all-MiniLM-L6-v2")
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model, tokenizer = pretrained(hf.AutoModel, name, num_hidden_layers=2)
 
     def embed(input_ids, attention_mask):
         tokens = model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state

@@ -47,12 +47,14 @@ class AddressChecker(Shim):
         touched, rng = (ctypes.c_uint64 * (1 << 16))(), random.Random(0)
 
         def launch(parameters, ends):
+            workspace = range(*ends[-2:])  # whose accesses the host does not report
             for _ in range(8):
                 place = rng.randrange(grid.blocks), rng.randrange(grid.threads)
                 with contextlib.suppress(Unknowable):
                     optimised = ptx.addresses(parameters, *place)
                     count = host.follow(parameters, *place, touched)
-                    assert optimised == set(touched[:count]), f"at {place} of\n{grid.source}"
+                    odd = [at for at in optimised ^ set(touched[:count]) if at not in workspace]
+                    assert not odd, f"{len(odd)} addresses differ at {place} of\n{grid.source}"
                     self.followed += 1
 
         return launch

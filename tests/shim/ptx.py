@@ -41,7 +41,9 @@ def _computed(name, modes, raw):
     if name in ("mul", "mad"):
         return (x[0] * x[1] >> int(kind[1:]) * (modes[0] == "hi")) + sum(raw[2:])
     if name in ("shl", "shr"):
-        return (operator.lshift if name == "shl" else operator.rshift)(x[0], min(raw[1], 64))
+        return (operator.lshift if name == "shl" else operator.rshift)(
+            x[0], min(_as("u32", raw[1]), 64)
+        )
     if name == "bfe":
         return _as(f"{kind[0]}{raw[2]}", x[0] >> raw[1])
     if name == "bfi":
