@@ -81,6 +81,8 @@ def test_a_good_call_follows_ctrl_c_during_a_build(cpu, tmp_path):
 def test_ctrl_c_drops_the_builds_that_wait_until_they_are_asked_for():
     build = CachingBuilder(Options().updated({"build.jobs": 1, "cache.enabled": False}))
     released, started = threading.Event(), []
+    # A library that an earlier test loaded may have set waits to resume after a signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def interrupted():
         time.sleep(0.5)

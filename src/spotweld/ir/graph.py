@@ -196,7 +196,11 @@ class Store(Node):
 
     strides: Shape
     fresh: bool
-    apart: bool = False  # no kernel both writes it and reads it
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Transposed(Store):
+    """A copy in another layout, which no kernel both writes and reads."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -18,6 +18,7 @@ from spotweld.ir.graph import (
     Reindex,
     Store,
     Strided,
+    Transposed,
     dense_strides,
     positions,
 )
@@ -87,7 +88,7 @@ def copy_crosswise_operands(graph: Graph) -> Graph:
             if old in orders and old not in copies:
                 strides = dense_strides(new.shape, orders[old])
                 copies[old] = builder.derive(
-                    Store, new, inputs=(new,), strides=strides, fresh=True, apart=True
+                    Transposed, new, inputs=(new,), strides=strides, fresh=True
                 )
         return builder.rebuild(node, tuple(map(copies.get, node.inputs, inputs)))
 

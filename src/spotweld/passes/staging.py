@@ -22,6 +22,7 @@ from spotweld.ir.graph import (
     Shape,
     Store,
     Strided,
+    Transposed,
     Update,
     dense_strides,
 )
@@ -106,7 +107,8 @@ class _Stager:
             self.homes[store] = home
         else:
             self.homes[store] = self._new_home(store, store.strides)
-            self._stage(value, Role.PART if store.apart else Role.COPY, self.homes[store])
+            role = Role.PART if isinstance(store, Transposed) else Role.COPY
+            self._stage(value, role, self.homes[store])
 
     def _home_for(self, node: Node) -> Home:
         if node in self.in_place:
