@@ -98,6 +98,17 @@ def test_dropout_uses_one_mask_in_both_passes(platform, dropout, dtype):
         assert (y == 0).float().mean().item() == pytest.approx(0.75, abs=FIVE_SIGMA / 2)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dropout_keeps_the_layout_of_its_input(platform, dynamic):
+    def fn(x):
+        return F.dropout(x.transpose(0, 2), 0.5).transpose(0, 2).view(-1)
+
+    x = torch.ones(6, 5, 4, device=platform.device, requires_grad=True)
+    y = platform.compile(fn, dynamic=dynamic)(x)
+    y.sum().backward()
+    assert y.unique().tolist() == [0, 2] and torch.equal(x.grad.flatten(), y)
+
+
 def test_dropout_that_keeps_all_or_nothing(platform):
     def fn(x):
         return F.dropout(x, 0.0) * 2, F.dropout(x, 1.0), F.dropout(x, 0.5, training=False) + 1

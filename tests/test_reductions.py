@@ -132,6 +132,7 @@ NORMS = {
     "layer": lambda x, w, b: F.layer_norm(x.movedim(1, -1), w.shape, w, b),
     "rms": lambda x, w, b: F.rms_norm(x.movedim(1, -1), w.shape, w, 1e-5) + b,
     "group": lambda x, w, b: F.group_norm(x, 3, w, b),
+    "group, transposed": lambda x, w, b: F.group_norm(x.mT.contiguous().mT, 3, w, b).view(-1),
     "instance": lambda x, w, b: F.instance_norm(x, weight=w, bias=b),
     "weight": lambda x, w, b: torch._weight_norm(x[0] + b[:, None], w[:, None]),
     "normalize": lambda x, w, b: F.normalize(x * w[:, None] + b[:, None]),

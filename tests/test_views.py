@@ -91,6 +91,8 @@ def test_padding_of_channels_last_has_eagers_layout(platform):
         return [F.pad(image, (1, 2, 2, 0), mode) for mode in ("constant", "reflect", "replicate")]
 
     platform.check(fn, platform.randn(2, 3, 5, 7).contiguous(memory_format=torch.channels_last))
+    # With this stride for its batch, eager does not take it for channels-last.
+    platform.check(fn, platform.randn(5, 7, 1, 3).permute(2, 3, 0, 1))
 
 
 def test_padding_holds_its_value_and_reads_nothing(platform):
@@ -208,6 +210,14 @@ def test_writes_to_a_misaligned_argument_stay_inside_it(platform, dtype):
         pool = torch.zeros(80, dtype=dtype, device=platform.device)
         compiled(pool[start : start + 64])
         assert pool.tolist() == [0] * start + [1] * 64 + [0] * (16 - start)
+
+
+def test_a_copy_takes_a_shape_that_no_view_could(platform):
+    platform.check(lambda x: torch.view_copy(x.t(), (2, -1)), platform.leaf(6, 5))
+
+
+def test_zeroing_keeps_the_layout(platform):
+    platform.check(lambda x: (x.t() + 1).zero_(), platform.randn(6, 5))
 
 
 def test_channels_last_is_kept(platform):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from support import significant_strides
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.testing._internal import common_methods_invocations as database
@@ -18,17 +19,17 @@ from spotweld.frontend.backend import backend as spotweld_backend
 from spotweld.ir.graph import Call, CallKind
 from sweeps.compare import briefly, differences, observe
 
-# Floats have gradients, and every other sample has gaps between its elements.
+# Floats have gradients. Unless they are permuted, every other sample has gaps between its elements.
 VARIANTS = {
     "float32": torch.float32, "bfloat16": torch.bfloat16, "int64": torch.int64, "bool": torch.bool,
-    "symbolic": torch.float32,
+    "symbolic": torch.float32, "permuted": torch.float32,
 }  # fmt: skip
 OPERATORS = {op.full_name: op for op in database.op_db}
 _SAMPLES_PER_GRAPH = 6
 _UNDEFINED = ("empty", "new_empty", "resize")  # the values, for names that start so
 # After two results come the generator's state, which is unset without dropout, and sizes.
 _ATTENTION = tuple(f"torch.ops.aten._{kind}_attention_forward" for kind in ("efficient", "flash"))
-_STRIDE_BOUND = ("as_strided",)  # their samples describe contiguous memory
+_STRIDE_BOUND = ("as_strided", "resize")  # their samples describe contiguous memory
 
 # Random operators are wrapped to seed the generator, which cannot be traced.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -79,18 +80,35 @@ def _with_gaps(x):
     return noncontiguous_like(x.detach()).requires_grad_(x.requires_grad)
 
 
-def _samples(name, dtype, device, limit, seed):
+def _permuted(x, choose):
+    """The same values, dense, with their dimensions in another order in memory."""
+    if not torch.is_tensor(x) or x.layout is not torch.strided or x.dim() < 2:
+        return x
+    order = straight = list(range(x.dim()))
+    if x.dim() > 2 and choose.random() < 0.3:
+        order = [0, *straight[2:], 1]
+    while order == straight:
+        order = choose.sample(straight, x.dim())
+    moved = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
+    return moved.copy_(x.detach()).requires_grad_(x.requires_grad)
+
+
+def _samples(name, variant, device, limit, seed):
     """Those that eager accepts."""
-    op = OPERATORS[name]
+    op, dtype, choose = OPERATORS[name], VARIANTS[variant], random.Random(seed)
     trains = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     trains = trains and dtype.is_floating_point
     given = list(op.sample_inputs(device, dtype, requires_grad=trains))
-    random.Random(seed).shuffle(given)
+    choose.shuffle(given)
+    if variant == "permuted":
+        given.sort(key=lambda sample: not torch.is_tensor(sample.input) or sample.input.dim() < 2)
     run = (lambda *args, **kwargs: op(*args, **kwargs)[:2]) if name in _ATTENTION else op.get_op()
     for number, sample in enumerate(given[:limit]):
         parts = (sample.input, *sample.args), sample.kwargs, sample.output_process_fn_grad
         leaves, structure = tree_flatten(parts, is_leaf=lambda x: isinstance(x, torch.Size))
-        if number % 2 and not name.startswith(_STRIDE_BOUND):
+        if variant == "permuted" and not name.startswith(_STRIDE_BOUND):
+            leaves = [_permuted(leaf, choose) for leaf in leaves]
+        elif number % 2 and not name.startswith(_STRIDE_BOUND):
             leaves = list(map(_with_gaps, leaves))
         made = Sample(run, leaves, structure)
         state = _generator_state(device)
@@ -136,16 +154,22 @@ def _problems(name, samples, backend, dynamic):
     return differences(actual, observe(_program, args), exact(), values=defined, strides=True)
 
 
-def _is_mispredicted(sample):
-    """Whether the fake result that every backend compiles for is wrong."""
+def _lie_otherwise(real, fake):
+    if all(type(size) is int for size in fake.shape):
+        return significant_strides(real) != significant_strides(fake)
+    return fake.is_contiguous() and not real.is_contiguous()
+
+
+def _is_mispredicted(sample, problems):
+    """Whether the fake result that every backend compiles for is wrong, so as to cause these."""
+    about_strides = all(": strides" in problem for problem in problems)
     tensors = [x.detach() for x in sample.tensors]
     with contextlib.suppress(Exception):
         real = tree_leaves(sample(tensors))
         with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
             fake = tree_leaves(sample(list(map(mode.from_tensor, tensors))))
         return any(
-            (a.dim(), a.dtype) != (b.dim(), b.dtype)
-            or (not a.is_contiguous() and b.is_contiguous())
+            (a.dim(), a.dtype) != (b.dim(), b.dtype) or (about_strides and _lie_otherwise(a, b))
             for a, b in zip(real, fake, strict=True)
         )
     return False
@@ -172,7 +196,7 @@ def check(case, platform, samples=None, seed=0):
     ours = spotweld_backend if platform.backend == "spotweld" else platform.backend
     ours = replace(ours, observe=note_calls)
     problems = functools.partial(_problems, name, dynamic=variant == "symbolic")
-    chosen = _samples(name, VARIANTS[variant], platform.device.type, samples, f"{case} {seed}")
+    chosen = _samples(name, variant, platform.device.type, samples, f"{case} {seed}")
     record = {"agree": 0, "random": 0, "excluded": [], "failures": []}
     for is_random, alike in itertools.groupby(
         sorted(chosen, key=lambda sample: sample.is_random), lambda sample: sample.is_random
@@ -189,7 +213,7 @@ def check(case, platform, samples=None, seed=0):
                     record["random" if is_random else "agree"] += 1
                 elif theirs := problems([sample], "aot_eager"):
                     record["excluded"].append(f"`aot_eager` fails too: {theirs[0][:200]}")
-                elif _is_mispredicted(sample):
+                elif _is_mispredicted(sample, found):
                     record["excluded"].append("torch's fake result is not like eager's")
                 elif _divides_by_zero(sample):
                     record["excluded"].append("a whole number is divided by zero")

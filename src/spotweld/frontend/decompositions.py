@@ -151,7 +151,8 @@ def group_norm(
     groups: int, eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """One multiply-add for each element, whose operands follow the channels of any layout."""
-    wide, members = _widened(x), channels // groups
+    layout = torch_private.nearest_format(x) if x.is_cpu else torch.contiguous_format
+    wide, members = _widened(x.contiguous(memory_format=layout)), channels // groups
     grouped = wide.reshape(batch, groups, members, area)
     variance, mean = torch.var_mean(grouped, (2, 3), correction=0)
     inverse_std = (variance + eps).rsqrt()
@@ -195,7 +196,7 @@ def with_indices_at_hand(x: Tensor, indices: list[Tensor | None], *rest: Any) ->
 def _pad_in_channels_last(op: Any, layout: Any, x: Tensor, padding: list[int]) -> Any:
     """Eager on the CPU keeps this layout, which torch 2.11 does not predict."""
     batched = x.dim() == len(padding) // 2 + 2
-    if x.is_cuda or not batched or x.is_contiguous() or not x.is_contiguous(memory_format=layout):
+    if x.is_cuda or not batched or torch_private.nearest_format(x) != layout:
         return NotImplemented
     return op(x.contiguous(), padding).contiguous(memory_format=layout)
 
@@ -262,6 +263,18 @@ def index_fill(x: Tensor, dim: int, picks: Tensor, value: Any) -> Tensor:
     target = x if x.dim() else x.unsqueeze(0)
     filled = aten.index_put(target, [None] * (dim % target.dim()) + [picks.flatten()], filling)
     return aten.copy(torch.empty_like(x), filled if x.dim() else filled.squeeze(0))
+
+
+@_decomposes(aten.view_copy.default)
+def view_copy(x: Tensor, shape: list[int]) -> Tensor:
+    """torch's own refuses strides that no view fits."""
+    return x.reshape(shape).clone(memory_format=torch.contiguous_format)
+
+
+@_decomposes(aten.zero.default)
+def zero(x: Tensor) -> Tensor:
+    """torch 2.11 predicts a contiguous result."""
+    return torch.zeros_like(x)
 
 
 @_decomposes(aten._unique.default)

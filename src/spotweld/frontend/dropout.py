@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from spotweld.frontend.lowering.context import Context, lowers
 from spotweld.frontend.lowering.creation import is_kept, random_bits
@@ -42,4 +43,9 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
         return NotImplemented
     kept = _kept(torch.randint(2**62, (), device=x.device), x.shape, p)
     # The same product as the gradient's: x where it is kept, scaled, with one rounding.
-    return torch.ops.aten.native_dropout_backward(x, kept, 1 / (1 - p)), kept
+    result, like_x = (
+        torch.ops.aten.native_dropout_backward(x, kept, 1 / (1 - p)),
+        torch.empty_like(x),
+    )
+    is_like_x = statically_known_true(sym_eq(result.stride(), like_x.stride()))
+    return result if is_like_x else torch.ops.aten.copy(like_x, result), kept

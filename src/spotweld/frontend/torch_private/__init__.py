@@ -19,7 +19,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._guards import TracingContext
-from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions, interp, reference
 
@@ -105,6 +105,11 @@ def _is_fixed_and_dense(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor._has_symbolic_sizes_strides:
         return False
     return is_non_overlapping_and_dense_or_false(tensor)
+
+
+def nearest_format(tensor: torch.Tensor) -> torch.memory_format:
+    """Channels-last if its strides are in that order, as eager's kernels judge it."""
+    return suggest_memory_format(tensor)
 
 
 _PAD = torch.ops.aten.constant_pad_nd.default  # to our kernels, only a view with a mask
