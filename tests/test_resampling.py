@@ -159,6 +159,16 @@ def test_grid_sample_reads_nothing_for_points_outside(cpu):
     cpu.check(lambda x, at: F.grid_sample(x, at, align_corners=False), image, grid)
 
 
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_grid_sample_takes_the_first_pixel_for_a_nan(platform, padding):
+    def fn(x, grid):
+        cases = ("bilinear", False), ("bilinear", True), ("nearest", False)
+        return [F.grid_sample(x, grid, mode, padding, aligned) for mode, aligned in cases]
+
+    grid = torch.tensor([torch.nan, 0.2, 0.2, torch.nan, INF, 0.2, -INF, torch.nan])
+    platform.check(fn, platform.randn(1, 2, 3, 4), grid.view(1, 2, 2, 2).to(platform.device))
+
+
 def test_grid_sample_of_symbolic_size(cpu):
     def fn(x, grid):
         return F.grid_sample(x, grid, padding_mode="reflection", align_corners=True)

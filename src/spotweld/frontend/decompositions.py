@@ -57,7 +57,7 @@ def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
         elif torch_private.family(op).__name__ in _NORMS:
             theirs[op] = functools.partial(_with_wide_statistics, theirs[op])
         elif op is aten.grid_sampler_2d.default:
-            theirs[op] = functools.partial(_by_device, grid_sample, theirs[op])
+            theirs[op] = functools.partial(grid_sample, theirs[op])
     if for_export:
         theirs[aten.one_hot.default] = _one_hot
     return (
@@ -77,12 +77,6 @@ def _unless_integers(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -
     """Whole numbers between two ends depend on how eager's own kernel rounds."""
     dtype = kwargs.get("dtype") or torch.float32
     return decompose(*args, **kwargs) if dtype.is_floating_point else NotImplemented
-
-
-def _by_device(
-    on_cpu: Callable[..., Any], on_gpu: Callable[..., Any], x: Tensor, *args: Any
-) -> Any:
-    return (on_cpu if x.is_cpu else on_gpu)(x, *args)
 
 
 def _with_wide_statistics(norm: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:

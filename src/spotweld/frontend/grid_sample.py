@@ -1,8 +1,9 @@
-"""`grid_sample` for a CPU, where a point's places and weights must serve all of its channels."""
+"""`grid_sample` as lookups and arithmetic."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +20,18 @@ _FEWEST_CHANNELS = 8  # that are read as a row, and not gathered one by one
 _Tap = tuple[Tensor, Any]  # a place along one axis, which may lie outside, and its weight
 
 
-def grid_sample(image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Tensor:
+def grid_sample(
+    on_gpu: Callable[..., Tensor], image: Tensor, grid: Tensor, mode: int, padding: int,
+    aligned: bool,
+) -> Tensor:  # fmt: skip
+    if mode != _BICUBIC and padding != _ZEROS:
+        # Eager's clamp sends a NaN to the first pixel, and the reflection of an infinity is one.
+        grid = torch.where(grid.isnan() if padding == _BORDER else ~grid.isfinite(), -1, grid)
+    return (_on_cpu if image.is_cpu else on_gpu)(image, grid, mode, padding, aligned)
+
+
+def _on_cpu(image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Tensor:
+    """Here a point's places and weights must serve all of its channels."""
     batch, channels, height, width = image.shape
     wide = torch.promote_types(image.dtype, torch.float32)
     # 32 bits double the lanes of a vector.
