@@ -214,6 +214,16 @@ def test_channels_last_is_not_seen_through_strides(cpu):
     assert seen.rewrites["channels last"] == 1
 
 
+def test_channels_last_does_not_reach_what_aten_computes(cpu):
+    def fn(x, w):
+        y = F.conv2d(x, w)
+        return y * 1j, (y + 2j).view(-1), torch.view_as_real(y.to(torch.complex64)) * 2
+
+    args = cpu.randn(2, 4, 6, 6), filters(cpu, 4, 4, 3, 3)
+    seen = checked(cpu, fn, *args, on="layout", options={"compile.fallback": True})
+    assert seen.rewrites["channels last"] == 1
+
+
 def bottleneck(x, w1, w2, w3, stats):
     y = F.batch_norm(F.conv2d(x, w1), *stats).relu()
     y = F.batch_norm(F.conv2d(y, w2, padding=1), *stats).relu()

@@ -51,6 +51,17 @@ STEPS = (
     "F.conv2d(x, m.filter[:, :1, :2, :2], m.bias, padding=1, groups=8)[..., 1:, :-1]",
     "F.conv1d(x.flatten(2), m.filter[..., 0], padding=1).reshape(x.shape)",
     "torch.cat([x, y], 0)[x.shape[0] :].clone()",
+    # ATen computes these, and lays out their results by their arguments.
+    "(x * 1j + y).imag",
+    "(x.to(torch.complex64) + 2j).flatten(1).sin().real.reshape(x.shape)",
+    "(torch.complex(x, y).conj() * torch.polar(m.variance, m.mean).view(8, 1, 1)).imag",
+    "torch.view_as_real(torch.complex(x, y).clone().mT.contiguous().mT).sum(-1)",
+    "torch.fft.irfft2(torch.fft.rfft2(x) * m.scale.view(8, 1, 1), x.shape[2:])",
+    "F.conv2d(torch.complex(x, y), m.dot * (1 + 1j)).real",
+    "x.sort(1)[0]",
+    "(x.tanh() / 2).erfinv()",
+    "x.logcumsumexp(2)",
+    "x + x.detach().clone(memory_format=torch.contiguous_format).view(torch.uint8)[..., 3::4] * 0",
 )
 RESULTS = ("{}", "{}", "{}[:, 1:]", "{}.flatten(2)", "{}.mT", "{}.sum(1)")
 

@@ -115,7 +115,10 @@ def is_generated(node: fx.Node) -> bool:
     """Whether it becomes part of a kernel of ours, where layouts do not matter."""
     if node.target is operator.getitem:
         return is_generated(node.args[0])
-    return node.target in LOWERINGS and "as_strided" not in node.target.__name__
+    if node.target not in LOWERINGS or "as_strided" in node.target.__name__:
+        return False
+    values = map(example, (node, *node.all_input_nodes))
+    return all(is_plain(value) for value in values if isinstance(value, torch.Tensor))
 
 
 def is_library_call(node: fx.Node) -> bool:
