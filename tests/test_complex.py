@@ -40,3 +40,13 @@ def test_views_of_complex_memory_stay_views(cpu):
     cpu.check(fn, z, x, options=WITH_FALLBACK)
     square, parts, _ = cpu.compile(fn, options=WITH_FALLBACK)(z, x)
     assert square.data_ptr() == parts.data_ptr()
+
+
+@pytest.mark.parametrize("shape", [(), (5, 6)])
+def test_gradients_through_complex_numbers(device_platform, shape):
+    def fn(x):
+        z = torch.complex(x, x.sin())
+        return view_as_real(z * (2 + 1j) / 3j), (x * 1j + z).imag, torch.sub(z, x, alpha=2j).imag
+
+    x = device_platform.tensor(0.5).requires_grad_() if not shape else device_platform.leaf(*shape)
+    device_platform.check(fn, x, options=WITH_FALLBACK)

@@ -159,6 +159,16 @@ def test_batch_norm_and_its_running_statistics(platform, training):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 3, 2), (1, 0, 2, 3), (0, 2, 3, 1)])
+def test_batch_norm_of_a_permuted_tensor_has_eagers_layout(cpu, order, dynamic):
+    def fn(x, mean, variance):
+        return F.batch_norm(x, mean, variance), F.batch_norm(x, None, None, training=True)
+
+    x = torch.empty_permuted((4, 6, 5, 7), order).normal_().requires_grad_()
+    cpu.check(fn, x, cpu.randn(6), cpu.randn(6).exp(), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
 def test_cross_entropy(platform, dynamic):
     def fn(scores, labels, weight):
         return (

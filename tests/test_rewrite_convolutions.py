@@ -224,6 +224,16 @@ def test_channels_last_does_not_reach_what_aten_computes(cpu):
     assert seen.rewrites["channels last"] == 1
 
 
+@pytest.mark.parametrize("on", ["layout", "conv_as_matmul"])
+def test_a_view_that_regroups_bytes_keeps_the_stride_of_a_single_pixel(cpu, on):
+    def fn(x, w):
+        y = F.conv2d(F.conv2d(x, w[..., :1, :1]), w, padding=1)
+        return y.view(torch.uint8).clone().view(torch.float32)
+
+    args = cpu.randn(2, 4, 1, 1), filters(cpu, 4, 4, 3, 3)
+    checked(cpu, fn, *args, on=on, options={"compile.fallback": True})
+
+
 def bottleneck(x, w1, w2, w3, stats):
     y = F.batch_norm(F.conv2d(x, w1), *stats).relu()
     y = F.batch_norm(F.conv2d(y, w2, padding=1), *stats).relu()

@@ -6,7 +6,9 @@ import traceback
 import torch
 import torch.nn.functional as F
 from rewriting import EVERYWHERE, seeing
-from support import agree
+from support import agree, significant_strides
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
 # Each maps images of 8 channels to one: x is the latest, y an earlier one of its shape.
 STEPS = (
@@ -51,6 +53,11 @@ STEPS = (
     "F.conv2d(x, m.filter[:, :1, :2, :2], m.bias, padding=1, groups=8)[..., 1:, :-1]",
     "F.conv1d(x.flatten(2), m.filter[..., 0], padding=1).reshape(x.shape)",
     "torch.cat([x, y], 0)[x.shape[0] :].clone()",
+    # Numbers where rewrites expect a tensor.
+    "torch.add(1, F.linear(x.movedim(1, -1), m.weight)).relu().movedim(-1, 1)",
+    "torch.mul(0.5, torch.sub(1, F.conv2d(x, m.dot)))",
+    "torch.mul(0.1, x @ y.mT).softmax(-1) @ x",
+    "torch.div(1, x.square() + 1) + torch.mul(1, torch.add(1, 2))",
     # ATen computes these, and lays out their results by their arguments.
     "(x * 1j + y).imag",
     "(x.to(torch.complex64) + 2j).flatten(1).sin().real.reshape(x.shape)",
@@ -90,7 +97,6 @@ def source(draw):
 def check(seed, platform):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    torch.compiler.reset()
     text, mode = source(draw), draw.choice(("inference", "frozen", "training"))
     names = {"F": F, "torch": torch, "m": Weights().to(platform.device), "__name__": __name__}
     exec(text, names := names | {"attend": F.scaled_dot_product_attention})
@@ -99,20 +105,32 @@ def check(seed, platform):
     options = {name: True for name in EVERYWHERE if draw.random() < 0.8}
     options |= {"rewrite.freeze": mode == "frozen", "compile.fallback": True}
     dynamic = draw.random() < 0.15
-    try:
-        with (
-            torch.set_grad_enabled(mode == "training"),
-            torch.backends.cudnn.flags(True, allow_tf32=False),
-            seeing(),
-        ):
-            compiled = platform.compile(names["program"], dynamic, options)
-            agree(
-                compiled,
-                names["program"],
-                x.requires_grad_(mode == "training"),
-                tolerance=(2e-3, 2e-3),
-            )
-    except Exception:
-        error = traceback.format_exc()[-1500:]
-        return {"failures": [f"{mode}, {x.shape}, {x.stride()}, {dynamic=}\n{text}\n{error}"]}
-    return {"failures": [], "agree": 1}
+    program, x = names["program"], x.requires_grad_(mode == "training")
+
+    def problem(compiled, strides=True):
+        torch.compiler.reset()
+        try:
+            with seeing():
+                agree(compiled, program, x, tolerance=(2e-3, 2e-3), strides=strides)
+        except Exception:
+            return traceback.format_exc()[-1500:]
+
+    with (
+        torch.set_grad_enabled(mode == "training"),
+        torch.backends.cudnn.flags(True, allow_tf32=False),
+    ):
+        compiled = platform.compile(program, dynamic, options)
+        if not (error := problem(compiled)):
+            return {"failures": [], "agree": 1}
+        if theirs := problem(torch.compile(program, backend="aot_eager", dynamic=dynamic)):
+            return {"failures": [], "excluded": [f"`aot_eager` fails too: {theirs[-200:]}"]}
+        if not problem(compiled, strides=False) and _is_mispredicted(program, x):
+            return {"failures": [], "excluded": ["torch's fake result is not like eager's"]}
+    return {"failures": [f"{mode}, {x.shape}, {x.stride()}, {dynamic=}\n{text}\n{error}"]}
+
+
+def _is_mispredicted(program, x):
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        fakes = tree_leaves(program(mode.from_tensor(x)))
+    pairs = zip(tree_leaves(program(x)), fakes, strict=True)
+    return any(significant_strides(real) != significant_strides(fake) for real, fake in pairs)

@@ -54,8 +54,10 @@ def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
     for op in theirs:
         if torch_private.family(op) is aten.linspace:
             theirs[op] = functools.partial(_unless_integers, theirs[op])
-        elif torch_private.family(op).__name__ in _NORMS:
+        elif (name := torch_private.family(op).__name__) in _NORMS:
             theirs[op] = functools.partial(_with_wide_statistics, theirs[op])
+            if "batch_norm" in name:
+                theirs[op] = functools.partial(_in_nearest_format, theirs[op])
         elif op is aten.grid_sampler_2d.default:
             theirs[op] = functools.partial(grid_sample, theirs[op])
     if for_export:
@@ -86,6 +88,14 @@ def _with_wide_statistics(norm: Callable[..., Any], x: Tensor, *args: Any, **kwa
         return norm(x, *args, **kwargs)
     result, *statistics = norm(x.float(), *args, **kwargs)
     return result.to(x.dtype), *statistics
+
+
+def _in_nearest_format(norm: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager on the CPU gives a contiguous or channels-last result, which torch does not predict."""
+    result, *statistics = norm(x, *args, **kwargs)
+    if x.is_cpu and not torch_private.has_a_format(x):
+        result = result.contiguous(memory_format=torch_private.nearest_format(x))
+    return result, *statistics
 
 
 def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
@@ -263,6 +273,14 @@ def index_fill(x: Tensor, dim: int, picks: Tensor, value: Any) -> Tensor:
 def view_copy(x: Tensor, shape: list[int]) -> Tensor:
     """torch's own refuses strides that no view fits."""
     return x.reshape(shape).clone(memory_format=torch.contiguous_format)
+
+
+@_decomposes(aten._conj.default)
+def conjugate(x: Tensor | complex) -> Any:
+    """The gradient of `x * 1j` asks for a view of a number, which has no memory."""
+    if isinstance(x, Tensor):
+        return NotImplemented
+    return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128, device="cpu")
 
 
 @_decomposes(aten.zero.default)

@@ -190,7 +190,7 @@ class Editor:
         """
         was, now = example(old), example(new)
         assert nodes.are_alike(was, now), f"{new.format_node()} cannot stand for {old}"
-        if not nodes.has_strides(now, was.stride()) or (shared and nodes.escapes(old)):
+        if not nodes.can_stand_in(now, was, old.users) or (shared and nodes.escapes(old)):
             with self.before(old):
                 new = self.copy(new, was.stride())
         users = old.replace_all_uses_with(new)

@@ -88,7 +88,7 @@ def _move(edit: Editor, node: fx.Node) -> None:
     was = example(node)
     edit.restride(node, nodes.channels_last_strides(was.shape))
     particular = {user for user in node.users if not _ignores_layout(user)}
-    if particular and not nodes.has_strides(example(node), was.stride()):
+    if particular and not nodes.can_stand_in(example(node), was, particular):
         with edit.before(node.next, like=node):
             restored = edit.copy(node, was.stride())
         node.replace_all_uses_with(restored, particular.__contains__)

@@ -21,6 +21,7 @@ aten = torch.ops.aten
 COPIES = (aten.clone.default, operators.laid_out)
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 HALVES = (torch.float16, torch.bfloat16)
+_REGROUPINGS = (aten.view.dtype, aten.view_as_complex.default)
 _RESHAPES = (
     aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach,
     aten.expand,
@@ -61,6 +62,13 @@ def are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
 def has_strides(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:
     steps = zip(tensor.shape, tensor.stride(), strides, strict=True)
     return all(statically_known_true(n == 1) or statically_known_true(a == b) for n, a, b in steps)
+
+
+def can_stand_in(now: torch.Tensor, was: torch.Tensor, users: Iterable[fx.Node]) -> bool:
+    """Whether its layout is the same to them. Views that regroup bytes check every stride."""
+    if any(user.target in _REGROUPINGS for user in users):
+        return equal(now.stride(), was.stride())
+    return has_strides(now, was.stride())
 
 
 def dense_strides(shape: Sequence[Any], order: Sequence[int] | None = None) -> list[Any]:

@@ -19,7 +19,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._guards import TracingContext
-from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
+from torch._prims_common import (
+    is_contiguous_for_memory_format_or_false,
+    is_non_overlapping_and_dense_or_false,
+    suggest_memory_format,
+)
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions, interp, reference
 
@@ -105,6 +109,12 @@ def _is_fixed_and_dense(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor._has_symbolic_sizes_strides:
         return False
     return is_non_overlapping_and_dense_or_false(tensor)
+
+
+def has_a_format(tensor: torch.Tensor) -> bool:
+    """Whether it is known to be contiguous or channels-last."""
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(is_contiguous_for_memory_format_or_false(tensor, memory_format=f) for f in formats)
 
 
 def nearest_format(tensor: torch.Tensor) -> torch.memory_format:
