@@ -4,6 +4,7 @@ import re
 import runpy
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,6 +67,22 @@ def test_long_compiles_show_progress_in_a_terminal(cpu, capsys, monkeypatch, is_
         progress._reporter.join()
     spoke = re.search(r"\d+ s, compiling fn\n.*compiled in \d+ s", capsys.readouterr().err, re.S)
     assert bool(spoke) == (is_terminal and level == "progress")
+
+
+def test_progress_outlasts_a_pause_of_the_whole_process(capsys, monkeypatch):
+    states = [["compiling"], ["compiling"], [], ["1 kernel to build"]]
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda _: setattr(clock, "now", clock.now + 10)
+    monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(progress, "_state", lambda: states.pop(0) if states else [])
+    progress._report()
+    assert capsys.readouterr().err.splitlines() == [
+        "spotweld: 10 s, compiling",
+        "spotweld: 20 s, compiling",
+        "spotweld: 40 s, 1 kernel to build",
+        "spotweld: compiled in 40 s",
+    ]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -46,13 +46,15 @@ def _state() -> list[str]:
 
 def _report() -> None:
     start = busy = time.monotonic()
-    due, has_spoken = start + _FIRST_LINE, False
-    while (now := time.monotonic()) - busy < 3 * _POLL:
-        if state := _state():
-            busy = now
-            if now >= due:
-                due, has_spoken = now + _NEXT_LINE, True
-                sys.stderr.write(f"spotweld: {now - start:.0f} s, {', '.join(state)}\n")
+    due, has_spoken, idle_polls = start + _FIRST_LINE, False, 0
+    # Polls are counted, not timed: a long garbage collection would look like the end of the work.
+    while idle_polls < 3:
         time.sleep(_POLL)
+        idle_polls += 1
+        if state := _state():
+            busy, idle_polls = time.monotonic(), 0
+            if busy >= due:
+                due, has_spoken = busy + _NEXT_LINE, True
+                sys.stderr.write(f"spotweld: {busy - start:.0f} s, {', '.join(state)}\n")
     if has_spoken:
         sys.stderr.write(f"spotweld: compiled in {busy - start:.0f} s\n")
