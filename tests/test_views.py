@@ -212,6 +212,7 @@ def test_writes_to_a_misaligned_argument_stay_inside_it(platform, dtype):
         assert pool.tolist() == [0] * start + [1] * 64 + [0] * (16 - start)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo refuses it for every backend")
 def test_a_copy_takes_a_shape_that_no_view_could(platform):
     platform.check(lambda x: torch.view_copy(x.t(), (2, -1)), platform.leaf(6, 5))
 
