@@ -67,7 +67,15 @@ def test_a_good_call_follows_a_compiler_that_dies(cpu, tmp_path, failure, messag
     agree(compiled, two_kernels, x)
 
 
-def test_a_good_call_follows_ctrl_c_during_a_build(cpu, tmp_path):
+@pytest.fixture
+def ctrl_c():
+    """A background job ignores the signal, and a loaded library may have waits resume after it."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+def test_a_good_call_follows_ctrl_c_during_a_build(cpu, tmp_path, ctrl_c):
     # As from a terminal, both Python and the compiler get the signal.
     interrupt = f"mkdir {shlex.quote(str(tmp_path / 'once'))} && sleep 1 && kill -INT $PPID"
     options, flag = _failing_while_flagged(tmp_path, f"{interrupt}; kill -INT $$")
@@ -78,11 +86,9 @@ def test_a_good_call_follows_ctrl_c_during_a_build(cpu, tmp_path):
     agree(compiled, two_kernels, x)
 
 
-def test_ctrl_c_drops_the_builds_that_wait_until_they_are_asked_for():
+def test_ctrl_c_drops_the_builds_that_wait_until_they_are_asked_for(ctrl_c):
     build = CachingBuilder(Options().updated({"build.jobs": 1, "cache.enabled": False}))
     released, started = threading.Event(), []
-    # A library that an earlier test loaded may have set waits to resume after a signal.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def interrupted():
         time.sleep(0.5)
