@@ -171,7 +171,8 @@ def test_what_cannot_be_recorded_runs_around(queued):
 def test_threads_share_a_graph(queued):
     made, w = queued.executables(), queued.randn(32, 32) / 6
     # With `fullgraph`, threads in torch 2.11 stop later tests from compiling past a graph break.
-    compiled = torch.compile(layers, backend=queued.backend, options=GRAPHS)
+    options = {**GRAPHS, "compile.fallback": False}
+    compiled = torch.compile(layers, backend=queued.backend, options=options)
     inputs = [queued.randn(24, 32) for _ in range(200)]
     compiled(inputs[0], w)
     with ThreadPoolExecutor(4) as threads:
