@@ -42,6 +42,32 @@ def test_results_outlive_later_calls(queued, rows):
     assert any("a CUDA graph of" in note for note in made[0].notes)
 
 
+def first_free_allocator(device):
+    """Hands out the same memory for as long as no tensor keeps it."""
+    blocks = []
+
+    def allocate(shape, strides, dtype):
+        free = [block for block in blocks if torch._C._storage_Use_Count(block._cdata) == 1]
+        if not free:
+            blocks.append(torch.empty(shape, dtype=dtype, device=device).untyped_storage())
+        block = free[0] if free else blocks[-1]
+        return torch.empty(0, dtype=dtype, device=device).set_(block, 0, shape, strides)
+
+    return allocate
+
+
+def test_kept_results_of_a_library_call_need_one_graph(queued):
+    made, w = queued.executables(), queued.randn(32, 32) / 6
+    compiled = queued.compile(layers, options=GRAPHS)
+    inputs = [queued.randn(9000, 32) for _ in range(30)]
+    results = [compiled(inputs[0], w)]
+    # A library call leaves the allocated result unused, so its address seems to have settled.
+    made[0].replayers[0].allocate = first_free_allocator(queued.device)
+    results += [compiled(x, w) for x in inputs[1:]]
+    assert_close(results, [layers(x, w) for x in inputs], **CLOSE)
+    assert replays(made) >= 20 and len(graphs(made)) == 1
+
+
 def test_changed_and_replaced_weights_are_seen(queued):
     made = queued.executables()
     model = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Softmax(-1))

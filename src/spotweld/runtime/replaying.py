@@ -30,7 +30,7 @@ from spotweld.runtime.recording import GraphPool, Recorder
 
 _SMALL_BYTES = 1 << 20  # copying this much costs no more than a launch
 _FEW = 8  # so many small tensors are copied at once; more of them mostly settle by themselves
-_PATIENCE = 6  # calls in a row at new addresses, before large tensors are copied too
+_PATIENCE = 6  # new addresses since a graph was last reused, before large tensors are copied too
 _MOST_SIGHTINGS = 8
 _IDLE_CALLS = 16  # times `max_graphs`: how long a graph goes unused before another may replace it
 
@@ -124,9 +124,15 @@ class Replayer:
             if shape.keyed is None:
                 shape.keyed = [at for at, value in enumerate(values) if torch.is_tensor(value)]
             addresses = tuple(map(_data_ptr, map(values.__getitem__, shape.keyed)))
-            graph = shape.graphs.get(addresses) or self._on_miss(shape, addresses, values)
+            graph = shape.graphs.get(addresses)
+            # Only a second use shows that addresses have settled: that of a result also repeats
+            # while a library call leaves it unused, until the first replay hands it out.
             if graph:
-                shape.misses, graph.last_use = 0, self.calls
+                shape.misses = 0
+            else:
+                graph = self._on_miss(shape, addresses, values)
+            if graph:
+                graph.last_use = self.calls
                 self.replays += 1
         if graph is None:
             del values
