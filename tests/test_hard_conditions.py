@@ -86,6 +86,29 @@ def test_a_good_call_follows_ctrl_c_during_a_build(cpu, tmp_path, ctrl_c):
     agree(compiled, two_kernels, x)
 
 
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, BuildError])
+def test_a_reported_failure_does_not_return_through_a_slower_build(failure):
+    build = CachingBuilder(Options().updated({"build.jobs": 2, "cache.enabled": False}))
+    started, released = threading.Event(), threading.Event()
+
+    def quick():
+        started.wait()
+        raise failure("stopped")
+
+    def slow():
+        if started.is_set():
+            return b"built"
+        started.set()
+        released.wait()
+        raise BuildError("stopped too")
+
+    slower = build(["slow", failure.__name__], slow)
+    with pytest.raises(failure):
+        build(["quick", failure.__name__], quick).result()
+    threading.Timer(0.2, released.set).start()
+    assert slower.result() == b"built"
+
+
 def test_ctrl_c_drops_the_builds_that_wait_until_they_are_asked_for(ctrl_c):
     build = CachingBuilder(Options().updated({"build.jobs": 1, "cache.enabled": False}))
     released, started = threading.Event(), []

@@ -39,6 +39,7 @@ class _Build:
         if self.jobs not in _workshop.pools:
             _workshop.pools[self.jobs] = ThreadPoolExecutor(self.jobs, "spotweld-build")
         self.attempt, self.process = _workshop.pools[self.jobs].submit(self.obtain), os.getpid()
+        self.predates_a_failure = False
 
     @property
     def has_failed(self) -> bool:
@@ -55,10 +56,14 @@ class _Build:
             return self.attempt.result()
         except CancelledError:  # by a Ctrl-C in another thread
             return self.result()
-        except KeyboardInterrupt:
-            # Python would otherwise work through the whole queue before it exits.
+        except (Exception, KeyboardInterrupt) as error:
+            is_ctrl_c = isinstance(error, KeyboardInterrupt)
+            if self.predates_a_failure and not is_ctrl_c:  # its cause may be gone by now
+                return self.result()
             for build in list(_workshop.builds.values()):
-                build.attempt.cancel()
+                build.predates_a_failure = True
+                if is_ctrl_c:  # Python would otherwise work through the whole queue before it exits
+                    build.attempt.cancel()
             raise
 
 
