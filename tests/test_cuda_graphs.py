@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from spotweld.frontend import torch_private
+
 GRAPHS = {"cudagraphs.enabled": True}
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -47,7 +49,7 @@ def first_free_allocator(device):
     blocks = []
 
     def allocate(shape, strides, dtype):
-        free = [block for block in blocks if torch._C._storage_Use_Count(block._cdata) == 1]
+        free = [block for block in blocks if torch_private.storage_users(block) == 1]
         if not free:
             blocks.append(torch.empty(shape, dtype=dtype, device=device).untyped_storage())
         block = free[0] if free else blocks[-1]
