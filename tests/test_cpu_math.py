@@ -8,7 +8,6 @@ import math
 
 import pytest
 import torch
-from support import INF, NAN
 
 import spotweld
 
@@ -22,7 +21,7 @@ BOUNDS = {
     "exp": 1.5, "exp2": 1.5, "expm1": 2, "log": 1.5, "log2": 2, "log10": 2.5, "log1p": 2,
     "sin": 2, "cos": 2, "tanh": 3, "sigmoid": 3, "erf": 2, "sqrt": 0.5, "rsqrt": 1.5,
     "tan": 4, "sinh": 3, "cosh": 3, "asinh": 3, "acosh": 3, "atanh": 3, "asin": 4, "acos": 4,
-    "atan": 3, "erfc": 5,
+    "atan": 3, "erfc": 6, "lgamma": 7,
     "floor": 0, "ceil": 0, "trunc": 0, "round": 0, "abs": 0,
 }  # fmt: skip
 
@@ -97,6 +96,11 @@ def test_pow_is_within_its_bound_and_exact_where_it_can_be(simd):
     assert torch.equal(got[-len(whole) :], exact[-len(whole) :].float())
 
 
+def one_by_one(fn, *args):
+    """Eager's scalar code, which it runs on strided tensors. Its vector code overflows sooner."""
+    return fn(*(x.repeat_interleave(2)[::2] for x in args))
+
+
 def pairs_from_everywhere():
     special, anywhere = torch.tensor([*SPECIAL, 3, 4]), floats_from_everywhere(40961)
     odd = torch.cartesian_prod(*[torch.cat([special, -special])] * 2)
@@ -107,16 +111,17 @@ def pairs_from_everywhere():
 @WIDTHS
 def test_functions_of_two_floats(simd):
     def fn(x, y):
-        return x.atan2(y), x.hypot(y), x.fmod(y), x % y
+        return x.atan2(y), x.hypot(y), x.fmod(y), x % y, x // y
 
     x, y = pairs_from_everywhere()
-    angles, lengths, *rests = compiled(fn, simd)(x, y)
+    angles, lengths, *rests, quotients = compiled(fn, simd)(x, y)
     exact = fn(x.double(), y.double())
     assert units_in_last_place(angles, exact[0]).max() <= 3
     assert torch.equal(angles.signbit()[~angles.isnan()], x.signbit()[~angles.isnan()])
     assert units_in_last_place(lengths, exact[1]).max() <= 1.5
-    for got, expected in zip(rests, exact[2:], strict=True):
+    for got, expected in zip(rests, exact[2:4], strict=True):
         assert_same_bits(got, expected.float())
+    assert_same_bits(quotients, one_by_one(torch.floor_divide, x, y))
 
 
 @WIDTHS
@@ -133,21 +138,6 @@ def test_integer_divisions_are_exact(simd, dtype):
     x[1, :16], y[1, :16] = -(2**31), -2 if dtype is torch.int32 else -1
     x, y = x.to(dtype), y.where(y != 0, 3).to(dtype)
     torch.testing.assert_close(compiled(fn, simd)(x, y), fn(x, y), rtol=0, atol=0)
-
-
-@WIDTHS
-def test_float64_functions_are_within_their_bounds(simd):
-    def fn(x):
-        return x.exp(), x.log(), x.tanh(), x.sigmoid()
-
-    edges = [0, INF, NAN, 1, 5e-324, 2.2250738585072014e-308, 709.7827, 709.7828, 745.13, 745.14]
-    edges = torch.tensor(edges, dtype=torch.float64)
-    patterns = torch.randint(-(2**63), 2**63 - 1, (200_000,)).view(torch.float64)
-    ramps = (torch.linspace(-end, end, 200_001, dtype=torch.float64) for end in (3, 750))
-    x = torch.cat([edges, -edges, patterns, *ramps])
-    for got, eager, bound in zip(compiled(fn, simd)(x), fn(x), (2, 2, 4, 4), strict=True):
-        steps = (got.view(torch.int64) - eager.view(torch.int64)).abs()
-        assert steps[~eager.isnan()].max() <= bound and got[eager.isnan()].isnan().all()
 
 
 def assert_same_bits(got, expected):

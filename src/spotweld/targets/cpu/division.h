@@ -5,44 +5,62 @@ namespace sw {
 
 template <class T> SW_FN bool divides_exactly(Vec<T> x, Vec<T> y) {
   if constexpr (is_float<T>) {
-    const Pack<T> size = abs(y).v;
-    return all_of(as_mask((abs(x).v < size * 0x1p24f) & (size < Limits<T>::highest())), W);
+    const Pack<T> size = abs(y).v, most = size * T(same<T, f32> ? 0x1p24 : 0x1p52);
+    return all_of(as_mask((abs(x).v < most) & (size < Limits<T>::highest())), W);
   } else {
     constexpr T most = 0x7fffffff;
     return all_of(as_mask((x.v >= -most) & (x.v <= most) & (y.v >= -most) & (y.v <= most) & (y.v != 0)), W);
   }
 }
 
-template <class T> struct Division { Pack<T> quotient, rest; };
-template <class T> SW_FN Division<T> toward_zero(Vec<T> x, Vec<T> y) {
-  if constexpr (is_float<T>) {
-    const Pack<f64> top = convert<f64>(x.v), bottom = convert<f64>(y.v);
-    const Pack<i32> whole = convert<i32>(top / bottom);
-    const Vec<T> rest{convert<T>(top - convert<f64>(whole) * bottom)};
-    return {convert<T>(whole), copysign(rest, x).v};
-  } else {
-    const Pack<f64> top = convert<f64>(convert<i32>(x.v)), bottom = convert<f64>(convert<i32>(y.v));
-    const Pack<i32> whole = convert<i32>(top / bottom);
-    return {convert<T>(whole), convert<T>(convert<i32>(x.v) - whole * convert<i32>(y.v))};
-  }
-}
-template <class T> SW_FN Division<T> downward(Vec<T> x, Vec<T> y) {
-  const auto [quotient, rest] = toward_zero(x, y);
-  const auto rounded_up = (rest != 0) & ((rest < 0) != (y.v < 0));
-  return {rounded_up ? quotient - 1 : quotient, rounded_up ? rest + y.v : rest};
+template <class T> SW_FN Pack<T> whole_quotient(Vec<T> x, Vec<T> y) {
+  return convert<T>(convert<i32>(convert<f64>(convert<i32>(x.v)) / convert<f64>(convert<i32>(y.v))));
 }
 
-#define SW_DIVISION(T, name, way, part) \
-  SW_FN Vec<T> name(Vec<T> x, Vec<T> y) { \
-    return divides_exactly(x, y) ? Vec<T>{way(x, y).part} : name<T>(x, y); \
+// With the sign of x.
+template <class T> SW_FN Pack<T> rest_of(Vec<T> x, Vec<T> y) {
+  if constexpr (same<T, f64>) {  // the fused product is exact, but the quotient may be rounded up
+    const Vec<T> size = abs(y), rest = fma(neg(trunc(div(abs(x), size))), size, abs(x));
+    return copysign(Vec<T>{rest.v < 0 ? rest.v + size.v : rest.v}, x).v;
+  } else if constexpr (same<T, f32>) {
+    const Pack<f64> top = convert<f64>(x.v), bottom = convert<f64>(y.v);
+    return copysign(Vec<T>{convert<T>(top - convert<f64>(convert<i32>(top / bottom)) * bottom)}, x).v;
+  } else {
+    return convert<T>(convert<i32>(x.v) - convert<i32>(whole_quotient(x, y)) * convert<i32>(y.v));
   }
-#define SW_INTEGER_DIVISIONS(T) \
-  SW_DIVISION(T, fmod, toward_zero, rest) SW_DIVISION(T, remainder, downward, rest) \
-  SW_DIVISION(T, truncdiv, toward_zero, quotient) SW_DIVISION(T, floordiv, downward, quotient)
-SW_DIVISION(f32, fmod, toward_zero, rest) SW_DIVISION(f32, remainder, downward, rest)
-SW_INTEGER_DIVISIONS(i32)
+}
+template <class T> SW_FN auto is_rounded_up(Pack<T> rest, Vec<T> y) {
+  return (rest != 0) & ((rest < 0) != (y.v < 0));
+}
+template <class T> SW_FN Pack<T> floored_rest(Vec<T> x, Vec<T> y) {
+  const Pack<T> rest = rest_of(x, y);
+  return is_rounded_up(rest, y) ? rest + y.v : rest;
+}
+template <class T> SW_FN Pack<T> floored_quotient(Vec<T> x, Vec<T> y) {
+  const Pack<T> rest = rest_of(x, y);
+  if constexpr (is_float<T>) {  // as the scalar one, whose roundings show in large quotients
+    const Pack<T> cut = (x.v - rest) / y.v, whole = is_rounded_up(rest, y) ? cut - 1 : cut;
+    const Pack<T> low = floor(Vec<T>{whole}).v, zero = copysign(Vec<T>{}, mul(x, y)).v;
+    return whole == 0 ? zero : whole - low > T(0.5) ? low + 1 : low;
+  } else {
+    const Pack<T> cut = whole_quotient(x, y);
+    return is_rounded_up(rest, y) ? cut - 1 : cut;
+  }
+}
+
+#define SW_DIVISION(T, name, exact) \
+  SW_FN Vec<T> name(Vec<T> x, Vec<T> y) { \
+    return divides_exactly(x, y) ? Vec<T>{exact(x, y)} : name<T>(x, y); \
+  }
+#define SW_DIVISIONS(T) \
+  SW_DIVISION(T, fmod, rest_of) SW_DIVISION(T, remainder, floored_rest) \
+  SW_DIVISION(T, floordiv, floored_quotient)
+SW_DIVISIONS(f32) SW_DIVISIONS(i32) SW_DIVISION(i32, truncdiv, whole_quotient)
 #if SW_LANES * 8 <= SW_VECTOR_BYTES
-SW_INTEGER_DIVISIONS(i64)
+SW_DIVISIONS(i64) SW_DIVISION(i64, truncdiv, whole_quotient)
+#ifdef SW_FUSES
+SW_DIVISIONS(f64)
+#endif
 #endif
 
 }  // namespace sw

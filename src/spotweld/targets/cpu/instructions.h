@@ -100,9 +100,13 @@ template <class T> SW_FN Vec<T> fma(Vec<T> x, Vec<T> y, Vec<T> z) { return fma(x
 template <class T> SW_FN Vec<T> rsqrt(Vec<T> x) { return {1 / sqrt(x).v}; }
 template <class T> SW_FN T weight_of(T count) { return div(splat<T>(1), count); }
 
+#if defined(__AVX2__) || defined(__aarch64__)
+#define SW_FUSES
+#endif
+
 // x * y + z, fused only where the processor can.
 template <class T> SW_FN Vec<T> multiply_add(Vec<T> x, Vec<T> y, Vec<T> z) {
-#if defined(__AVX2__) || defined(__aarch64__)
+#ifdef SW_FUSES
   return fma(x, y, z);
 #else
   return {x.v * y.v + z.v};

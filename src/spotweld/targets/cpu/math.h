@@ -1,28 +1,10 @@
 // Elementary functions on float32 vectors. docs/cpu.md gives the error bound of each.
-// The polynomials are weighted minimax fits, with coefficients from the lowest power up.
 
 namespace sw {
 
 using Floats = Vec<f32>;
 
 SW_FN Floats all(f32 x) { return splat<Floats>(x); }
-
-// Horner's rule in x * x, over pairs of terms: a loop is bound by the length of this chain.
-SW_FN Floats in_pairs(Floats, Floats, f32 a) { return all(a); }
-template <class... Rest>
-SW_FN Floats in_pairs(Floats x, Floats square, f32 a, f32 b, Rest... rest) {
-  const Floats pair = multiply_add(all(b), x, all(a));
-  if constexpr (sizeof...(rest) == 0) return pair;
-  else return multiply_add(in_pairs(x, square, rest...), square, pair);
-}
-// The first term comes last and alone, since its rounding matters most.
-template <class... Rest> SW_FN Floats polynomial(Floats x, f32 first, Rest... rest) {
-  return multiply_add(in_pairs(x, mul(x, x), rest...), x, all(first));
-}
-
-// Both leave a NaN as it is.
-SW_FN Floats at_most(Floats x, f32 high) { return smaller(all(high), x); }
-SW_FN Floats at_least(Floats x, f32 low) { return larger(all(low), x); }
 
 // Added to a small number, this leaves the nearest integer in the lowest bits.
 constexpr f32 rounder = 0x1.8p23f;
@@ -83,7 +65,7 @@ SW_FN Floats expm1(Floats x) {
   return {abs(x).v < 0x1p-30f ? x.v : result};
 }
 SW_FN Floats tanh(Floats x) {
-  const Pack<f32> half = half_expm1({2 * at_most(abs(x), 10).v}).v;
+  const Pack<f32> half = half_expm1(Floats{2 * at_most(abs(x), 10).v}).v;
   return copysign(Floats{half / (half + 1)}, x);
 }
 SW_FN Floats sigmoid(Floats x) { return {1 / (1 + exp(neg(x)).v)}; }
@@ -99,10 +81,6 @@ SW_FN Logarithm split_logarithm(Floats x) {
       r, -0.49999988f, 0.33333325f, -0.250016f, 0.20002f, -0.16608763f, 0.14181219f, -0.13244689f,
       0.12908499f, -0.07622862f);
   return {{convert<f32>(n - (subnormal & 23))}, multiply_add(mul(r, r), curve, r)};
-}
-SW_FN Floats with_log_limits(Floats x, Floats result) {
-  const Pack<f32> odd = x.v == 0 ? all(Limits<f32>::lowest()).v : all(Limits<f32>::nan()).v;
-  return {x.v > 0 ? (x.v < Limits<f32>::highest() ? result.v : x.v) : odd};
 }
 SW_FN Floats times_ln2_plus(Floats n, Floats rest) {
   return multiply_add(n, all(0x1.62e4p-1f), multiply_add(n, all(1.42860677e-6f), rest));
@@ -127,10 +105,6 @@ SW_FN Floats log1p(Floats x) {
   return {x.v == 0 ? x.v : with_log_limits(sum, times_ln2_plus(n, {rest.v + lost})).v};
 }
 
-SW_APART Floats with_odd_powers(Floats x, Floats y, Mask usual, Floats result) {
-  return lanewise(W, [&](int lane) { return usual[lane] ? result[lane] : pow(x[lane], y[lane]); });
-}
-
 // In float64, from Taylor series, so that a power that float32 can hold comes out exactly.
 SW_FN Floats pow(Floats x, Floats y) {
   const Pack<i32> n = ((Pack<i32>)x.v - bitcast<i32>(0.70710678f)) >> 23;
@@ -146,7 +120,7 @@ SW_FN Floats pow(Floats x, Floats y) {
   const Floats result{convert<f32>(power) * power_of_two(biased)};
   const Mask is_normal = bit_and(le(all(0x1p-126f), x), lt(x, all(Limits<f32>::highest())));
   const Mask usual = bit_and(is_normal, lt(abs(rough), all(125)));
-  return all_of(usual, W) ? result : with_odd_powers(x, y, usual, result);
+  return unless_odd(usual, result, scalar_pow<f32>, x, y);
 }
 
 SW_FN Floats erf(Floats x) {
@@ -155,7 +129,7 @@ SW_FN Floats erf(Floats x) {
       mul(size, size), 0.12837915f, -0.37612504f, 0.112819076f, -0.026769469f, 0.0049967514f,
       -0.0006006129f);
   const Floats tail = small_exp2(polynomial(
-      {size.v - 0.875f}, -2.2113981f, -3.506073f, -1.1923655f, -0.06797212f, 0.01683369f,
+      Floats{size.v - 0.875f}, -2.2113981f, -3.506073f, -1.1923655f, -0.06797212f, 0.01683369f,
       -0.0034334238f, 0.00041760475f));
   return copysign(Floats{size.v < 0.875f ? multiply_add(slope, size, size).v : 1 - tail.v}, x);
 }
@@ -170,13 +144,6 @@ SW_FN Floats normal_cdf(Floats x) {
   return {x.v < 0 ? tail : 1 - tail};
 }
 
-// Replaces the lanes that are too large to reduce here.
-template <int Quarters> SW_APART Floats with_far_sines(Floats x, Floats near) {
-  return lanewise(W, [&](int lane) {
-    return abs(x[lane]) < 0x1p20f ? near[lane] : Quarters ? cos(x[lane]) : sin(x[lane]);
-  });
-}
-
 // sin(x + Quarters * pi / 2). The argument is reduced in float64.
 template <int Quarters> SW_FN Floats shifted_sine(Floats x) {
   const Pack<f64> wide = convert<f64>(x.v), n = wide * 0.6366197723675814 + 0x1.8p52 - 0x1.8p52;
@@ -185,10 +152,8 @@ template <int Quarters> SW_FN Floats shifted_sine(Floats x) {
   const Floats curve = polynomial(square, -0.16666648f, 0.0083317505f, -0.0001946246f);
   const Floats sine = copysign(multiply_add(mul(square, r), curve, r), r);
   const Floats cosine = polynomial(square, 1, -0.5f, 0.041666634f, -0.0013886783f, 2.437476e-05f);
-  const Pack<u32> quarter = (Pack<u32>)convert<i32>(n) + Quarters;
-  const Pack<u32> size = (quarter & 1) != 0 ? bits_of(cosine) : bits_of(sine);
-  const Floats near{(Pack<f32>)(size ^ (quarter & 2) << 30)};
-  return all_of({abs(x).v < 0x1p20f}, W) ? near : with_far_sines<Quarters>(x, near);
+  const Floats near = turned(sine, cosine, (Pack<u32>)convert<i32>(n) + Quarters);
+  return unless_odd({abs(x).v < 0x1p20f}, near, scalar_sine<f32, Quarters>, x);
 }
 SW_FN Floats sin(Floats x) { return shifted_sine<0>(x); }
 SW_FN Floats cos(Floats x) { return shifted_sine<1>(x); }

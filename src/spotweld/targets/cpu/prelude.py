@@ -12,9 +12,9 @@ _VECTOR_MATH = frozenset({
 })  # fmt: skip
 _RARER_MATH = frozenset({
     "tan", "sinh", "cosh", "asinh", "acosh", "atanh", "asin", "acos", "atan", "atan2", "hypot",
-    "erfc",
+    "erfc", "lgamma",
 })  # fmt: skip
-_DOUBLE_MATH = frozenset({"exp", "log", "tanh", "sigmoid"})
+_MATH_HEADERS = {DType.F32: "math.h", DType.F64: "doubles.h"}
 
 
 def _own(*names: str) -> str:
@@ -40,13 +40,11 @@ def for_kernel(form: Form) -> str:
     vectors = list(filter(form.is_vector, kernel.body))
     text = _vectors(form.lanes, form.vector_bytes)
     ops = [value for value in vectors if isinstance(value, Op)]
-    singles, doubles = ({v.op for v in ops if v.dtype is kind} for kind in (DType.F32, DType.F64))
-    if singles & (_VECTOR_MATH | _RARER_MATH):
-        text += _own("math.h")
-    if singles & _RARER_MATH:
+    types = {value.dtype for value in ops if value.op in _VECTOR_MATH | _RARER_MATH}
+    if headers := [header for dtype, header in _MATH_HEADERS.items() if dtype in types]:
+        text += _own("series.h", *headers)
+    if any(value.op in _RARER_MATH for value in ops):
         text += _own("rarer_math.h")
-    if doubles & _DOUBLE_MATH:
-        text += _own("doubles.h")
     if any(value.op in INTEGER_DIVISIONS for value in ops):
         text += _own("division.h")
     if any(isinstance(value, Random) for value in vectors):

@@ -189,11 +189,7 @@ SW_FN Vec<i32> gap(i64 x, i64 y, i32 step) {
   template <class T> SW_APART Vec<T> name(Vec<T> x, Vec<T> y) { \
     return lanewise(W, [&](int lane) { return sw::name(x[lane], y[lane]); }); \
   }
-SW_EACH(exp) SW_EACH(exp2) SW_EACH(expm1) SW_EACH(log) SW_EACH(log2) SW_EACH(log10) SW_EACH(log1p)
-SW_EACH(sin) SW_EACH(cos) SW_EACH(tan) SW_EACH(asin) SW_EACH(acos) SW_EACH(atan) SW_EACH(sinh)
-SW_EACH(cosh) SW_EACH(tanh) SW_EACH(asinh) SW_EACH(acosh) SW_EACH(atanh) SW_EACH(erf) SW_EACH(erfc)
-SW_EACH(lgamma) SW_EACH(sigmoid) SW_EACH(normal_cdf) SW_EACH_PAIR(pow) SW_EACH_PAIR(atan2)
-SW_EACH_PAIR(hypot) SW_EACH_PAIR(fmod) SW_EACH_PAIR(remainder) SW_EACH_PAIR(floordiv)
-SW_EACH_PAIR(truncdiv)
+SW_EACH(log2) SW_EACH(log10) SW_EACH_PAIR(pow) SW_EACH_PAIR(fmod) SW_EACH_PAIR(remainder)
+SW_EACH_PAIR(floordiv) SW_EACH_PAIR(truncdiv)
 
 }  // namespace sw
