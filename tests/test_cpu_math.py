@@ -96,6 +96,16 @@ def test_pow_is_within_its_bound_and_exact_where_it_can_be(simd):
     assert torch.equal(got[-len(whole) :], exact[-len(whole) :].float())
 
 
+@WIDTHS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_powers_of_zeros_and_negative_numbers(simd, dtype):
+    bases = torch.tensor([0.0, -0.0, -1, -2, -0.25, 4, -math.inf], dtype=dtype)
+    exponents = [0.0, 1, 2, 3, 4, 0.5, 1.5, 2**24 - 1, 2**24, 2**53 - 1, math.inf, math.nan]
+    exponents = torch.tensor(exponents, dtype=dtype)
+    x, y = torch.cartesian_prod(bases, torch.cat([exponents, -exponents])).T.contiguous()
+    assert_same_bits(compiled(lambda x, y: x**y, simd)(x, y), one_by_one(torch.pow, x, y))
+
+
 def one_by_one(fn, *args):
     """Eager's scalar code, which it runs on strided tensors. Its vector code overflows sooner."""
     return fn(*(x.repeat_interleave(2)[::2] for x in args))

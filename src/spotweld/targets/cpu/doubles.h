@@ -116,15 +116,15 @@ SW_FN Doubles log2(Doubles x) { return scaled_log(x, 1.4426950408889634, 2.03552
 SW_FN Doubles log10(Doubles x) { return scaled_log(x, 0.4342944819032518, 1.098319650216765e-17); }
 
 SW_FN Doubles pow(Doubles x, Doubles y) {
-  const auto [ln, tail] = precise_log(x);
+  const auto [ln, tail] = precise_log(abs(x));
   const Twofold t = times(ln, y.v);
   const Pack<f64> n = nearest(t.high * 1.4426950408889634);
   const auto [r, r_low] = exact_sum(t.high - n * ln2_high, t.low - n * ln2_low);
   const Twofold head = exact_sum(Pack<f64>{} + 1, r);
   const Pack<f64> rest = times_plus(r * r, exp_curve(r), times_plus(r_low, head.high, head.low));
   const auto is_precise = (abs(Doubles{y.v * tail}).v < 0x1p-5) & (abs(Doubles{t.high}).v < 708);
-  const Mask usual = as_mask((x.v > 0) & (x.v < Limits<f64>::highest()) & is_precise);
-  return unless_odd(usual, Doubles{(head.high + rest) * two_to(n)}, scalar_pow<f64>, x, y);
+  const Mask known = as_mask((x.v != 0) & (abs(x).v < Limits<f64>::highest()) & is_precise);
+  return signed_power(x, y, known, Doubles{(head.high + rest) * two_to(n)});
 }
 
 #endif

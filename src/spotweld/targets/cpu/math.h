@@ -107,8 +107,9 @@ SW_FN Floats log1p(Floats x) {
 
 // In float64, from Taylor series, so that a power that float32 can hold comes out exactly.
 SW_FN Floats pow(Floats x, Floats y) {
-  const Pack<i32> n = ((Pack<i32>)x.v - bitcast<i32>(0.70710678f)) >> 23;
-  const Pack<f64> m = convert<f64>((Pack<f32>)((Pack<i32>)x.v - (n << 23))), s = (m - 1) / (m + 1);
+  const Floats base = abs(x);
+  const Pack<i32> n = ((Pack<i32>)base.v - bitcast<i32>(0.70710678f)) >> 23;
+  const Pack<f64> m = convert<f64>((Pack<f32>)((Pack<i32>)base.v - (n << 23))), s = (m - 1) / (m + 1);
   Pack<f64> series = Pack<f64>{} + 1.0 / 13;
   SW_UNROLL for (int odd = 11; odd > 0; odd -= 2) series = series * (s * s) + 1.0 / odd;
   const Pack<f64> t = convert<f64>(y.v) * (convert<f64>(n) + 2.8853900817779268 * s * series);
@@ -118,9 +119,8 @@ SW_FN Floats pow(Floats x, Floats y) {
   f64 term = 1.0 / 362880;
   SW_UNROLL for (int k = 9; k > 0; --k) power = power * r + (term *= k);
   const Floats result{convert<f32>(power) * power_of_two(biased)};
-  const Mask is_normal = bit_and(le(all(0x1p-126f), x), lt(x, all(Limits<f32>::highest())));
-  const Mask usual = bit_and(is_normal, lt(abs(rough), all(125)));
-  return unless_odd(usual, result, scalar_pow<f32>, x, y);
+  const Mask is_normal = bit_and(le(all(0x1p-126f), base), lt(base, all(Limits<f32>::highest())));
+  return signed_power(x, y, bit_and(is_normal, lt(abs(rough), all(125))), result);
 }
 
 SW_FN Floats erf(Floats x) {

@@ -40,8 +40,19 @@ template <class T, class F, class... X>
 SW_FN Vec<T> unless_odd(Mask usual, Vec<T> result, F scalar, X... x) {
   return all_of(usual, W) ? result : with_odd_lanes(usual, result, scalar, x...);
 }
-template <class T> T scalar_pow(T x, T y) { return pow(x, y); }
 template <class T, int Quarters> T scalar_sine(T x) { return Quarters ? cos(x) : sin(x); }
+
+// x^y, from `size`, which is |x|^y in the `known` lanes.
+template <class T> SW_APART Vec<T> with_other_bases(Vec<T> x, Vec<T> y, Mask known, Vec<T> size) {
+  const Pack<T> none{}, half = y.v / 2;
+  const auto vanishes = (x.v == 0) & (y.v > 0), is_whole = round(y).v == y.v;
+  const Vec<T> even{vanishes ? none : (x.v < 0) & ~is_whole ? none + Limits<T>::nan() : size.v};
+  const Vec<T> result{is_whole & (round(Vec<T>{half}).v != half) ? copysign(even, x).v : even.v};
+  return unless_odd(bit_or(known, as_mask(vanishes)), result, [](T a, T b) { return pow(a, b); }, x, y);
+}
+template <class T> SW_FN Vec<T> signed_power(Vec<T> x, Vec<T> y, Mask known, Vec<T> size) {
+  return all_of(bit_and(known, as_mask(x.v > 0)), W) ? size : with_other_bases(x, y, known, size);
+}
 
 // sin(r + quarter * pi / 2)
 template <class T> SW_FN Vec<T> turned(Vec<T> sine, Vec<T> cosine, Pack<Bits<T>> quarter) {
