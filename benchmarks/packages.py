@@ -9,7 +9,6 @@ compiled code, and then what the package's own program reports.
 """
 
 import argparse
-import contextlib
 import inspect
 import os
 import re
@@ -35,7 +34,6 @@ AOTI_FIRST_CALL = """
 import sys, torch, torch._inductor.codecache
 torch._inductor.aoti_load_package(sys.argv[1])(*torch.load(sys.argv[2])).cpu()
 """
-alone = contextlib.nullcontext  # around whatever is timed
 
 
 class Model(torch.nn.Module):
@@ -121,9 +119,8 @@ def time_start(name, package, example, caller):
         {r["name"]: x.contiguous() for r, x in zip(package.inputs, example, strict=True)}, inputs
     )
     command = package.path / "run", inputs, "--cuda-graphs", "--benchmark"
-    with alone():
-        seconds = from_c(caller, package, example, like, CUDA_CACHE_DISABLE="1")[1]
-        said = output_of(*command, "100" if like.is_cuda else "10", CUDA_CACHE_DISABLE="1")
+    seconds = from_c(caller, package, example, like, CUDA_CACHE_DISABLE="1")[1]
+    said = output_of(*command, "100" if like.is_cuda else "10", CUDA_CACHE_DISABLE="1")
     print(f"{name}: a C program lives {seconds:.2f} s; run:", "; ".join(said.splitlines()[-2:]))
 
 
@@ -131,10 +128,9 @@ def microseconds(functions, args, device):
     for function in (*functions.values(),) * 6:
         function(*args)
     times = {label: [] for label in functions}
-    with alone():
-        for label, function in (*functions.items(),) * 7:
-            calls = 20 if device.type == "cuda" else 3
-            times[label].append(seconds_per_call(lambda f=function: f(*args), calls, device, True))
+    for label, function in (*functions.items(),) * 7:
+        calls = 20 if device.type == "cuda" else 3
+        times[label].append(seconds_per_call(lambda f=function: f(*args), calls, device, True))
     return {label: 1e6 * statistics.median(own) for label, own in times.items()}
 
 
