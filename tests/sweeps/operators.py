@@ -29,7 +29,7 @@ _SAMPLES_PER_GRAPH = 6
 _UNDEFINED = ("empty", "new_empty", "resize")  # the values, for names that start so
 # After two results come the generator's state, which is unset without dropout, and sizes.
 _ATTENTION = tuple(f"torch.ops.aten._{kind}_attention_forward" for kind in ("efficient", "flash"))
-# Their samples describe contiguous memory. With other strides, the last leaves its result unwritten.
+# Their samples describe contiguous memory. On others, the last leaves its result partly unwritten.
 _STRIDE_BOUND = ("as_strided", "resize", "torch.ops.aten._scaled_dot_product_flash_attention_for")
 
 # Random operators are wrapped to seed the generator, which cannot be traced.
