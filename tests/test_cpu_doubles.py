@@ -15,7 +15,7 @@ EXACT = {
     "lgamma": lambda x: mpmath.loggamma(x).real,
     "rsqrt": lambda x: 1 / mpmath.sqrt(x),
 }
-INEXACT = [name for name, bound in BOUNDS.items() if bound]
+INEXACT = {name: bound for name, bound in BOUNDS.items() if bound} | {"erfc": 6}
 SPECIAL = [
     0,
     INF,
@@ -78,7 +78,22 @@ def results_at(simd):
 @pytest.mark.parametrize("name", INEXACT)
 def test_function_is_within_its_bound(name, simd):
     x, results = results_at(simd)
-    assert_within(BOUNDS[name], results[name], name, x)
+    assert_within(INEXACT[name], results[name], name, x)
+
+
+@WIDTHS
+def test_the_commonest_functions_are_close_to_eagers_on_a_dense_sample(simd):
+    def fn(x):
+        return x.exp(), x.log(), x.tanh(), x.sigmoid()
+
+    edges = [0, INF, NAN, 1, 5e-324, 2.2250738585072014e-308, 709.7827, 709.7828, 745.13, 745.14]
+    edges = torch.tensor(edges, dtype=torch.float64)
+    patterns = torch.randint(-(2**63), 2**63 - 1, (200_000,)).view(torch.float64)
+    ramps = (torch.linspace(-end, end, 200_001, dtype=torch.float64) for end in (3, 750))
+    x = torch.cat([edges, -edges, patterns, *ramps])
+    for got, eager, bound in zip(compiled(fn, simd)(x), fn(x), (2, 2, 4, 4), strict=True):
+        steps = (got.view(torch.int64) - eager.view(torch.int64)).abs()
+        assert steps[~eager.isnan()].max() <= bound and got[eager.isnan()].isnan().all()
 
 
 def pairs_from_everywhere(count):

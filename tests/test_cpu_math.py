@@ -21,7 +21,7 @@ BOUNDS = {
     "exp": 1.5, "exp2": 1.5, "expm1": 2, "log": 1.5, "log2": 2, "log10": 2.5, "log1p": 2,
     "sin": 2, "cos": 2, "tanh": 3, "sigmoid": 3, "erf": 2, "sqrt": 0.5, "rsqrt": 1.5,
     "tan": 4, "sinh": 3, "cosh": 3, "asinh": 3, "acosh": 3, "atanh": 3, "asin": 4, "acos": 4,
-    "atan": 3, "erfc": 6, "lgamma": 7,
+    "atan": 3, "erfc": 5, "lgamma": 7,
     "floor": 0, "ceil": 0, "trunc": 0, "round": 0, "abs": 0,
 }  # fmt: skip
 
