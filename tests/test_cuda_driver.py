@@ -46,48 +46,98 @@ assert list(seen) == [70000, 256, 100 << 10, 2**47 + 16, *overlaps, 0, -3, 0, 7]
 if major >= 9:
     load(8, 32, cluster=4, workspace_bytes=512)(2**40)
     assert list(seen) == [8, 32, 0, 0, *overlaps, 4, 2**40, 512, 7]
+library.cuCtxSetCurrent(ctypes.c_void_p(555))
 with pytest.raises(SpotweldError, match="CUDA error INVALID: refused"):
     load(1, 2048)(0)
+context = ctypes.c_void_p()
+library.cuCtxGetCurrent(ctypes.byref(context))
+assert context.value == 555
 """
 
 
 # torch's part is played too: memory comes from the CPU, and each GPU has a stream of its own.
-SEVERAL_GPUS = """
+# As in torch, going back to a GPU without a context only notes it, and allocations follow the note.
+TORCH = """
 import ctypes, torch
 library = ctypes.CDLL("libcuda.so.1")
 from spotweld.frontend import torch_private
 from spotweld.fusion import FusionDefinition, programs
 from spotweld.targets.cuda.compiler import Compiler
 
-current, allocated_on = [], []
+real, noted, with_context, allocated_on = 0, None, set(), []
+seen = (ctypes.c_int64 * 10).in_dll(library, "last_launch")
 
 
-def select(index):
-    current[:] = [index]
+def current():
+    return real if noted is None else noted
+
+
+def enter(index):
+    global real, noted
+    before, real, noted = current(), index, None
+    with_context.add(index)
     library.cuCtxSetCurrent(ctypes.c_void_p(100 + index))
+    return before
+
+
+def maybe_enter(index):
+    global real, noted
+    before = real
+    if index in with_context:
+        real = index
+        library.cuCtxSetCurrent(ctypes.c_void_p(100 + index))
+    else:
+        noted = index
+    return before
 
 
 def allocate(shape, strides, dtype):
-    allocated_on.append(*current)
+    allocated_on.append(current())
     return torch.empty_strided(shape, strides, dtype=dtype)
 
 
-torch_private.cuda_device_switch = lambda: (lambda: current[0], select)
+def executable(fd, args, index):
+    definition = programs.Definition(fd.fusion)
+    chosen = programs.switches.resolve([], ["nvrtc_caching"])
+    made = programs.specialize(definition, args, f"cuda:{index}")
+    plan = programs.plan_for(definition, made, chosen)
+    return programs.Executable(plan, chosen.options, programs.target_for)
+
+
+torch._C._cuda_getDevice = current
+torch._C._cuda_exchangeDevice, torch._C._cuda_maybeExchangeDevice = enter, maybe_enter
 torch_private.current_stream = lambda index: 500 + index
 torch_private.allocator = lambda device: allocate
 Compiler.compile = lambda self, source: b"\\x7fELF"  # NVRTC would ask more of the stand-in
+"""
+
+SEVERAL_GPUS = """
 with FusionDefinition() as fd:
     fd.add_output(-fd.define_tensor([-1]))
-definition = programs.Definition(fd.fusion)
-chosen = programs.switches.resolve([], ["nvrtc_caching"])
-select(0)
-for index in (3, 0, 1):
-    made = programs.specialize(definition, [torch.ones(8)], f"cuda:{index}")
-    plan = programs.plan_for(definition, made, chosen)
-    programs.Executable(plan, chosen.options, programs.target_for).run([torch.ones(8)])
+with_context |= {1, 3}
+for index in (3, 1, 3, 0, 1):
+    executable(fd, [torch.ones(8)], index).run([torch.ones(8)])
     assert list((ctypes.c_int64 * 2).in_dll(library, "last_contexts")) == [100 + index] * 2
-    assert (ctypes.c_int64 * 10).in_dll(library, "last_launch")[3] == 500 + index
-    assert allocated_on.pop() == index and current == [0]
+    assert seen[3] == 500 + index
+    assert allocated_on.pop() == index and current() == 0
+"""
+
+SMALL_CONTEXT = """
+x = torch.ones(64, 1 << 16)
+with FusionDefinition() as fd:
+    rows = fd.from_pytorch(x)
+    fd.add_output(rows - fd.ops.sum(rows, [1], keepdim=True))
+run = executable(fd, [x], 0).run
+run([x])
+assert seen[6] > 1
+ctypes.c_int.in_dll(library, "largest_cluster").value = 1
+launches, counts = ctypes.c_int.in_dll(library, "launches"), []
+for _ in range(2):
+    launches.value = 0
+    run([x])
+    counts.append(launches.value)
+    assert seen[6] == 0
+assert counts[0] == counts[1] > 0
 """
 
 
@@ -97,7 +147,11 @@ def test_launches_reach_the_driver(tmp_path, major):
 
 
 def test_kernels_load_and_launch_on_their_tensors_gpu(tmp_path):
-    run_with_stand_in(tmp_path, SEVERAL_GPUS)
+    run_with_stand_in(tmp_path, TORCH + SEVERAL_GPUS)
+
+
+def test_a_refused_cluster_gives_way_to_plain_blocks(tmp_path):
+    run_with_stand_in(tmp_path, TORCH + SMALL_CONTEXT)
 
 
 def run_with_stand_in(tmp_path, *arguments):

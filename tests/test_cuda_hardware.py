@@ -86,3 +86,60 @@ def test_scalars_on_the_host_mix_with_gpu_tensors():
 
     args = torch.randn(100, device="cuda"), torch.tensor(2.5)
     torch.testing.assert_close(torch.compile(fn, backend="spotweld")(*args), fn(*args))
+
+
+def whole_numbers(*shape):
+    return torch.randint(-1, 2, shape, device="cuda").bfloat16()
+
+
+@pytest.mark.parametrize("shared_pool", [True, False])
+def test_graphs_on_two_streams_share_no_workspace(cuda, shared_pool):
+    def fn(a, b):  # torch runs this GEMM, and splits its long sums through its workspace
+        return torch.mm(a * 2, b, out_dtype=torch.float32) + 1
+
+    options = {"cudagraphs.enabled": True, "cudagraphs.shared_pool": shared_pool}
+    executables, jobs = cuda.executables(), []
+    compiled = cuda.compile(
+        fn, options=options | {"fusion.matmul": False, "compile.fallback": True}
+    )
+    for _ in range(2):
+        args = whole_numbers(128, 1 << 17), whole_numbers(1 << 17, 128)
+        jobs.append((torch.cuda.Stream(), args, fn(*args), torch.zeros((), device="cuda")))
+    for delay in (0, 30_000_000, 30_000_000):
+        torch.cuda.synchronize()
+        for stream, *_ in jobs:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(delay)
+        for stream, args, expected, wrong in jobs * 30:
+            with torch.cuda.stream(stream):
+                wrong += (compiled(*args) != expected).any()
+    torch.cuda.synchronize()
+    assert executables[0].replayers[0].replays > 100
+    assert [job[-1].item() for job in jobs] == [0, 0]
+
+
+def test_results_of_side_streams_wait_for_the_callers_stream(cuda, monkeypatch):
+    def fn(inputs, w):
+        return [(x @ w).tanh() @ w for x in inputs]
+
+    recorded = []
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, s: recorded.append((x, s)))
+    options = {"streams.extra": 2, "rewrite.batch_ops": False, "fusion.horizontal": False}
+    args = [cuda.randn(rows, 64) for rows in (64, 80, 96)], cuda.randn(64, 64)
+    results = cuda.compile(fn, options=options)(*args)
+    assert {stream for _, stream in recorded} == {torch.cuda.current_stream()}
+    assert len({x.data_ptr() for x, _ in recorded} & {x.data_ptr() for x in results}) == 2
+
+
+def test_deterministic_results_do_not_depend_on_addresses(cuda):
+    def fn(x, *weights):
+        return [(x @ w.T).tanh() for w in weights]
+
+    x, weights = cuda.randn(64, 8192), (cuda.randn(512, 8192) / 90).repeat(3, 1, 1)
+    evenly = [w.detach() for w in weights]
+    torch.use_deterministic_algorithms(True)
+    try:
+        compiled = cuda.compile(fn, options={"fusion.matmul": False})
+        assert all(map(torch.equal, compiled(x, *evenly), compiled(x, *evenly[::-1])))
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -12,13 +12,13 @@ typedef struct {
   unsigned attribute_count;
 } Config;
 
-enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
+enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, NOT_FOUND = 500, INVALID_CLUSTER_SIZE = 912 };
 static __thread int depth;  // of the context stack
 static __thread void* contexts[8];
 static int shared_limit = 48 << 10;
 int64_t last_launch[10];
 void* last_contexts[2];  // of the last launch's function, and the one that was current
-int major = 9;
+int major = 9, largest_cluster = 8, launches;
 
 #define SUCCEEDS(name) int name() { return 0; }
 SUCCEEDS(cuInit)
@@ -35,6 +35,7 @@ int cuGetErrorString(int error, const char** text) { return *text = "refused", 0
 int cuGetErrorName(int error, const char** text) { return *text = "INVALID", 0; }
 int cuCtxPushCurrent(void* context) { return contexts[++depth] = context, 0; }
 int cuCtxPopCurrent() { return --depth, 0; }
+int cuCtxGetCurrent(void** context) { return *context = depth ? contexts[depth] : 0, 0; }
 int cuCtxSetCurrent(void* context) { return contexts[depth = 1] = context, 0; }
 int cuModuleLoadData(void** module, const char* image) {
   *module = contexts[depth];
@@ -46,6 +47,8 @@ int cuFuncGetAttribute(int* value) { return *value = 0, 0; }
 int cuLaunchKernelEx(const Config* c, void* function, int64_t** parameters) {
   if (!depth) return INVALID_CONTEXT;
   if (c->shared_bytes > shared_limit || c->block[0] > 1024) return INVALID_VALUE;
+  if (c->attribute_count > 1 && c->attributes[1].value > largest_cluster) return INVALID_CLUSTER_SIZE;
+  ++launches;
   last_contexts[0] = function, last_contexts[1] = contexts[depth];
   const int64_t seen[10] = {
       c->grid[0], c->block[0], c->shared_bytes, (int64_t)c->stream,

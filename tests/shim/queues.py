@@ -46,6 +46,9 @@ class Lanes(streams.Lanes):
     def switch(self, lane):
         pass
 
+    def hand_over(self, *made):
+        pass
+
 
 def install(monkeypatch):
     record, regions = replaying.Replayer._record, streams.parallel_regions

@@ -8,6 +8,7 @@ namespace spotweld {
 struct CudaDriver : Library {
   CudaDriver() : Library({"libcuda.so.1"}) {}
   const Function<> launch = function("cuLaunchKernelEx");
+  const Function<> get_context = function("cuCtxGetCurrent");
   const Function<> set_context = function("cuCtxSetCurrent");
   const Function<> error_name = function("cuGetErrorName");
   const Function<> error_text = function("cuGetErrorString");
@@ -37,7 +38,38 @@ struct CudaKernel : Kernel {
   void* cuda_context = nullptr;
   bool starts_early = false;  // overlaps the end of the launch before: see await_previous_launch
 
+  // A MIG slice, a green context or an MPS limit may have no room for a cluster. The largest is in
+  // the first grid, so nothing has run when that shows. False if there is no other way.
+  virtual bool launch_without_clusters(Context&, const Words&) const { return false; }
+
   void launch(Context& context, const Words& words) const override {
+    if (is_refused.value && launch_without_clusters(context, words)) return;
+    char* const workspace = workspace_bytes ? context.scratch(workspace_bytes) : nullptr;
+    context.leave_host();
+    for (const Grid& grid : grids) {
+      const int status = launch(grid, context.stream, words, workspace);
+      if (is_too_large(status) && grid.cluster > 1 && &grid == grids.data()) {
+        is_refused.value = true;
+        if (launch_without_clusters(context, words)) return;
+      }
+      CudaDriver::get().check(status);
+    }
+  }
+
+ private:
+  struct Flag {  // that can be copied
+    std::atomic<bool> value{false};
+    Flag() = default;
+    Flag(const Flag& other) : value(other.value.load()) {}
+  };
+  mutable Flag is_refused;
+
+  static bool is_too_large(int status) {
+    constexpr int INVALID_VALUE = 1, OUT_OF_RESOURCES = 701, INVALID_CLUSTER_SIZE = 912;
+    return status == INVALID_VALUE || status == OUT_OF_RESOURCES || status == INVALID_CLUSTER_SIZE;
+  }
+
+  int launch(const Grid& grid, void* stream, const Words& words, char* workspace) const {
     struct Attribute { unsigned id, padding, values[16]; };       // CUlaunchAttribute
     struct Config {                                               // CUlaunchConfig
       unsigned grid[3], block[3], shared_bytes;
@@ -47,25 +79,21 @@ struct CudaKernel : Kernel {
     };
     constexpr unsigned CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6;
     const CudaDriver& driver = CudaDriver::get();
-    char* const workspace = workspace_bytes ? context.scratch(workspace_bytes) : nullptr;
-    context.leave_host();
     thread_local Words parameter;
-    for (const Grid& grid : grids) {
-      parameter = words;
-      parameter.push_back(i64(workspace));
-      parameter.insert(parameter.end(), grid.constants.begin(), grid.constants.end());
-      alignas(8) Attribute attributes[] = {{PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
-                                           {CLUSTER_DIMENSION, 0, {grid.cluster, 1, 1}}};
-      const Config config{{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes,
-                          context.stream, attributes + !starts_early,
-                          unsigned(starts_early + (grid.cluster > 1))};
-      void* parameters[] = {parameter.data()};
-      if (driver.launch(&config, grid.function, parameters, (void**)nullptr)) {
-        // A thread that has made no CUDA call yet has no current context.
-        driver.check(driver.set_context(cuda_context));
-        driver.check(driver.launch(&config, grid.function, parameters, (void**)nullptr));
-      }
-    }
+    parameter = words;
+    parameter.push_back(i64(workspace));
+    parameter.insert(parameter.end(), grid.constants.begin(), grid.constants.end());
+    alignas(8) Attribute attributes[] = {{PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
+                                         {CLUSTER_DIMENSION, 0, {grid.cluster, 1, 1}}};
+    const Config config{{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream,
+                        attributes + !starts_early, unsigned(starts_early + (grid.cluster > 1))};
+    void* parameters[] = {parameter.data()};
+    const int status = driver.launch(&config, grid.function, parameters, (void**)nullptr);
+    // A thread that has made no CUDA call yet has no context. Any other keeps the one that it has.
+    void* current = nullptr;
+    if (!status || driver.get_context(&current) || current) return status;
+    driver.check(driver.set_context(cuda_context));
+    return driver.launch(&config, grid.function, parameters, (void**)nullptr);
   }
 };
 

@@ -47,17 +47,15 @@ class DeviceScope {
  public:
   explicit DeviceScope(const TorchProgram& program) : program(program) {
     if (program.device < 0) return;
-    Object current = program.get_device();
-    if (current.integer() == program.device) return;
-    program.set_device(Object::of(program.device));
-    previous = std::move(current);
+    Object before = program.enter_device(Object::of(program.device));
+    if (before.integer() != program.device) previous = std::move(before);
   }
 
   ~DeviceScope() {
     if (!previous) return;
     PyObject *type, *value, *trace;
     PyErr_Fetch(&type, &value, &trace);
-    Py_XDECREF(PyObject_CallFunctionObjArgs(program.set_device.get(), previous.get(), nullptr));
+    Py_XDECREF(PyObject_CallFunctionObjArgs(program.restore_device.get(), previous.get(), nullptr));
     PyErr_Restore(type, value, trace);
   }
 };
@@ -103,7 +101,7 @@ PyObject* program(PyObject*, PyObject* record) {
 PyObject* cuda_kernel(PyObject*, PyObject* arguments) {
   return guarded([&] {
     const Object args = Object::share(arguments);
-    auto kernel = std::make_shared<CudaKernel>();
+    auto kernel = std::make_shared<PythonCudaKernel>();
     for (const Object& grid : args[1].items<Object>()) {
       const auto count = [&](int at) { return unsigned(grid[at].integer()); };
       kernel->grids.push_back(
@@ -112,6 +110,7 @@ PyObject* cuda_kernel(PyObject*, PyObject* arguments) {
     kernel->workspace_bytes = args[2].integer();
     kernel->cuda_context = (void*)args[3].word(false);
     kernel->starts_early = args[4].integer();
+    kernel->without_clusters = args[6];
     return wrapped({nullptr, kernel, std::make_unique<Memory>(args[5]), text_of(args[0])});
   });
 }
@@ -130,7 +129,7 @@ PyObject* cpu_kernel(PyObject*, PyObject* arguments) {
 PyMethodDef functions[] = {
     {"program", program, METH_O, "program(record)"},
     {"cuda_kernel", cuda_kernel, METH_VARARGS,
-     "cuda_kernel(format, grids, workspace_bytes, context, starts_early, memory)"},
+     "cuda_kernel(format, grids, workspace_bytes, context, starts_early, memory, without_clusters)"},
     {"cpu_kernel", cpu_kernel, METH_VARARGS, "cpu_kernel(format, entry, schedule, error)"},
     {},
 };

@@ -41,6 +41,7 @@ class Run : public Context {
   std::shared_ptr<Tape> tape;
   std::vector<char*> addresses;  // of each slot
   char* arena = nullptr;
+  bool is_deterministic = false;  // results must not depend on where the operands lie
 
   explicit Run(const Program& program) : program(program), addresses(program.packable.size()) {}
 
@@ -131,7 +132,7 @@ class Run : public Context {
   void multiply(i64 step, const MatmulRecord& record) {
     Matmul matmul = describe(record);
     if (!matmul.batch || !matmul.m || !matmul.n) return;
-    if (record.siblings > 1) {
+    if (record.siblings > 1 && !is_deterministic) {
       const i64 b = spacing(record, Matmul::B), bias = spacing(record, Matmul::BIAS);
       Matmul whole = matmul;
       whole.batch = record.siblings;
@@ -148,7 +149,7 @@ class Run : public Context {
     for (int which = 0; which < Matmul::WORDS; ++which)
       words.push_back(address(record.operand(which, which < Matmul::B ? 0 : sibling)));
     words[Matmul::RESULT] += sibling * matmul.strides[Matmul::RESULT].batch * matmul.element_bytes();
-    i64 bits = Program::ALIGNMENT;
+    i64 bits = is_deterministic ? 16 : Program::ALIGNMENT;
     for (const i64 word : words) bits |= word;
     matmul.alignment = bits & -bits;
     signature.assign({matmul.alignment, matmul.batch, matmul.strides[Matmul::B].batch,

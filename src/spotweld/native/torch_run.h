@@ -86,6 +86,21 @@ struct PythonCpuKernel : CpuKernel {
   }
 };
 
+// The engine's own kernel in a Python object, if it holds one.
+std::shared_ptr<const Kernel> native_kernel(const Object& object);
+
+struct PythonCudaKernel : CudaKernel {
+  Object without_clusters;  // returns such a kernel, which it builds once
+
+  bool launch_without_clusters(Context& context, const Words& words) const override {
+    enter_python(context);
+    const auto kernel = native_kernel(without_clusters());
+    kernel->launch(context, words);
+    enter_python(context);  // `kernel` holds Python objects
+    return true;
+  }
+};
+
 inline Object arguments_of(const Step& launch, const Words& words) {
   return Object::tuple(words.size(), [&](size_t at) {
     double real;
@@ -107,9 +122,6 @@ struct PythonKernel : Kernel {
     Object::own(PyObject_Call(function.get(), arguments_of(step, words).get(), nullptr));
   }
 };
-
-// The engine's own kernel in a Python object, if it holds one.
-std::shared_ptr<const Kernel> native_kernel(const Object& object);
 
 // How to build a Python value from the state of a run.
 struct Template {
@@ -165,7 +177,8 @@ struct TorchProgram {
   Program program;
   Memory memory;
   i64 device;  // the index of its GPU, or -1
-  Object get_device, set_device, settings, view, retype;
+  bool has_streams;  // some steps run on side streams
+  Object enter_device, restore_device, settings, view, retype;
   std::vector<SlotRecord> slots;
   std::vector<Placement> inputs;
   std::vector<Reading> symbols;
@@ -174,8 +187,9 @@ struct TorchProgram {
 
   explicit TorchProgram(const Object& record)
       : program(record.field("code").words()), memory(record.field("memory")),
-        device(record.field("device").integer()), get_device(record.field("get_device")),
-        set_device(record.field("set_device")), settings(record.field("settings")),
+        device(record.field("device").integer()), has_streams(record.field("has_streams").integer()),
+        enter_device(record.field("enter_device")),
+        restore_device(record.field("restore_device")), settings(record.field("settings")),
         view(record.field("view")), retype(record.field("retype")),
         slots(record.field("slots").items<SlotRecord>()),
         inputs(record.field("inputs").items<Placement>()),
@@ -186,7 +200,7 @@ struct TorchProgram {
 };
 
 class TorchRun : public InPython<Run> {
-  static constexpr i64 LIBRARY_CALLS_ONLY = 8;  // a setting, beside CublasMatmul's allowances
+  enum : i64 { LIBRARY_CALLS_ONLY = 8, DETERMINISTIC = 16 };  // beside CublasMatmul's allowances
 
   TorchProgram& owner;
   std::vector<Object> objects;  // of each slot that is not in the arena
@@ -210,7 +224,10 @@ class TorchRun : public InPython<Run> {
       key.push_back(symbol.read(objects[symbol.slot]).integer());
     if (owner.settings) key.push_back(settings = owner.settings().integer());
     tape = owner.program.tape_for(key);
+    is_deterministic = settings & DETERMINISTIC;
     read_stream();
+    // torch's allocator ties memory to the stream that asks for it, which must be the caller's.
+    if (owner.has_streams && tape->arena_bytes) arena = allocate_arena();
     execute();
     interpreter.enter();
     return build(owner.outputs);

@@ -96,12 +96,13 @@ class _Recorder:
 
     def record(self) -> SimpleNamespace:
         plan, encoding, on_gpu = self.plan, self.encoding, self.device.type == "cuda"
-        get_device, set_device = torch_private.cuda_device_switch() if on_gpu else (None, None)
+        enter, restore = torch_private.cuda_device_switch() if on_gpu else (None, None)
         record = SimpleNamespace(
             memory=memory_of(self.device),
             device=self.device.index if on_gpu else -1,
-            get_device=get_device,
-            set_device=set_device,
+            has_streams=self.options.streams.extra > 0,
+            enter_device=enter,
+            restore_device=restore,
             settings=self._settings(),
             view=torch_private.viewer(),
             retype=torch.Tensor.view,

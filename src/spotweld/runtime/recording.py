@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from spotweld.frontend import torch_private
-from spotweld.runtime.streams import own_stream
+from spotweld.runtime.streams import new_stream
 
 _capturing = threading.RLock()
 _shared: weakref.WeakValueDictionary[Any, GraphPool] = weakref.WeakValueDictionary()
@@ -25,6 +25,8 @@ class GraphPool:
         self.device, self.lock = device, threading.RLock()
         self._handle = torch.cuda.graph_pool_handle()
         self._anchor: Any = None
+        # torch keeps a cuBLAS workspace for each stream, which a captured call goes on using.
+        self._stream = new_stream(device)
 
     def record(self, body: Callable[[], None]) -> Callable[[], None]:
         """A function that does again what `body` would have queued on the GPU."""
@@ -36,7 +38,7 @@ class GraphPool:
 
     def _capture(self, body: Callable[[], None]) -> Any:
         graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        stream, collects = own_stream(self.device, "recording"), gc.isenabled()
+        stream, collects = self._stream, gc.isenabled()
         stream.wait_stream(caller)  # beginning resets the generator's state, which replays read
         gc.disable()  # freeing another graph would end the capture
         try:
@@ -67,18 +69,16 @@ class Recorder:
 
     def pool(self) -> GraphPool:
         """Graphs on different streams may run at once, so they share nothing."""
-        pool = GraphPool(self.device)
-        if self.shares_pool:
-            return _shared.setdefault((self.device, self.stream()), pool)
-        return pool
+        if not self.shares_pool:
+            return GraphPool(self.device)
+        key = self.device, self.stream()
+        return _shared.get(key) or _shared.setdefault(key, GraphPool(self.device))
 
     def on_device(self, run: Callable[[list[Any]], Any], args: list[Any]) -> Any:
-        get, select = self._switch
-        previous = get()
-        if previous == self.device.index:
-            return run(args)
-        select(self.device.index)
+        enter, restore = self._switch
+        previous = enter(self.device.index)
         try:
             return run(args)
         finally:
-            select(previous)
+            if previous != self.device.index:
+                restore(previous)

@@ -213,9 +213,12 @@ def current_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
-def cuda_device_switch() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """Functions that get and set the current CUDA device."""
-    return torch._C._cuda_getDevice, torch._C._cuda_maybeExchangeDevice
+def cuda_device_switch() -> tuple[Callable[[int], int], Callable[[int], int]]:
+    """Functions that enter a CUDA device and that go back to one. Each returns the device before.
+
+    Going back makes no context on a device that has none, and only entering undoes that.
+    """
+    return torch._C._cuda_exchangeDevice, torch._C._cuda_maybeExchangeDevice
 
 
 def keep_gpu_busy(cycles: int) -> None:

@@ -23,7 +23,8 @@ def matmul_precision() -> int:
     brain, splits_brain = _allows(c._get_cublas_allow_bf16_reduced_precision_reduction())
     tf32 = c._get_fp32_precision_getter("cuda", "matmul") == "tf32"
     left_to_torch = not (splits_half and splits_brain) or c._get_cublas_allow_fp16_accumulation()
-    return tf32 | half << 1 | brain << 2 | left_to_torch << 3
+    deterministic = c._get_deterministic_algorithms()
+    return tf32 | half << 1 | brain << 2 | left_to_torch << 3 | deterministic << 4
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

@@ -95,4 +95,5 @@ class Driver:
             shape = grid.blocks, grid.threads, grid.shared_bytes, grid.cluster
             grids.append((int(function), *shape, grid.constants))
         place = int(self.context), self.gpu.arch >= 90, self.memory
-        return engine().cuda_kernel(variant.words, grids, variant.workspace_bytes, *place)
+        fallback = cache(lambda: self.load(variant.without_clusters()))
+        return engine().cuda_kernel(variant.words, grids, variant.workspace_bytes, *place, fallback)

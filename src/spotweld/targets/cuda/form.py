@@ -19,10 +19,11 @@ class Gpu:
     multiprocessors: int
     shared_bytes: int  # the most that one block may ask for
     is_later: bool = False  # than `arch`, so the driver translates our PTX for it
+    allows_clusters: bool = True  # a context with few multiprocessors may not
 
     @property
     def max_cluster(self) -> int:
-        return 8 if self.arch >= 90 else 1
+        return 8 if self.arch >= 90 and self.allows_clusters else 1
 
     @property
     def has_warpgroups(self) -> bool:

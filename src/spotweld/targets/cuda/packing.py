@@ -54,8 +54,9 @@ def pack_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Gr
                 threads, cluster = (size.evaluate(piece.values) for size in shape)
                 launches[turn, threads, cluster].append(_Part(function, piece, workspace, blocks))
         workspace += piece.emitted.workspace_bytes.evaluate(piece.values)
-    grids = [_grid(parts, *key[1:], changing_words) for key, parts in sorted(launches.items())]
-    return grids, workspace
+    # The largest cluster goes first: if the driver refuses it, nothing has run yet.
+    order = sorted(launches, key=lambda key: (key[0], -key[2], key[1]))
+    return [_grid(launches[key], *key[1:], changing_words) for key in order], workspace
 
 
 def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid:

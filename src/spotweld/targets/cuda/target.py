@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -95,7 +95,7 @@ class CudaVariant:
     def __init__(
         self, target: CudaTarget, words: str, choices: Sequence[tuple[Problem, Schedule, int]]
     ) -> None:
-        self.device, self.words, self.choices = target.device, words, choices
+        self.target, self.device, self.words, self.choices = target, target.device, words, choices
         pieces = [Piece(*problem.emit(schedule), first) for problem, schedule, first in choices]
         self.grids, self.workspace_bytes = pack_launches(pieces, len(words))
         self.sources = [grid.source for grid in self.grids]
@@ -104,6 +104,12 @@ class CudaVariant:
             target.build(self.device.build_key(source), partial(self.device.compile, source))
             for source in (f"#define spotweld_kernel {name}\n{text}" for text in self.sources)
         ]
+
+    def without_clusters(self) -> CudaVariant:
+        gpu = replace(self.device.gpu, allows_clusters=False)
+        schedule = Scheduler(gpu, self.target.options.fusion, packed=len(self.choices) > 1)
+        choices = [(*new, first) for problem, _, first in self.choices for new in schedule(problem)]
+        return CudaVariant(self.target, self.words, choices)
 
     def spilled_bytes(self) -> int:
         return max((self.device.spilled_bytes(b.result()) for b in self.binaries), default=0)
