@@ -37,7 +37,9 @@ def make_step(work: Workload, backend: str, bench: Bench, dynamic: bool = False)
     """One call of the workload, returning its outputs and then its gradients."""
     name, _, mode = backend.partition(":")
     fn = work.fn
-    if name != "none":
+    if work.compiles_itself:
+        fn = fn(name)
+    elif name != "none":
         strict = {"compile.fallback": False} if name == "spotweld" and not mode else None
         options = None if work.may_fall_back else strict
         fn = torch.compile(fn, backend=name, mode=mode or None, dynamic=dynamic, options=options)
