@@ -6,6 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rewriting import checked, seeing
+from support import WITH_FALLBACK
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 LOWEST = torch.finfo(torch.float32).min
 
@@ -33,8 +36,8 @@ def in_place(scores, mask):
 
 SCORES = {
     "plain": lambda scores, mask: scores / math.sqrt(8),
-    "minus infinity": lambda scores, mask: (0.3 * scores).masked_fill(~mask, -math.inf),
-    "finite fill": lambda scores, mask: torch.where(mask, scores, -1e9),
+    "minus infinity": lambda scores, mask: (0.3 * scores).masked_fill(~mask[:, :, 5:6], -math.inf),
+    "where": lambda scores, mask: torch.where(mask[:, :, :1], scores, -math.inf),
     "added": lambda scores, mask: scores + torch.where(mask, mask.cumsum(-1) / 9, -math.inf),
     "in place": in_place,
 }
@@ -52,13 +55,12 @@ def test_spelled_out_attention_is_one_call(device_platform, form):
 
 
 def test_spelled_out_attention_gradients(device_platform):
-    def fn(q, k, v, mask):
+    def fn(q, k, v):
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-        scores = torch.bmm(q, k.mT).mul(0.3).masked_fill(~mask[0], -1e9)
-        return scores.softmax(dim=-1).bmm(v)
+        return torch.bmm(q, k.mT).mul(0.3).softmax(dim=-1).bmm(v)
 
     p = device_platform
-    assert fused_calls(checked(p, fn, *heads(p.leaf), ragged(p), on="attention")) == 2
+    assert fused_calls(checked(p, fn, *heads(p.leaf), on="attention")) == 2
 
 
 def test_spelled_out_attention_holds_back(cpu):
@@ -80,12 +82,75 @@ def test_spelled_out_attention_holds_back(cpu):
             (q @ v.mT).softmax(-2) @ v,
             ((q @ v.mT + bias) * 0.5).softmax(-1) @ v,
             (q @ v.mT).masked_fill(bias > 0, -5.0).softmax(-1) @ v,
+            (q @ v.mT).masked_fill(bias[0] > 0, -1e9).softmax(-1) @ v,
+            (q @ v.mT).masked_fill(bias > 0, -math.inf).softmax(-1) @ v,
             (q @ v.mT).softmax(-1) @ v[:1],
             (learnt @ v.mT + bias).softmax(-1) @ v,
         )
 
     args = (*heads(cpu.randn), cpu.randn(12, 12), cpu.leaf(2, 3, 12, 8))
     assert not fused_calls(checked(cpu, fn, *args, on="attention"))
+
+
+def spelled(q, k, v):
+    return (q @ k.mT).softmax(-1) @ v
+
+
+def with_a_dual(q, k, v):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(spelled(forward_ad.make_dual(q, k), k, v)).tangent
+
+
+def in_a_block(q, k, v):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return spelled(q, k, v)
+
+
+def second_derivative(q, k, v):
+    first = torch.func.grad(lambda q: spelled(q, k, v).square().sum())
+    return torch.func.grad(lambda q: first(q).square().sum())(q)
+
+
+STEERED = {
+    "jvp": lambda q, k, v: torch.func.jvp(spelled, (q, k, v), (k, v, q))[1],
+    "dual": with_a_dual,
+    "second derivative": second_derivative,
+    "sdpa_kernel": in_a_block,
+}
+
+
+@pytest.mark.parametrize("kind", STEERED)
+def test_attention_stays_spelled_out_where_a_fused_kernel_would_not_do(cpu, kind):
+    args = [x / 2 for x in heads(cpu.randn)]
+    seen = checked(cpu, STEERED[kind], *args, on="attention", options=WITH_FALLBACK)
+    assert not fused_calls(seen)
+
+
+def test_attention_stays_spelled_out_inside_the_callers_sdpa_kernel(cpu):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert not fused_calls(checked(cpu, spelled, *heads(cpu.randn), on="attention"))
+
+
+def test_a_finite_mask_gives_way_to_larger_scores(device_platform):
+    def fn(q, k, v):
+        mask = torch.full((12, 12), -65504.0, dtype=q.dtype, device=q.device).triu(1)
+        return F.scaled_dot_product_attention(q * 512, k * 512, v, mask)
+
+    p = device_platform
+    dtype = torch.float32 if p.name == "cpu" else torch.bfloat16
+    seen = checked(p, fn, *(x.to(dtype) for x in heads(p.randn)))
+    assert "causal attention mask" not in seen.rewrites
+
+
+def test_a_causal_mask_over_grouped_heads_lets_hidden_nans_through(device_platform):
+    def fn(q, k, v):
+        mask = MASKS["causal"](torch.arange(12, device=q.device))
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    p = device_platform
+    q, k, v = (p.randn(2, count, 12, 8) for count in (4, 2, 2))
+    k[0, 1, 11, 3], v[1, 0, 11, 2] = math.nan, math.nan
+    checked(p, fn, *(x.requires_grad_() for x in (q, k, v)))
 
 
 def test_spelled_out_dropout_still_drops(device_platform):
@@ -106,7 +171,8 @@ MASKS = {
     "causal": lambda at: at[:, None] >= at,
     "empty": lambda at: at[:, None] + at >= 0,
     "shifted": lambda at: at[:, None] + 1 >= at,
-    "causal with the lowest number": lambda at: torch.where(at[:, None] >= at, 0.0, LOWEST),
+    "causal with minus infinity": lambda at: torch.where(at[:, None] >= at, 0.0, -math.inf),
+    "lowest": lambda at: torch.where(at[:, None] >= at, 0.0, LOWEST),
     "finite": lambda at: torch.where(at[:, None] >= at, 0.0, -3.0),
 }
 
@@ -119,7 +185,8 @@ def test_constant_masks(device_platform, kind):
 
     seen = checked(device_platform, fn, *heads(device_platform.leaf))
     found = [name for name in seen.rewrites if name.endswith("attention mask")]
-    assert found == ([] if kind in ("shifted", "finite") else [f"{kind.split()[0]} attention mask"])
+    stays = kind in ("shifted", "lowest", "finite")
+    assert found == ([] if stays else [f"{kind.split()[0]} attention mask"])
 
 
 def test_cudnn_takes_the_causal_flag(cuda):
@@ -144,8 +211,8 @@ def test_a_broadcast_mask_keeps_the_fused_kernel(device_platform):
     def unmasked(x, w):
         q = x.transpose(1, 2)
         rows = torch.arange(12, device=x.device)[:, None] >= 0
-        scores = (q @ q.mT).masked_fill(~rows.expand(12, 12), -math.inf)
-        return (scores.softmax(-1) @ q).transpose(1, 2).reshape(24, 24) @ w
+        result = F.scaled_dot_product_attention(q, q, q, rows.expand(12, 12))
+        return result.transpose(1, 2).reshape(24, 24) @ w
 
     assert not checked(p, unmasked, p.randn(2, 12, 3, 8), p.randn(24, 9), on="attention").launches
 
@@ -183,10 +250,10 @@ def test_operands_whose_rows_start_anywhere(device_platform, dtype):
     assert seen.rewrites["spelled-out attention"] == 1
 
 
-@pytest.mark.parametrize("spelled", [False, True])
-def test_a_later_call_may_bring_misaligned_operands(cuda, spelled):
+@pytest.mark.parametrize("is_spelled", [False, True])
+def test_a_later_call_may_bring_misaligned_operands(cuda, is_spelled):
     def fn(q, k, v):
-        if spelled:
+        if is_spelled:
             return (q @ k.mT * 0.3).softmax(-1) @ v
         return F.scaled_dot_product_attention(q, k, v)
 

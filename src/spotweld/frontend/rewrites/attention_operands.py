@@ -26,7 +26,7 @@ def share_heads(edit: Editor) -> None:
         is_for_backward = any(item.args[1] != 0 and item.users for item in node.users)
         if is_for_backward or is_generated(node, edit.options):
             continue
-        key, value = map(_before_repeating, node.args[1:3])
+        key, value = map(before_repeating, node.args[1:3])
         if not (key and value and nodes.equal(example(key).shape[:2], example(value).shape[:2])):
             continue
         edit.note("repeated heads shared", node)
@@ -42,7 +42,7 @@ def share_heads(edit: Editor) -> None:
             edit.erase(repeated)
 
 
-def _before_repeating(repeated: fx.Node) -> fx.Node | None:
+def before_repeating(repeated: fx.Node) -> fx.Node | None:
     """`x`, if this is `x[:, :, None].expand(batch, heads, group, length, width)` reshaped."""
     expanded = nodes.before_reshapes(repeated)
     if expanded.target is not aten.expand.default or example(expanded).dim() != 5:

@@ -27,6 +27,8 @@ def fold_batch_norms(edit: Editor) -> None:
         steps = _affine_steps(conv)
         if not any(step.target in (aten.mul.Tensor, aten.div.Tensor) for step in steps):
             continue
+        if conv.result.dtype is torch.float16:
+            continue  # scaled weights can leave its narrow range, though the results do not
         if wanted(edit.options.rewrite.fold_batch_norm, _folding_gains(edit, conv, steps)):
             edit.note("batch norm folded", conv.node)
             with edit.before(steps[-1], like=conv.node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,13 @@ from torch import fx
 
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import wanted
-from spotweld.frontend.rewrites.splicing import Proxy, arguments, splice, traced
+from spotweld.frontend.rewrites.splicing import (
+    Proxy,
+    arguments,
+    may_choose_kernels,
+    splice,
+    traced,
+)
 from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import Origin
@@ -22,7 +29,9 @@ _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 def lay_out_masks(module: fx.GraphModule, options: Options) -> list[Origin]:
     """On a GPU, torch's fused kernels take only masks whose last dimension lies along memory."""
-    applied = []
+    applied: list[Origin] = []
+    if not may_choose_kernels(module):
+        return applied
     for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         named = arguments(node, *_PARAMETERS)
         if not isinstance(named.get("attn_mask"), fx.Node) or named.get("is_causal"):
@@ -43,8 +52,9 @@ def lay_out_masks(module: fx.GraphModule, options: Options) -> list[Origin]:
 
 
 def _with_dense_mask(named: dict[str, Any], proxy: Proxy) -> Any:
-    """The unfused steps give zeros for a row that allows no key, and cuDNN does not."""
+    """Unlike cuDNN, the unfused steps add minus infinity, and zero a row that allows no key."""
     given = dict(fx.node.map_arg(named, proxy))
-    is_empty = torch.logical_not(given["attn_mask"].any(-1, keepdim=True))
-    given["attn_mask"] = torch.logical_or(given["attn_mask"], is_empty).contiguous()
-    return torch.where(is_empty, 0.0, F.scaled_dot_product_attention(**given)).contiguous()
+    has_keys = given["attn_mask"].any(-1, keepdim=True)
+    allowed = torch.logical_or(given["attn_mask"], torch.logical_not(has_keys))
+    given["attn_mask"] = torch.where(allowed, given["query"].new_zeros(()), -math.inf).contiguous()
+    return (F.scaled_dot_product_attention(**given) * has_keys).contiguous()

@@ -76,18 +76,21 @@ class _Depthwise:
         return nodes.hint(*self.taps) <= _GAINFUL_TAPS
 
     def result(self, bias: fx.Node | None) -> fx.Node:
-        terms = list(map(self._times, self._shifted(self.x, self.padding), self._weights()))
+        terms = self._terms(self.x, self.padding, self._weights())
         return self._total([*terms, self._by_channel(bias)] if bias else terms)
 
     def input_gradient(self, grad: fx.Node) -> fx.Node:
-        return self._total(map(self._times, self._shifted_back(grad), self._weights()))
+        return self._total(self._terms(grad, self._padding_back, self._weights()[::-1])[::-1])
 
     def weight_gradient(self, grad: fx.Node) -> fx.Node:
         """Summed over the image where each tap meets all of it, as in a causal convolution."""
         call, grows = self.edit.call, all(map(operator.ge, self.padding, self.reach))
-        shifted = self._shifted_back(grad) if grows else self._shifted(self.x, self.padding)
-        still = self._widened(self.x if grows else grad)
-        sums = [self.bias_gradient(self._times(tap, still)) for tap in shifted]
+        still = [self._widened(self.x if grows else grad)] * nodes.hint(*self.taps)
+        if grows:
+            terms = self._terms(grad, self._padding_back, still)[::-1]
+        else:
+            terms = self._terms(self.x, self.padding, still)
+        sums = list(map(self.bias_gradient, terms))
         columns = [call(aten.unsqueeze.default, total, 1) for total in sums]
         return self.edit.reshaped(call(aten.cat.default, columns, 1), example(self.weight).shape)
 
@@ -95,9 +98,25 @@ class _Depthwise:
         dims = [0, *range(2, example(grad).dim())]
         return self.edit.call(aten.sum.dim_IntList, self._widened(grad), dims)
 
-    def _shifted_back(self, grad: fx.Node) -> list[fx.Node]:
-        """What each tap brings to an element of the image."""
-        return list(self._shifted(grad, list(map(operator.sub, self.reach, self.padding))))[::-1]
+    @property
+    def _padding_back(self) -> list[int]:
+        """With it, the gradient meets the taps in reverse order."""
+        return list(map(operator.sub, self.reach, self.padding))
+
+    def _terms(self, x: fx.Node, padding: list[int], factors: list[fx.Node]) -> list[fx.Node]:
+        """Each tap's product. Eager's kernels skip the padding, so no infinity meets its zeros."""
+        call, like = self.edit.call, example(x)
+        ones = call(aten.full.default, like.shape[2:], True, dtype=torch.bool, device=like.device)
+        taps = zip(self._shifted(x, padding), self._shifted(ones, padding), factors, strict=True)
+        zero = call(
+            aten.scalar_tensor.default, 0, dtype=example(factors[0]).dtype, device=like.device
+        )
+        return [
+            call(
+                aten.where.self, is_inside, call(aten.mul.Tensor, self._widened(tap), factor), zero
+            )
+            for tap, is_inside, factor in taps
+        ]
 
     def _shifted(self, x: fx.Node, padding: list[int]) -> Iterator[fx.Node]:
         """What each tap meets."""
@@ -114,7 +133,7 @@ class _Depthwise:
             for bound in (max, min):
                 if any(part := [bound(amount, 0) for amount in amounts]):
                     shifted = call(aten.constant_pad_nd.default, shifted, part)
-            yield self._widened(shifted)
+            yield shifted
 
     def _weights(self) -> list[fx.Node]:
         flat = self.edit.reshaped(self.weight, [len(example(self.weight)), nodes.hint(*self.taps)])
@@ -128,9 +147,6 @@ class _Depthwise:
 
     def _widened(self, x: fx.Node) -> fx.Node:
         return self.edit.cast(x, torch.promote_types(example(x).dtype, torch.float32))
-
-    def _times(self, a: fx.Node, b: fx.Node) -> fx.Node:
-        return self.edit.call(aten.mul.Tensor, a, b)
 
     def _total(self, terms: Iterable[fx.Node]) -> fx.Node:
         return functools.reduce(functools.partial(self.edit.call, aten.add.Tensor), terms)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import fx
 
 from spotweld.frontend import library
 from spotweld.frontend.rewrites import nodes
+from spotweld.frontend.rewrites.causal_nans import keep_nans
 from spotweld.frontend.rewrites.constants import Constants
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import example
+from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.frontend.torch_private import graphs
 
-_MASKED = -65504.0  # and below: torch itself gives cuDNN this for a False
+_CUDNN_FALSE = -65504.0  # what torch gives cuDNN for a False
 
 
 def attention_calls(edit: Editor) -> list[tuple[fx.Node, list[fx.Node]]]:
@@ -39,12 +42,15 @@ def simplify_masks(edit: Editor) -> None:
         if not constants or mask not in constants.nodes or not nodes.are_fixed(lengths):
             continue
         # Each layer converts the shared mask anew, so equal masks are told by their recipe.
-        recipe = (constants.recipe(mask), *lengths)
+        hidden = _hidden_score(constants.steps(mask), forward)
+        recipe = (constants.recipe(mask), hidden, *lengths)
         if recipe not in meanings:
-            meanings[recipe] = _meaning(constants.value(mask), *lengths)
+            meanings[recipe] = _meaning(constants.value(mask), hidden, *lengths)
         if meanings[recipe] is None:
             continue
         edit.note(f"{meanings[recipe]} attention mask", forward)
+        if meanings[recipe] == "causal" and not named["is_causal"]:
+            keep_nans(edit, forward, backward)
         changes = {name: None, "is_causal": named["is_causal"] or meanings[recipe] == "causal"}
         for call in (forward, *backward):
             values = graphs.named_arguments(call)
@@ -53,7 +59,15 @@ def simplify_masks(edit: Editor) -> None:
                 edit.erase(values[name])
 
 
-def _meaning(mask: torch.Tensor | None, queries: int, keys: int) -> str | None:
+def _hidden_score(steps: list[fx.Node], call: fx.Node) -> float:
+    """Any finite number of the user's own is outweighed by a large enough score."""
+    source = call.meta.get("source_fn_stack")
+    conversions = (step for step in steps if step.target is aten.where.self)
+    was_boolean = source and any(x.meta.get("source_fn_stack") == source for x in conversions)
+    return _CUDNN_FALSE if was_boolean and "cudnn" in call.target.__name__ else -math.inf
+
+
+def _meaning(mask: torch.Tensor | None, hidden: float, queries: int, keys: int) -> str | None:
     if mask is None or not mask.is_floating_point() or not mask.numel():
         return None
     mask = mask[tuple(slice(None if step else 1) for step in mask.stride())]
@@ -61,5 +75,5 @@ def _meaning(mask: torch.Tensor | None, queries: int, keys: int) -> str | None:
         return "empty"
     if queries != keys or mask.shape[-2:] != (queries, keys):
         return None
-    causal = torch.full((queries, keys), _MASKED, dtype=mask.dtype, device=mask.device).triu(1)
-    return "causal" if torch.equal(mask.clamp(min=_MASKED), causal.expand_as(mask)) else None
+    causal = torch.full((queries, keys), hidden, dtype=mask.dtype, device=mask.device).triu(1)
+    return "causal" if torch.equal(mask.clamp(min=hidden), causal.expand_as(mask)) else None

@@ -1,6 +1,8 @@
 """Turns `softmax(q @ k.T * scale + mask) @ v` into `scaled_dot_product_attention`.
 
 It works on Dynamo's graph, so that torch picks the kernel and autograd supplies the gradient.
+A library can only add a mask. That is not the same as replacing scores, which may be NaN or huge,
+so a mask that replaces is taken only where the keys that it hides can be zeroed first.
 """
 
 from __future__ import annotations
@@ -15,9 +17,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend.rewrites import nodes, nonfinite
 from spotweld.frontend.rewrites.editor import wanted
-from spotweld.frontend.rewrites.splicing import Proxy, arguments, splice, traced
+from spotweld.frontend.rewrites.splicing import (
+    Proxy,
+    arguments,
+    may_choose_kernels,
+    splice,
+    traced,
+)
 from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import Origin
@@ -30,6 +38,7 @@ _SYNONYMS = {
     "type_as": "to", "type": "to", "half": "to", "bfloat16": "to", "contiguous": "to",
 }  # fmt: skip
 _LEAST_SCORES = 1 << 12
+_DROWNING = 1e38
 
 
 @dataclass
@@ -37,11 +46,14 @@ class _Match:
     steps: list[fx.Node] = field(default_factory=list)  # from the last to the first
     scale: float = 1.0
     dropout: float = 0.0
-    masks: list[tuple[str, fx.Node, float]] = field(default_factory=list)  # outermost first
+    mask: fx.Node | None = None
+    masking: str = ""  # "add", or how it sets scores to minus infinity: "masked_fill" or "where"
 
 
 def fuse_spelled_attention(module: fx.GraphModule, options: Options) -> list[Origin]:
-    applied = []
+    applied: list[Origin] = []
+    if not may_choose_kernels(module):
+        return applied
     for node in list(module.graph.nodes):
         match = _match(node) if _name(node) == "matmul" else None
         if match and match.dropout and options.numerics.eager_rng:
@@ -101,21 +113,19 @@ def _score_step(match: _Match, node: fx.Node, name: str) -> Any:
             return None
         match.scale *= factor if name == "mul" else 1 / factor
         return scores
-    if match.scale != 1:
-        return None  # the mask would be scaled too
+    if match.scale != 1 or match.mask:
+        return None  # the mask would be scaled or masked too
+    match.masking = name
     if name == "add":
-        scores, mask = node.args if _comes_from_a_product(node.args[0]) else node.args[::-1]
-        if not isinstance(traced(mask), Tensor) or not traced(mask).is_floating_point():
-            return None
-        match.masks.append(("add", mask, 0.0))
-        return scores
+        scores, match.mask = node.args if _comes_from_a_product(node.args[0]) else node.args[::-1]
+        mask = traced(match.mask)
+        return scores if isinstance(mask, Tensor) and mask.is_floating_point() else None
     if name == "masked_fill" or (name == "where" and node.op == "call_function"):
-        scores, mask, fill = (
+        scores, match.mask, fill = (
             node.args if name == "masked_fill" else operator.itemgetter(1, 0, 2)(node.args)
         )
-        if type(fill) in (int, float) and fill <= -1e9 and not match.masks:
-            match.masks.append((name, mask, float(fill)))
-            return scores
+        hides_whole_keys = all(nodes.equal([n], [1]) for n in traced(match.mask).shape[-2:-1])
+        return scores if type(fill) is float and fill == -math.inf and hides_whole_keys else None
     return None
 
 
@@ -143,23 +153,22 @@ def _is_sound(match: _Match) -> bool:
             return False
     if not isinstance(match.dropout, int | float) or not 0 <= match.dropout < 1:
         return False
-    for kind, mask, fill in match.masks:
-        # A row that an added mask drowns keeps a gradient, which the library would get wrong.
-        if kind == "add" and traced(last).requires_grad:
+    if match.mask:
+        # The library's gradient is wrong for a row that a mask drowns, and for a zeroed NaN.
+        mask = traced(match.mask)
+        if traced(last).requires_grad or not nodes.equal(mask.shape[-1:], scores.shape[-1:]):
             return False
-        if not nodes.equal(traced(mask).shape[-1:], scores.shape[-1:]):
+        if type(mask) is not type(q) or mask.device != q.device:
             return False
-        if type(traced(mask)) is not type(q):
-            return False
-        if traced(mask).device != q.device or -math.inf < fill < torch.finfo(q.dtype).min:
-            return False
+        if match.masking == "add" and mask.dtype != q.dtype:
+            return False  # the library would round it
     return _is_undisturbed(match)
 
 
 def _is_undisturbed(match: _Match) -> bool:
     """The new call reads its operands where the last step was, so none may change on the way."""
     last, node = match.steps[0], match.steps[-1]
-    operands = [*node.args, last.args[1], *(mask for _, mask, _ in match.masks)]
+    operands = [*node.args, last.args[1], *([match.mask] if match.mask else [])]
     if any(operand in match.steps for operand in operands):
         return False
     storages = [traced(operand).untyped_storage() for operand in operands]
@@ -200,9 +209,9 @@ def _attention(match: _Match, proxy: Proxy) -> Any:
     q, k, v = map(proxy, (*match.steps[-1].args, match.steps[0].args[1]))
     k = k.transpose(-2, -1)
     scores = traced(match.steps[-1])
-    mask, flat, undefined = _mask(match, proxy, scores) if match.masks else (None, None, None)
-    if flat is not None:
-        q = torch.where(flat, 0.0, q)
+    mask = undefined = None
+    if match.mask:
+        k, mask, undefined = _masked(match, k, proxy(match.mask), scores)
     # The fused kernels take four dimensions, of which the last is along memory.
     operands = [x if scores.dim() == 4 else x.unsqueeze(0) for x in (q, k, v)]
     transposed = (False, True, False)
@@ -212,12 +221,19 @@ def _attention(match: _Match, proxy: Proxy) -> Any:
             operands[at] = operands[at].clone(memory_format=torch.contiguous_format)
     if mask is not None and scores.dim() == 3:
         mask = mask.unsqueeze(0)
-    q, k, v = operands
-    result = F.scaled_dot_product_attention(q, k, v, mask, match.dropout, scale=match.scale)
+    result = F.scaled_dot_product_attention(*operands, mask, match.dropout, scale=match.scale)
     result = result if scores.dim() == 4 else result.squeeze(0)
-    if undefined is not None:
-        result = torch.where(undefined, math.nan, result)
-    return result.contiguous()
+    # A factor, and not a term, so that the gradients of such a row are NaN too.
+    factor = 1 + _poison(q.detach(), k.detach(), result.detach(), scores.dtype)
+    factor = factor if undefined is None else factor + undefined
+    return (result * factor.to(scores.dtype)).contiguous()
+
+
+def _poison(q: Any, k: Any, result: Any, dtype: torch.dtype) -> Any:
+    """Softmax is NaN with a score of NaN or infinity, and if all are minus infinity."""
+    bounds = nonfinite.key_bounds(operator.call, k, dtype)
+    above, below = (nonfinite.poison_of_scores(operator.call, q, bounds, s) for s in (1, -1))
+    return above + torch.where((result == 0).all(-1, keepdim=True), below, 0.0)
 
 
 def _suits_library(x: Tensor, along: int) -> bool:
@@ -228,39 +244,15 @@ def _suits_library(x: Tensor, along: int) -> bool:
     return nodes.equal([x.stride(along), *remainders], [1] + [0] * len(remainders))
 
 
-def _mask(match: _Match, proxy: Proxy, scores: Tensor) -> tuple[Any, Any, Any]:
-    """One mask to add; the rows in which it drowns the scores; and the rows that are NaN.
-
-    Spelled out, a row that is masked everywhere is the mean of the values, or NaN with minus
-    infinity. The library gives zeros for both, so those rows are put right around it.
-    """
-    total, dtype = None, scores.dtype
-    wide = torch.promote_types(dtype, torch.float32)
-    for kind, node, fill in reversed(match.masks):
-        mask = proxy(node)[(None,) * (scores.dim() - traced(node).dim())]
-        if kind == "add":
-            total = mask.to(wide) if total is None else total + mask
-        else:
-            kept = mask if kind == "where" else torch.logical_not(mask)
-            total = torch.where(
-                kept, kept.new_zeros((), dtype=wide) if total is None else total, fill
-            )
-    assert total is not None
-    top = total.amax(-1, keepdim=True)
-    is_defined = torch.isfinite(top)
-    mask = torch.where(is_defined, total - top, 0.0).to(dtype)
-    kinds = {(kind == "add", fill == -math.inf) for kind, _, fill in match.masks}
-    flat = undefined = None
-    if kinds != {(False, True)}:
-        flat = top < -min(1e8, 32 / torch.finfo(_softmax_input(match).dtype).eps)
-    if kinds != {(False, False)}:
-        undefined = torch.logical_not(is_defined)
-    if kinds == {(False, False)} or kinds == {(False, True)}:
-        mask = mask == 0
-    return mask.contiguous(), flat, undefined
-
-
-def _softmax_input(match: _Match) -> Tensor:
-    """The scores just after the outermost mask."""
-    masking = ("add", "masked_fill", "where")
-    return traced(next(step for step in match.steps if _name(step) in masking))
+def _masked(match: _Match, k: Any, mask: Any, scores: Tensor) -> tuple[Any, Any, Any]:
+    """The keys, a mask to add, and a poison for the rows that the mask itself leaves undefined."""
+    mask = mask[(None,) * (scores.dim() - traced(match.mask).dim())]
+    if match.masking != "add":
+        kept = mask if match.masking == "where" else torch.logical_not(mask)
+        k = torch.where(kept.transpose(-2, -1), k, 0.0)
+        mask = torch.where(kept, kept.new_zeros((), dtype=scores.dtype), -math.inf)
+    top = mask.amax(-1, keepdim=True)
+    if torch.finfo(scores.dtype).max > _DROWNING:
+        # A GPU's kernels multiply by log2(e), which would take the lowest number to infinity.
+        mask = torch.where(top < -_DROWNING, mask / 2, mask)
+    return k, mask.contiguous(), top - top

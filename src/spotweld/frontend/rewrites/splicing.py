@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
+
+from spotweld.frontend.torch_private import graphs
 
 Proxy = Callable[[fx.Node], Any]  # lets a node be used as a tensor
 
@@ -18,6 +21,13 @@ def traced(value: Any) -> Any:
 def arguments(node: fx.Node, *names: str) -> dict[str, Any]:
     """Those that were given, by name."""
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def may_choose_kernels(module: fx.GraphModule) -> bool:
+    """Whether attention may go to torch's fused kernels, which have only a first derivative."""
+    cuda = torch.backends.cuda
+    enabled = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled
+    return all(flag() for flag in enabled) and not graphs.steers_attention(module)
 
 
 def splice(old: fx.Node, compute: Callable[[Proxy], fx.Proxy]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,10 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves
+
+_STEERING = re.compile(
+    r"_increment_nesting$|dual|^torch\.autograd\.(grad|backward)$|^torch\.nn\.attention\._|_sdp$"
+)
 
 
 def faking(graph: fx.Graph) -> Callable[[], Any]:
@@ -81,6 +86,15 @@ def switches_autograd(graph: fx.Graph) -> bool:
     """Whether one of Dynamo's graphs may end with autograd off."""
     names = (getattr(node.target, "__name__", "") for node in graph.nodes)
     return any("grad_enabled" in name or "inference_mode" in name for name in names)
+
+
+def steers_attention(module: fx.GraphModule) -> bool:
+    """Whether one of Dynamo's graphs takes derivatives itself, or holds an `sdpa_kernel` block."""
+    if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return True
+    calls = (node.target for node in all_nodes(module) if node.op == "call_function")
+    names = (f"{getattr(f, '__module__', '')}.{getattr(f, '__name__', '')}" for f in calls)
+    return any(map(_STEERING.search, names))
 
 
 def size_hint(size: Any) -> int:
