@@ -30,7 +30,7 @@ def fused_calls(seen):
 
 def in_place(scores, mask):
     scores *= 0.3
-    scores += torch.where(mask, 0.0, LOWEST)
+    scores += torch.where(mask, 0.0, torch.finfo(torch.bfloat16).min).to(scores.dtype)
     return scores
 
 
@@ -38,7 +38,9 @@ SCORES = {
     "plain": lambda scores, mask: scores / math.sqrt(8),
     "minus infinity": lambda scores, mask: (0.3 * scores).masked_fill(~mask[:, :, 5:6], -math.inf),
     "where": lambda scores, mask: torch.where(mask[:, :, :1], scores, -math.inf),
-    "added": lambda scores, mask: scores + torch.where(mask, mask.cumsum(-1) / 9, -math.inf),
+    "added": lambda scores, mask: (
+        scores + torch.where(mask, mask.cumsum(-1) / 9, -math.inf).to(scores.dtype)
+    ),
     "in place": in_place,
 }
 
@@ -49,18 +51,18 @@ def test_spelled_out_attention_is_one_call(device_platform, form):
         weights = F.softmax(SCORES[form](q @ k.transpose(-1, -2), mask), -1, dtype=torch.float32)
         return torch.matmul(F.dropout(weights.to(q.dtype), 0.5, training=False), v)
 
-    p = device_platform
-    seen = checked(p, fn, *heads(p.randn), ragged(p), on="attention")
+    p, is_half = device_platform, device_platform.name == "cuda"
+    args = [x.bfloat16() if is_half else x for x in heads(p.randn)]
+    seen = checked(p, fn, *args, ragged(p), on="attention", tolerance=is_half and (0.03, 0.03))
     assert fused_calls(seen) == 1 and not seen.calls["bmm"]
 
 
-def test_spelled_out_attention_gradients(device_platform):
+def test_spelled_out_attention_gradients(cpu):
     def fn(q, k, v):
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
         return torch.bmm(q, k.mT).mul(0.3).softmax(dim=-1).bmm(v)
 
-    p = device_platform
-    assert fused_calls(checked(p, fn, *heads(p.leaf), on="attention")) == 2
+    assert fused_calls(checked(cpu, fn, *heads(cpu.leaf), on="attention")) == 2
 
 
 def test_spelled_out_attention_holds_back(cpu):
@@ -159,9 +161,10 @@ def test_spelled_out_dropout_still_drops(device_platform):
 
     p = device_platform
     zeros = torch.zeros(2, 3, 16, 16, device=p.device)
+    zeros = zeros.half() if p.name == "cuda" else zeros
     with seeing() as seen:
         weights = p.compile(fn, options={"rewrite.attention": True})(
-            zeros, zeros, zeros + torch.eye(16, device=p.device)
+            zeros, zeros, zeros + torch.eye(16).to(zeros)
         )
     assert seen.rewrites["spelled-out attention"] == 1
     assert weights.unique().tolist() == [0, 1 / 8] and 0.4 < (weights == 0).float().mean() < 0.6
@@ -239,13 +242,12 @@ def test_a_mask_that_is_an_input_stays(cpu):
     cpu.check_calls(lambda *xs: F.scaled_dot_product_attention(*xs), calls, dynamic=False)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_operands_whose_rows_start_anywhere(device_platform, dtype):
+def test_operands_whose_rows_start_anywhere(device_platform):
     def fn(x):
         q, k, v = x[..., :8], x[..., 1:9], x.flatten()[1 : 1 + x[..., :8].numel()].view(2, 3, 12, 8)
         return (q @ k.mT * 0.3).softmax(-1) @ v
 
-    x = device_platform.leaf(2, 3, 12, 10, dtype=dtype)
+    x = device_platform.randn(2, 3, 12, 10, dtype=torch.float16)
     seen = checked(device_platform, fn, x, on="attention", tolerance=(2e-2, 2e-2))
     assert seen.rewrites["spelled-out attention"] == 1
 

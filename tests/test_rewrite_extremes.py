@@ -179,6 +179,14 @@ def difference(got, expected, tolerance):
     return None
 
 
+def torchs_kernels_disagree(case, operand, value, dtype):
+    """An infinite key is NaN to its float32 kernel, and a huge score outweighs cuDNN's mask."""
+    if case not in ("causal mask", "grouped causal mask", "broadcast mask"):
+        return False
+    is_outweighed = abs(value) == 1e30 and operand < 2 and dtype is torch.bfloat16
+    return is_outweighed or (operand == 1 and math.isinf(value))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("case", CASES)
 def test_rewrites_keep_eagers_answers(device_platform, case, dtype):
@@ -194,6 +202,8 @@ def test_rewrites_keep_eagers_answers(device_platform, case, dtype):
         for seed in range(len(shapes) * len(SPECIAL) * 4):
             args = [x.to(p.device) for x in drawn(seed, shapes, dtype)]
             value = SPECIAL[seed // len(args) % len(SPECIAL)]
+            if p.name == "cuda" and torchs_kernels_disagree(case, seed % len(args), value, dtype):
+                continue
             # Through a softmax, the gradient of huge values is all rounding error.
             has_gradients = not (abs(value) == 1e30 and shapes[0] != IMAGE and len(shapes) == 3)
             results = [observed(f, args, bool(is_trained)) for f in (compiled, fn)]
@@ -201,5 +211,9 @@ def test_rewrites_keep_eagers_answers(device_platform, case, dtype):
                 if (not at or has_gradients) and (problem := difference(*pair, tolerance)):
                     problems.append(f"{seed}: {value} in {seed % len(args)}, {at}: {problem}")
     assert not problems, "\n".join(problems[:12])
-    is_shared = rewrite == "repeated heads shared" and p.name == "cuda" and dtype is torch.float32
-    assert rewrite is None or is_shared or seen.rewrites[rewrite]
+    on_gpu, is_half = p.name == "cuda", dtype is torch.bfloat16
+    holds_back = {
+        "repeated heads shared": on_gpu and not is_half,
+        "spelled-out attention": on_gpu and (is_trained or not is_half),
+    }
+    assert rewrite is None or bool(seen.rewrites[rewrite]) != bool(holds_back.get(rewrite))

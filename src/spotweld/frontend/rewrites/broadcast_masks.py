@@ -57,4 +57,5 @@ def _with_dense_mask(named: dict[str, Any], proxy: Proxy) -> Any:
     has_keys = given["attn_mask"].any(-1, keepdim=True)
     allowed = torch.logical_or(given["attn_mask"], torch.logical_not(has_keys))
     given["attn_mask"] = torch.where(allowed, given["query"].new_zeros(()), -math.inf).contiguous()
-    return (F.scaled_dot_product_attention(**given) * has_keys).contiguous()
+    result = F.scaled_dot_product_attention(**given)
+    return torch.where(has_keys, result, result * 0).contiguous()

@@ -153,6 +153,8 @@ def _is_sound(match: _Match) -> bool:
             return False
     if not isinstance(match.dropout, int | float) or not 0 <= match.dropout < 1:
         return False
+    if q.is_cuda and (q.dtype not in nodes.HALVES or traced(last).requires_grad):
+        return False  # those kernels turn an infinite key into NaN, or lose one in a gradient
     if match.mask:
         # The library's gradient is wrong for a row that a mask drowns, and for a zeroed NaN.
         mask = traced(match.mask)
