@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from rewriting import seeing
 from support import agree
 from torch import nn
 
+from spotweld.frontend.rewrites.freezing import Preparation
 from spotweld.frontend.torch_private import cpu_libraries
 
 FROZEN = {"rewrite.freeze": True}
@@ -155,3 +157,139 @@ def test_discarded_weights_are_freed_and_say_so(device_platform):
     for use in (lambda: model(x), lambda: model[0].weight + 1):
         with pytest.raises(RuntimeError, match=r"rewrite\.freeze"):
             use()
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """Gets an entry each time that frozen values are computed."""
+    made, prepare = [], Preparation._prepare
+    monkeypatch.setattr(Preparation, "_prepare", lambda *args: made.append(1) or prepare(*args))
+    return made
+
+
+def optimised(kind, **settings):
+    def step(model, x):
+        with torch.enable_grad():
+            model(x).square().sum().backward()
+        kind(model.parameters(), lr=0.001, **settings).step()
+
+    return step
+
+
+def new_statistics(model, x):
+    model.train()(x * 3 + 1)
+    model.eval()
+
+
+def compiled_statistics(model, x):
+    torch.compile(model[1].train(), backend="spotweld")(x * 3 + 1)
+    model.eval()
+
+
+def assigned(model, _):
+    model[0].weight.data = model[0].weight.data * 2
+
+
+def reallocated(model, _):
+    weight, storage = model[0].weight, model[0].weight.untyped_storage()
+    doubled, size = weight * 2, storage.nbytes()
+    storage.resize_(0)
+    storage.resize_(size)
+    weight.data.copy_(doubled)
+
+
+WRITES = {
+    "fused AdamW": optimised(torch.optim.AdamW, fused=True),
+    "fused SGD": optimised(torch.optim.SGD, fused=True),
+    "foreach": lambda model, _: torch._foreach_mul_(list(model.parameters()), 1.5),
+    "statistics": new_statistics,
+    "compiled statistics": compiled_statistics,
+    "data": lambda model, _: model[0].weight.data[3, 2, 1].add_(5),
+    "assigned": assigned,
+    "reallocated": reallocated,
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("has_cuda_graphs", [False, True])
+def test_writes_that_torch_does_not_count_are_seen(device_platform, preparations, has_cuda_graphs):
+    p = device_platform
+    model, x = convolutional(p)
+    compiled = p.compile(model, options=FROZEN | {"cudagraphs.enabled": has_cuda_graphs})
+    compiled(x)
+    for name, write in WRITES.items():
+        write(model, x)
+        expected = copy.deepcopy(model)(x)
+        preparations.clear()
+        for _ in range(3):
+            close(compiled(x), expected)
+        assert len(preparations) == 1, name
+
+
+def test_writes_to_inference_tensors_are_seen(device_platform):
+    with torch.inference_mode():
+        model, x = convolutional(device_platform)
+        compiled = device_platform.compile(model, options=FROZEN)
+        compiled(x)
+        model[0].weight.mul_(2)
+        close(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_each_graph_of_a_weight_sees_a_write_and_no_read(device_platform, preparations):
+    p = device_platform
+    weight, x = nn.Parameter(p.randn(16)), p.randn(4, 16)
+    functions = (
+        lambda x: x * weight.softmax(0),
+        lambda x: x * weight.cumsum(0) + x * weight,
+        lambda x: x.mul_(1) + weight,
+    )
+    compiled = [p.compile(function, options=FROZEN) for function in functions]
+    for round in range(1, 4):
+        expected = [function(x) for function in functions]
+        for run, result in [*zip(compiled, expected, strict=True)] * 3:
+            close(run(x), result)
+        assert len(preparations) == 2 * round
+        weight.data.add_(x[0])
+
+
+@torch.no_grad()
+def test_weights_that_are_swapped_back_and_forth(cpu):
+    flat, x = cpu.randn(2, 16), cpu.randn(4, 16)
+    weight, other = nn.Parameter(flat[0]), cpu.randn(16)
+    compiled = cpu.compile(lambda x: x * weight.softmax(0), options=FROZEN)
+    for data in (flat[0], other, flat[0], flat[1], other):
+        weight.data = data
+        close(compiled(x), x * data.softmax(0))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("is_shared_at_first", [False, True])
+def test_writes_through_numpy_are_seen(cpu, is_shared_at_first):
+    weight, x = nn.Parameter(cpu.randn(16)), cpu.randn(4, 16)
+    compiled = cpu.compile(lambda x: x * weight.softmax(0), options=FROZEN)
+    if not is_shared_at_first:
+        compiled(x)
+    array = weight.detach().numpy()
+    with pytest.warns(match="leaves out 1") if is_shared_at_first else nullcontext():
+        compiled(x)
+    for at in range(3):
+        array[at] += 2
+        close(compiled(x), x * weight.softmax(0))
+
+
+@torch.no_grad()
+def test_a_weight_that_outlives_discarded_ones_may_be_read_but_not_written(cuda):
+    first, second = (nn.Parameter(cuda.randn(16)) for _ in range(2))
+    x, options = cuda.randn(4, 16), {"rewrite.freeze": "discard"}
+
+    def fn(x):
+        return x * (first * second).softmax(0) + x * second
+
+    expected, compiled = fn(x), cuda.compile(fn, options=options)
+    for _ in range(3):
+        close(compiled(x), expected)
+        second.data_ptr()
+    second.data.mul_(2)
+    with pytest.raises(RuntimeError, match=r"rewrite\.freeze"):
+        compiled(x)

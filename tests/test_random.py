@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import FLOATS, WITH_FALLBACK, short_name
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.utils.checkpoint import checkpoint
 
 COUNT = 20_000
@@ -155,3 +157,67 @@ def test_draws_that_aten_makes_keep_their_order(platform):
     got = compiled(x)
     torch.manual_seed(1)
     torch.testing.assert_close(got, fn(x))
+
+
+def noisy(x):
+    """Linear in x, so that at ones the gradient of its sum is its result."""
+    return F.dropout(x, 0.4) * torch.rand_like(x)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"activation_memory_budget": 0.0},
+        {"activation_memory_budget": 0.05},
+        {"aggressive_recomputation": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("options", [{}, {"numerics.eager_rng": True}], ids=["ours", "eagers"])
+def test_recomputing_to_save_memory_draws_nothing_new(device_platform, settings, options):
+    def fn(x):
+        rate = torch.full_like(x, 3.0)
+        return noisy(noisy(x)) * torch.randn(32, device=x.device) * torch.poisson(rate)
+
+    x = torch.ones(32, 32, device=device_platform.device, requires_grad=True)
+    with torch._functorch.config.patch(settings):
+        y = device_platform.compile(fn, options=WITH_FALLBACK | options)(x)
+        y.sum().backward()
+    torch.testing.assert_close(x.grad, y)
+
+
+def test_a_memory_budget_saves_only_the_seed_of_a_dropout(cpu):
+    x, sizes = cpu.leaf(32, 32), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id)
+    with torch._functorch.config.patch(activation_memory_budget=0.0), hooks:
+        cpu.compile(lambda x: F.dropout(x.sin().exp(), 0.4).cos())(x)
+    assert sorted(sizes) == [1, x.numel()]
+
+
+def in_a_branch(x):
+    return torch.cond(x.sum() > 0, noisy, lambda x: x * 2, (x,))
+
+
+def in_a_loop(x):
+    start = torch.zeros((), dtype=torch.int64, device=x.device)
+    return torch.while_loop(lambda n, x: n < 2, lambda n, x: (n + 1, noisy(x)), (start, x))[1]
+
+
+CONTROL_FLOW = {
+    "cond": in_a_branch,
+    "nested": lambda x: torch.cond(x.sum() < 0, lambda x: x * 2, in_a_branch, (x,)),
+    "while_loop": in_a_loop,
+    "map": lambda x: map_rows(noisy, x),
+    "scan": lambda x: scan(lambda total, row: (total + row, noisy(row)), x[0] * 0, x)[1],
+    "region": torch.compiler.nested_compile_region(lambda x: noisy(x)),
+}
+
+
+@pytest.mark.parametrize("name", CONTROL_FLOW)
+def test_control_flow_draws_once_for_both_passes(device_platform, name):
+    x = torch.ones(4, 32, device=device_platform.device, requires_grad=True)
+    compiled = device_platform.compile(CONTROL_FLOW[name], options=WITH_FALLBACK)
+    y = compiled(x)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, y)
+    assert not torch.equal(y, compiled(x))

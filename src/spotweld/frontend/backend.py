@@ -5,23 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from spotweld.frontend import eager_rng, overlap, torch_private, watching
+from spotweld.frontend import eager_rng, foreach, overlap, torch_private, watching
 from spotweld.frontend.compilation import Compilation
 from spotweld.frontend.decompositions import decompositions
+from spotweld.frontend.eager_graphs import compiled_where_right
 from spotweld.frontend.gradient_layouts import return_in_memory_order, with_dimensions_put_back
 from spotweld.frontend.graph_cache import GraphCache
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.frontend.rewrites.pipeline import Rewriter
-from spotweld.frontend.torch_private import dynamo
+from spotweld.frontend.torch_private import autograd, dynamo, graphs
 from spotweld.ir.graph import Graph
 from spotweld.options import Options
 from spotweld.runtime.devices import TargetChooser, target_for
 from spotweld.runtime.executor import Executable
 from spotweld.runtime.saved import with_planned_layouts
+from spotweld.runtime.versions import with_shared_versions
+from spotweld.runtime.weight_writes import keeping_marks
 
 
 @dataclass(eq=False)
@@ -42,6 +46,20 @@ class Backend:
         resolved = watching.options_of_call(mode, options)
         if not resolved.compile.enabled:
             return module.forward
+        dynamo.guard_on_signs_of_zeros()
+        if torch.autograd.function.FunctionCtx.mark_dirty.__code__ in dynamo.traced_code():
+            for part in graphs.all_graphs(module):
+                autograd.restore_dirty_marks(part)
+        foreach.skip_reordered_lerp(module)
+        foreach.sequence_foreach_entries(module)
+        compile_module = partial(self._compile, module, example_inputs, resolved)
+        return compiled_where_right(
+            module, example_inputs, compile_module, resolved.compile.fallback
+        )
+
+    def _compile(
+        self, module: torch.fx.GraphModule, example_inputs: Sequence[Any], resolved: Options
+    ) -> Callable[..., Any]:
         orders = return_in_memory_order(module)
         watchers, function = watching.watchers_for(module, resolved), dynamo.traced_function()
         mutated: list[bool] = []
@@ -64,6 +82,8 @@ class Backend:
                 run = watcher.compiled(compilation, run)
             if torch_private.gradient_positions(aten_graph):
                 run = with_planned_layouts(executable.plan, run)
+            run = with_shared_versions(compilation.share_versions(executable.plan), run)
+            run = keeping_marks(rewriter.read_weights, run)
             return compilation.preparation.around(run) if compilation.preparation else run
 
         with (

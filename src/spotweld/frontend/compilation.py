@@ -16,6 +16,7 @@ from spotweld.frontend.lowering.pointwise import register_late_operators
 from spotweld.frontend.product_races import Run, race_products
 from spotweld.frontend.rewrites.freezing import Preparation
 from spotweld.frontend.rewrites.pipeline import Rewriter
+from spotweld.frontend.torch_private import autograd
 from spotweld.frontend.translate import translate
 from spotweld.ir.graph import Origin
 from spotweld.ir.plan import Plan, Work
@@ -26,6 +27,7 @@ from spotweld.runtime import progress
 from spotweld.runtime.devices import TargetChooser
 from spotweld.runtime.executor import Executable
 from spotweld.runtime.merge_races import MergeJudge
+from spotweld.runtime.versions import Aliases, saved_aliases
 
 
 @dataclass(eq=False)
@@ -79,6 +81,14 @@ class Compilation:
             self._finished("rewriting", self.module)
         self._finished("lowering", graph := translate(self.module, self.options))
         return plan_graph(graph, self.options, self._finished, self._judge)
+
+    def share_versions(self, plan: Plan) -> list[Aliases]:
+        """The outputs that need a shared version counter, which AOTAutograd is told to leave."""
+        if self.is_backward or not (self.rewriter and self.rewriter.is_training):
+            return []
+        aliases = saved_aliases(plan, autograd.visible_outputs())
+        autograd.keep_version_counters({at for group in aliases for at in group.outputs})
+        return aliases
 
     @property
     def executable(self) -> Executable:

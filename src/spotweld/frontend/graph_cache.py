@@ -26,6 +26,7 @@ from spotweld.runtime.devices import TargetChooser
 from spotweld.runtime.executor import Executable, Run
 from spotweld.runtime.saved import with_planned_layouts
 from spotweld.runtime.stored_plans import dump_plan, load_plan
+from spotweld.runtime.versions import Aliases, with_shared_versions
 
 _ENTRIES_PER_KEY = 8
 
@@ -35,6 +36,7 @@ class _Stored:
     plan: bytes
     gradients: list[int]  # the positions of those among the inputs
     mutated: list[bool]
+    aliases: list[Aliases]
 
 
 @cache
@@ -114,34 +116,35 @@ class GraphCache:
         try:
             with compilation.attended():
                 plan = compilation.plan()
-                dumped = dump_plan(plan)
+                dumped, aliases = dump_plan(plan), compilation.share_versions(plan)
                 # Its own copy too comes from the bytes, so that every process emits the same text.
-                run = self._runner(load_plan(dumped) if dumped else plan, gradients)
+                run = self._runner(load_plan(dumped) if dumped else plan, gradients, aliases)
         except Exception as error:
             if not gradients:
                 raise
             dumped, run = None, _raising(error)  # nobody may ever ask for gradients
         self.is_whole &= dumped is not None
-        return caching.Compiled(run, dumped and _Stored(dumped, gradients, list(self.mutated)))
+        stored = dumped and _Stored(dumped, gradients, list(self.mutated), aliases)
+        return caching.Compiled(run, stored)
 
     def read(self, key: str) -> list[bytes]:
         stored = read_entry(self.folder / key)
         return pickle.loads(stored) if stored else []
 
     def add(self, key: str, entry: bytes) -> None:
-        if self.is_whole:
+        if self.is_whole and not caching.guards_on_values():
             entries = [entry, *self.read(key)][:_ENTRIES_PER_KEY]
             write_entry(self.folder / key, pickle.dumps(entries), self.options.cache.max_mb << 20)
 
     def _revive(self, stored: _Stored) -> Run:
         self.mutated[:] = stored.mutated
         with torch_private.real_tensors():
-            return self._runner(load_plan(stored.plan), stored.gradients)
+            return self._runner(load_plan(stored.plan), stored.gradients, stored.aliases)
 
-    def _runner(self, plan: Plan, gradients: list[int]) -> Run:
+    def _runner(self, plan: Plan, gradients: list[int], aliases: list[Aliases]) -> Run:
         generate = cache(partial(Executable, plan, self.options, self.choose_target))
         if not gradients:
-            return generate().run
+            return with_shared_versions(aliases, generate().run)
         # A backward pass is built when it is first needed.
         run = with_planned_layouts(plan, lambda args: generate().run(args))
         return torch_private.as_backward_pass(gradients, run)

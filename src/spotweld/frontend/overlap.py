@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from spotweld.errors import FallbackError
+from spotweld.frontend.torch_private.storages import storage_address
 
 Overlaps = set[tuple[int, int, int, bool]]
 
@@ -20,7 +21,8 @@ Overlaps = set[tuple[int, int, int, bool]]
 def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-    return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
+    start = storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
+    return start, start + span * tensor.element_size()
 
 
 def _overlaps(args: Sequence[Any], tensors: list[int], written: set[int]) -> Overlaps:
@@ -30,7 +32,7 @@ def _overlaps(args: Sequence[Any], tensors: list[int], written: set[int]) -> Ove
     """
     storages = {position: args[position].untyped_storage() for position in tensors}
     tensors = [position for position in tensors if storages[position].nbytes()]  # not freed
-    extents = sorted([(storages[at].data_ptr(), storages[at].nbytes()) for at in tensors])
+    extents = sorted([(storage_address(args[at]), storages[at].nbytes()) for at in tensors])
     if all(start + size <= after for (start, size), (after, _) in itertools.pairwise(extents)):
         return set()
     found: Overlaps = set()

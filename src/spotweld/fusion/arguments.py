@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from spotweld.frontend import torch_private
+from spotweld.frontend.torch_private.autograd import is_zero_tensor
 from spotweld.fusion.datatypes import COMPLEX, FLOATING, INTEGER, TORCH, category, number_type
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.recording import plain_number
@@ -119,6 +120,7 @@ class CallKeys:
         self.tensors = [i for i, value in enumerate(declared) if value.is_tensor()]
         layouts = "".join(
             f"type(a{i}), a{i}.shape, a{i}.stride(), a{i}.dtype, a{i}.device, a{i}.is_neg(), "
+            f"is_zero_tensor(a{i}), "
             for i in self.tensors
         )
         scalars = "type(args), "
@@ -135,7 +137,7 @@ class CallKeys:
             unpack=unpack, layouts=layouts, scalars=scalars,
             tensors=", ".join(f"a{i}" for i in self.tensors),
         )  # fmt: skip
-        scope: dict[str, Any] = {}
+        scope: dict[str, Any] = {"is_zero_tensor": is_zero_tensor}
         exec(text, scope)
         self.key: Callable[[Any], Any] = scope["key"]
         self._matcher = scope["matcher"]

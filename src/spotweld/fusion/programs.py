@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from spotweld.frontend.torch_private.autograd import is_zero_tensor, materialized
 from spotweld.fusion import switches
 from spotweld.fusion.arguments import CallKeys, device_of
 from spotweld.fusion.dumps import DumpingTarget, dump_plan
-from spotweld.fusion.errors import NotSupported
+from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.profiler import FusionProfile, TimedTarget, current
 from spotweld.fusion.reference import run_with_torch
 from spotweld.fusion.specialization import Definition, Specialization, specialize
@@ -80,6 +81,8 @@ class Programs:
                 call = self._previous = self._by_call.get(key)
         except (AttributeError, RuntimeError, TypeError, ValueError):
             call = None  # the checks say what is wrong
+        if call is None and isinstance(inputs, list | tuple) and any(map(is_zero_tensor, inputs)):
+            return self.execute(self._with_real_zeros(inputs), device, enable, disable)
         program = self.latest = (
             call.program if call else self._learn(inputs, device, enable, disable)
         )
@@ -88,6 +91,15 @@ class Programs:
             current.profiler.profile = FusionProfile()
             return self._timed.execute(inputs, device, enable, disable)
         return program.run([*inputs])
+
+    def _with_real_zeros(self, inputs: Sequence[Any]) -> list[Any]:
+        self.definition.check(inputs)
+        for position in self.definition.written:
+            if is_zero_tensor(inputs[position]):
+                raise FusionError(
+                    f"input {position} is overwritten, but is an immutable ZeroTensor"
+                )
+        return [materialized(x) if is_zero_tensor(x) else x for x in inputs]
 
     def _key(self, inputs: Any, device: Any, enable: Any, disable: Any) -> Any:
         return self._keys.key(inputs), device, tuple(enable), tuple(disable), scope.key

@@ -141,7 +141,7 @@ struct SlotRecord {
   Object allocate, dtype;
   Template shape, strides;
   i64 element_bytes;
-  bool is_addressed;
+  bool is_addressed, is_disturbed = false;
 
   explicit SlotRecord(const Object& record)
       : allocate(record[0]), dtype(record[1]), shape(record[2]), strides(record[3]),
@@ -178,7 +178,7 @@ struct TorchProgram {
   Memory memory;
   i64 device;  // the index of its GPU, or -1
   bool has_streams;  // some steps run on side streams
-  Object enter_device, restore_device, settings, view, retype;
+  Object enter_device, restore_device, settings, view, retype, check_memory;
   std::vector<SlotRecord> slots;
   std::vector<Placement> inputs;
   std::vector<Reading> symbols;
@@ -191,11 +191,14 @@ struct TorchProgram {
         enter_device(record.field("enter_device")),
         restore_device(record.field("restore_device")), settings(record.field("settings")),
         view(record.field("view")), retype(record.field("retype")),
+        check_memory(record.field("check_memory")),
         slots(record.field("slots").items<SlotRecord>()),
         inputs(record.field("inputs").items<Placement>()),
         symbols(record.field("symbols").items<Reading>()), outputs(record.field("outputs")) {
     for (const Object& call : record.field("calls").items<Object>())
       calls.push_back(call ? std::make_unique<CallRecord>(call) : nullptr);
+    for (const auto& call : calls)
+      for (const i64 slot : call ? call->disturbed : Words()) slots[slot].is_disturbed = true;
   }
 };
 
@@ -215,7 +218,7 @@ class TorchRun : public InPython<Run> {
 
   // Clears `args`, so that each dies with its last use. `given` has memory for the outputs.
   Object operator()(const Object& args, const Object& given) {
-    for (const Placement& input : owner.inputs) place(input, args);
+    for (const Placement& input : owner.inputs) place(input, args), check_memory(input.slot);
     if (PyList_SetSlice(args.get(), 0, PY_SSIZE_T_MAX, nullptr)) throw PythonError();
     for (i64 at = 0; given && at < given.size(); ++at)
       objects[owner.outputs.items.at(at).number] = given[at];
@@ -237,6 +240,13 @@ class TorchRun : public InPython<Run> {
   void locate(i64 slot) {
     if (owner.slots[slot].is_addressed && objects[slot])
       addresses[slot] = memory->address(objects[slot]);
+  }
+
+  // Freed storage starts at address 0, so its tensors lie where a process has no memory.
+  void check_memory(i64 slot) const {
+    const SlotRecord& record = owner.slots[slot];
+    if (record.is_addressed && !record.is_disturbed && objects[slot] && size_t(addresses[slot]) < 1 << 22)
+      owner.check_memory(objects[slot]);
   }
 
   void place(const Placement& placement, Object value) {

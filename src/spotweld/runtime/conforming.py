@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from spotweld.errors import SpotweldError
+from spotweld.frontend.torch_private import autograd
 from spotweld.frontend.torch_types import TORCH_DTYPES
 from spotweld.ir.graph import CallKind, Operand
 from spotweld.ir.plan import Buffer, Invoke, Launch, Plan, Receive, View, Work, buffers_used
@@ -16,9 +17,13 @@ from spotweld.runtime.alignment import restrided
 from spotweld.runtime.program import gpu_matmul
 
 
-def as_planned(tensor: torch.Tensor | None, shape: Any, strides: Any, dtype: Any, op: str) -> Any:
+def as_planned(
+    tensor: torch.Tensor | None, shape: Any, strides: Any, dtype: Any, op: str, may_be_lazy: bool
+) -> Any:
     if tensor is None:
         return None
+    if may_be_lazy:
+        tensor = autograd.materialized(tensor)
     if tensor.shape != shape or tensor.dtype != dtype:
         raise SpotweldError(
             f"{op} returned {tensor.dtype} {tuple(tensor.shape)}, but its fake implementation"
@@ -68,6 +73,6 @@ def with_conforming(plan: Plan) -> Plan:
 
 def _conforming(step: Invoke, buffer: Buffer) -> Invoke:
     layout = buffer.shape, buffer.strides, TORCH_DTYPES[buffer.dtype]
-    args = Operand(0), *layout, step.call.origin.op
+    args = Operand(0), *layout, step.call.origin.op, step.call.kind is CallKind.FALLBACK
     call = replace(step.call, target=as_planned, args=args, kwargs=(), ordered=False)
     return Invoke(call, (buffer,), (Receive(buffer, (), ()),))

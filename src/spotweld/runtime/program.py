@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from spotweld.errors import SpotweldError
 from spotweld.frontend import torch_private
 from spotweld.frontend.torch_private import running
 from spotweld.frontend.torch_types import TORCH_DTYPES
@@ -70,6 +71,13 @@ def reader_of(binding: Binding) -> Callable[[Any], int]:
     return read if binding.divisor == 1 else lambda value: read(value) // binding.divisor
 
 
+def _check_memory(tensor: torch.Tensor) -> None:
+    if tensor.numel():
+        raise SpotweldError(
+            f"an input of shape {tuple(tensor.shape)} has no memory: was its storage freed?"
+        )
+
+
 def _into(function: Callable[..., torch.Tensor], out: torch.Tensor, *args: Any, **kw: Any) -> None:
     out.copy_(function(*args, **kw))
 
@@ -106,6 +114,7 @@ class _Recorder:
             settings=self._settings(),
             view=torch_private.viewer(),
             retype=torch.Tensor.view,
+            check_memory=_check_memory,
             inputs=[(encoding.slot(r.buffer), r.path) for r in plan.inputs],
             symbols=[
                 (encoding.slot(r.buffer), reader_of(b)) for r in plan.inputs for b in r.bindings

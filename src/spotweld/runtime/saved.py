@@ -62,4 +62,4 @@ def _conformed(tensor: torch.Tensor, received: Receive, sizes: dict[Symbol, int]
             f"the backward pass got {tensor.dtype} {tuple(tensor.shape)} on {tensor.device} where"
             f" {dtype} {shape} on {buffer.device} was saved; did a saved-tensor hook change it?"
         )
-    return as_planned(tensor, shape, strides, dtype, "")
+    return as_planned(tensor, shape, strides, dtype, "", may_be_lazy=True)

@@ -19,6 +19,8 @@ from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import example
 from spotweld.frontend.torch_private import graphs
+from spotweld.runtime import weight_writes
+from spotweld.runtime.weight_writes import WeightWatch
 
 _MOST_GROWTH = 1.5  # of the weights' bytes: dequantised or broadcast ones are slower to read
 _SMALL = 1 << 20  # bytes
@@ -30,9 +32,8 @@ _FREED = (
 
 @dataclass
 class _Prepared:
-    counted: list[int]  # the positions of the weights whose writes torch counts
-    versions: list[int] | None = None
-    results: Sequence[torch.Tensor] = ()
+    watch: WeightWatch
+    results: Sequence[torch.Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -51,32 +52,46 @@ class Preparation:
         def frozen(args: list[Any]) -> Any:
             key = tuple(map(id, weights := pick(args)))
             if key not in known:
-                known[key] = _Prepared([at for at in self.positions if not args[at].is_inference()])
+                known[key] = _Prepared(WeightWatch(args, self.positions))
                 for weight in weights:
                     weakref.finalize(weight, known.pop, key, None).atexit = False
             prepared = known[key]
-            versions = list(map(graphs.version_of, map(args.__getitem__, prepared.counted)))
-            if versions != prepared.versions:
-                prepared.results, prepared.versions = self._prepare(args), versions
-            args += prepared.results
+            if not prepared.watch.is_untouched(args) or (results := prepared.results) is None:
+                results = self._refreshed(prepared, args)
+            args += results
             return run(args)
 
         return frozen
 
-    def _prepare(self, args: list[Any]) -> list[torch.Tensor]:
-        with torch.inference_mode(False), torch.no_grad():
-            made = fx.Interpreter(self.module).run(*(args[at] for at in self.positions))
-            results = [
+    def _refreshed(self, prepared: _Prepared, args: list[Any]) -> Sequence[torch.Tensor]:
+        with weight_writes.lock:
+            # Other threads must wait for the new results, and a failure must not leave old ones.
+            results, prepared.results = prepared.results, None
+            if prepared.watch.has_changed(args) or results is None:
+                results = self._prepare([args[at] for at in self.positions])
+                if freed := self._free(args):
+                    prepared.watch.after_freeing(args, freed)
+            prepared.results = results
+            return results
+
+    def _prepare(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+        with torch.inference_mode(False), torch.no_grad(), weight_writes.only_reading(weights):
+            made = fx.Interpreter(self.module).run(*weights)
+            return [
                 x if strides is None else _as_weight(x, strides)
                 for x, strides in zip(made, self.layouts, strict=True)
             ]
+
+    def _free(self, args: list[Any]) -> list[int]:
         tensors = [x for x in args if isinstance(x, torch.Tensor) and x.layout is torch.strided]
-        for weight in (args[at] for at in self.unread):
-            storage = weight.untyped_storage()
+        freed = []
+        for at in self.unread:
+            storage = args[at].untyped_storage()
             is_alone = sum(x.untyped_storage() is storage for x in tensors) == 1
-            if is_alone and storage.nbytes() == weight.nbytes and storage.resizable():
+            if is_alone and storage.nbytes() == args[at].nbytes and storage.resizable():
                 graphs.free_storage(storage, _FREED)
-        return results
+                freed.append(at)
+        return freed
 
 
 def _as_weight(x: torch.Tensor, strides: Any) -> torch.Tensor:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from spotweld.frontend import torch_private
@@ -41,6 +43,7 @@ from spotweld.frontend.rewrites.upsampling import broadcast_upsampling
 from spotweld.frontend.torch_private import graphs
 from spotweld.ir.graph import Origin
 from spotweld.options import Options
+from spotweld.runtime.weight_writes import is_watchable
 
 # Each with the options of which one must be on.
 Rewrites = Sequence[tuple[Callable[[Editor], None], str]]
@@ -86,13 +89,15 @@ class Rewriter:
         self.options = options
         self._applied: list[Origin] = []
         self._weights: set[int] = set()
-        self._is_training = False
+        self.is_training = False
+        self.read_weights: list[int] = []  # the inputs that the latest graph reads and leaves
 
     def before_autograd(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         rewrite = self.options.rewrite
         if rewrite.freeze:
             pairs = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
             self._weights = {at for at, pair in pairs if graphs.is_weight(*pair)}
+            self._leave_out_shared_weights(inputs)
         for hook in rewrite.pre_grad_passes:
             self._applied.append(hooks.run_pass(hook, module.graph))
             module.recompile()
@@ -100,6 +105,19 @@ class Rewriter:
         for part in (*region_bodies(module), module):
             self._replace_calls(part)
         inline_regions(module)
+
+    def _leave_out_shared_weights(self, inputs: Sequence[Any]) -> None:
+        plain = [
+            at for at in self._weights if type(inputs[at]) in (torch.Tensor, torch.nn.Parameter)
+        ]
+        if shared := {at for at in plain if not is_watchable(inputs[at])}:
+            self._weights -= shared
+            warnings.warn(
+                f"spotweld: rewrite.freeze leaves out {len(shared)} weights whose memory is not"
+                " torch's alone, such as a loaded file's or a NumPy array's, since writes to it"
+                " cannot be seen; `weight.data = weight.data.clone()` lets one be frozen",
+                stacklevel=1,
+            )
 
     def _replace_calls(self, module: fx.GraphModule) -> None:
         rewrite = self.options.rewrite
@@ -111,7 +129,7 @@ class Rewriter:
             self._applied += fuse_spelled_attention(module, self.options)
 
     def before_partition(self, joint: fx.GraphModule) -> None:
-        self._is_training = True
+        self.is_training = True
         edit = Editor(joint, self.options)
         with torch_private.real_tensors():
             self._apply(_JOINT, edit)
@@ -119,17 +137,18 @@ class Rewriter:
 
     def after_autograd(self, module: fx.GraphModule) -> tuple[list[Origin], Preparation | None]:
         """The rewrites since the last graph, and what freezing has taken out of this one."""
-        inputs = [] if self._is_training else module.graph.find_nodes(op="placeholder")
+        inputs = [] if self.is_training else module.graph.find_nodes(op="placeholder")
         weights = [x for x in inputs if graphs.dynamo_position(x) in self._weights]
         edit = Editor(module, self.options, weights)
         hooks.run_aten_passes(edit, self.options.rewrite.passes)
-        if not self._is_training:
+        if not self.is_training:
             self._apply(_JOINT, edit)
         preparation = None
         if _writes_last(module.graph):
             self._apply(_SEPARATE, edit)
             preparation = freeze(edit) if weights else None
         hooks.run_aten_passes(edit, self.options.rewrite.late_passes)
+        self.read_weights = [at for at, x in enumerate(inputs) if x.users and edit.is_frozen(x)]
         applied, self._applied = self._applied + edit.applied, []
         return applied, preparation
 

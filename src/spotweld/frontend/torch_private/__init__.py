@@ -18,6 +18,7 @@ from torch._decomp import (
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
 from torch._prims_common import (
     is_contiguous_for_memory_format_or_false,
@@ -27,9 +28,10 @@ from torch._prims_common import (
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions, interp, reference
 
-from spotweld.frontend import collectives
+from spotweld.errors import SpotweldError
+from spotweld.frontend import collectives, redraws
 from spotweld.frontend.joint import recompute_relu_masks
-from spotweld.frontend.torch_private import caching
+from spotweld.frontend.torch_private import autograd, caching, graphs
 
 Operator = torch._ops.OpOverload
 OperatorFamily = torch._ops.OpOverloadPacket
@@ -39,6 +41,7 @@ ROUNDINGS_DOWN, TO_FLOAT = (functions.TruncToInt, functions.FloorToInt), functio
 FLOOR_DIVISIONS = (functions.FloorDiv,)
 REMAINDERS = (functions.Mod, functions.PythonMod)
 MINIMUM, MAXIMUM, IDENTITY = functions.Min, functions.Max, functions.Identity
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution")
 
 
 def through_autograd(
@@ -62,13 +65,19 @@ def through_autograd(
         run._boxed_call = True  # takes a list that it may clear, so saved tensors die early
         return run
 
-    trace = aot_autograd(
-        fw_compiler=caching.serializable(boxed) if is_cached else boxed,
-        bw_compiler=boxed,
-        decompositions=dict(decompositions),
-        partition_fn=partial(_partition, generated, rewrite_joint),
-        keep_inference_input_mutations=True,
-    )
+    def trace(rewrite: Callable[[torch.fx.GraphModule], None]) -> Callable[..., Any]:
+        return aot_autograd(
+            fw_compiler=caching.serializable(boxed) if is_cached else boxed,
+            bw_compiler=boxed,
+            decompositions=dict(decompositions),
+            partition_fn=partial(_partition, generated, rewrite),
+            keep_inference_input_mutations=True,
+        )(module, example_inputs)
+
+    def without_autocast(joint: torch.fx.GraphModule) -> None:
+        _refuse_mixed_products(joint)
+        rewrite_joint(joint)
+
     # Otherwise each gradient is first copied to be contiguous, though it mostly comes in the layout
     # of its output. It can be given that layout only if it has no gaps or overlaps.
     outputs = (
@@ -78,8 +87,28 @@ def through_autograd(
     with (
         functorch_config.patch(guess_tangent_strides_as_outputs=dense),
         _declining_unknown_formulas(),
+        _keeping_alphas(),
     ):
-        return trace(module, example_inputs)
+        is_unset = functorch_config.backward_pass_autocast == "same_as_forward"
+        if is_unset and torch._C._is_any_autocast_enabled():
+            try:
+                # As in eager, where autocast should surround only the forward pass.
+                with functorch_config.patch(backward_pass_autocast="off"):
+                    return trace(without_autocast)
+            except RuntimeError as error:
+                # A custom backward that mixes types works only when it is called under autocast.
+                if type(error) is not RuntimeError:
+                    raise
+        return trace(rewrite_joint)
+
+
+def _refuse_mixed_products(joint: torch.fx.GraphModule) -> None:
+    """Eager's operators raise this error, and their fake ones do not."""
+    for node in joint.graph.nodes:
+        if str(node.target).removeprefix("aten.").removesuffix(".default") in _PRODUCTS:
+            operands = (x.meta.get("val") for x in node.all_input_nodes)
+            if len({x.dtype for x in operands if isinstance(x, torch.Tensor)}) > 1:
+                raise RuntimeError(f"the operands of {node.target} differ in type")
 
 
 def _declining_unknown_formulas() -> AbstractContextManager[Any]:
@@ -96,6 +125,28 @@ def _declining_unknown_formulas() -> AbstractContextManager[Any]:
         name: decline for name in interp.handlers().values() if not hasattr(rules, name)
     }
     return mock.patch.multiple(rules, create=True, **missing) if missing else nullcontext()
+
+
+def _keeping_alphas() -> AbstractContextManager[Any]:
+    """Where torch turns the float of `add(x, number, alpha=a)` into a tensor, it drops `alpha`.
+
+    Called by its family's name, the operator is left alone, and the float becomes a constant.
+    """
+    tensorify = graph_compile.tensorify_python_scalars
+    sums = torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor
+
+    def hiding(module: torch.fx.GraphModule, *args: Any) -> None:
+        hidden = {n: n.target for n in module.graph.nodes if n.kwargs and n.target in sums}
+        for node, op in hidden.items():
+            graphs.retarget(node, family(op))
+        try:
+            tensorify(module, *args)
+        finally:
+            for node, op in hidden.items():
+                if not node._erased:
+                    graphs.retarget(node, op)
+
+    return mock.patch.object(graph_compile, "tensorify_python_scalars", hiding)
 
 
 def _decline_donated_buffers() -> None:
@@ -129,6 +180,7 @@ def _partition(
     generated: Collection[Any], rewrite: Callable[..., None], joint: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Min-cut, told that what we generate fuses: its own list is of what Inductor's graphs hold."""
+    redraws.refuse_redrawing_bodies(joint)
     recompute_relu_masks(joint)
     rewrite(joint)
     collectives.pin_to_their_passes(joint)
@@ -139,8 +191,21 @@ def _partition(
             kinds.view_ops.add(family(op))
         if op.is_view or torch.Tag.pointwise in op.tags or op is _PAD:
             kinds.recomputable_ops.add(family(op))
-    with mock.patch.object(partitioners, "get_default_op_list", lambda: kinds):
+    choose = partitioners.choose_saved_values_set
+
+    def choose_saved(graph: Any, nodes: Any, *args: Any, **kwargs: Any) -> Any:
+        saved = choose(graph, nodes, *args, **kwargs)
+        backward, is_forward = nodes.required_bw_nodes, nodes.is_required_fw
+        return redraws.with_draws_saved(joint, saved, backward, is_forward, _is_replayed)
+
+    with mock.patch.multiple(
+        partitioners, get_default_op_list=lambda: kinds, choose_saved_values_set=choose_saved
+    ):
         return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def _is_replayed(draw: torch.fx.Node) -> bool:
+    return isinstance(draw.target, Operator) and partitioners.must_recompute(draw)
 
 
 def mutated_inputs() -> list[bool]:
@@ -293,21 +358,32 @@ def gradient_positions(graph: torch.fx.GraphModule) -> list[int]:
 
 
 def as_backward_pass(gradients: list[int], run: Callable[..., Any]) -> Any:
-    """Autograd may pass a gradient that is all zeros and has no memory, as `sgn`'s is.
+    """Autograd may pass a gradient whose values are not in its memory, as `sgn`'s zeros are not.
 
     It also leaves autocast on, if `backward` is called inside it and the forward pass was not.
     """
 
     def backward(args: list[Any]) -> Any:
+        if autograd.dual_level() >= 0:
+            _refuse_tangents([args[at] for at in gradients])
         for at in gradients:
-            if isinstance(args[at], torch.Tensor) and args[at]._is_zerotensor():
-                args[at] = args[at].new_empty_strided(args[at].shape, args[at].stride()).zero_()
+            if isinstance(args[at], torch.Tensor):
+                args[at] = autograd.materialized(args[at])
         if not torch._C._is_any_autocast_enabled():
             return run(args)
         with torch._C._DisableAutocast():
             return run(args)
 
     return backward if gradients else run
+
+
+def _refuse_tangents(gradients: Sequence[Any]) -> None:
+    tensors = (x for x in gradients if isinstance(x, torch.Tensor))
+    if any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise SpotweldError(
+            "a compiled backward pass got a gradient with a tangent, which it would lose: run the"
+            " forward pass with torch.compiler.set_stance('force_eager')"
+        )
 
 
 def same_kind_as(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

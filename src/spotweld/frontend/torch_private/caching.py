@@ -10,9 +10,11 @@ from typing import Any, Protocol
 from unittest import mock
 
 import torch
+from torch._dynamo.source import CallMethodItemSource
 from torch._functorch import config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, AOTAutogradCacheDetails
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+from torch._guards import TracingContext
 from torch._inductor.codecache import FxGraphHashDetails
 from torch._inductor.output_code import OutputCode
 
@@ -53,6 +55,21 @@ def _revive(stored: Any) -> Callable[[list[Any]], Any]:
 
 def is_enabled() -> bool:
     return config.enable_autograd_cache and not torch.compiler.config.force_disable_caches
+
+
+def guards_on_values() -> bool:
+    """Whether the trace holds only for some values of a Python float or of a 0-d tensor.
+
+    An entry keeps the guards on sizes and integers, and would be used for any such value.
+    """
+    shapes = TracingContext.get().fake_mode.shape_env
+    values = {
+        symbol
+        for symbol, sources in shapes.var_to_sources.items()
+        if not symbol.is_integer or any(isinstance(s, CallMethodItemSource) for s in sources)
+    }
+    guarded = (symbol for guard in shapes.guards for symbol in guard.expr.free_symbols)
+    return not values.isdisjoint([*guarded, *shapes.replacements])
 
 
 def vouch_for_new_nodes(graph: torch.fx.Graph) -> None:

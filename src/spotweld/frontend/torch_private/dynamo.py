@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, external_utils, symbolic_convert
+from torch._dynamo.exc import SkipFrame
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, GlobalStateSource, LocalSource
 from torch._functorch import config as functorch_config
 
 from spotweld.options import CompileOptions
@@ -106,6 +108,45 @@ def guard_on(module: str, *attributes: str) -> None:
         for attribute in attributes:
             source = AttrSource(source, attribute)
         install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def guard_on_dual_level() -> bool:
+    """Whether the function was called under forward-mode AD. Its graph serves only such calls."""
+    if _tracer() is None:
+        return torch.autograd.forward_ad._current_level >= 0
+    install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+    return _tracer().output.dual_level >= 0
+
+
+def guard_on_signs_of_zeros() -> None:
+    """Dynamo compares a float argument with `==`, which takes -0.0 for 0.0."""
+    if _tracer() is None:
+        return
+    sources = {guard.originating_source for guard in _tracer().output.guards}
+    for source in (source for source in sources if type(source) is LocalSource):
+        value = _tracer().output.local_scope.get(source.local_name)
+        if type(value) is float and value == 0:
+            install_guard(source.make_guard(_same_zero))
+
+
+def _same_zero(builder: Any, guard: Any) -> None:
+    zero = builder.scope["L"][guard.originating_source.local_name]
+    sign = math.copysign(1, zero)
+    builder.get_guard_manager(guard).add_lambda_guard(
+        lambda value: type(value) is not float or value != 0 or math.copysign(1, value) == sign,
+        [f"{guard.name} is not {-zero}"],
+        guard.user_stack,
+    )
+
+
+def traced_code() -> list[Any]:
+    """The code objects of the function that is being compiled and of all that it inlines."""
+    return torch._guards.TracingContext.get_traced_code() or []
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """From now on Python runs the function itself. What it calls is still compiled."""
+    raise SkipFrame(f"spotweld leaves this function to Python: {reason}")
 
 
 def settings_for(options: CompileOptions, sharers: int = 1) -> dict[str, Any]:

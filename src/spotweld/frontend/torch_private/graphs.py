@@ -53,6 +53,14 @@ def arranged(op: Any, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[
     return args, {p.name: values[p.name] for p in parameters if p.kwarg_only}
 
 
+def retarget(node: fx.Node, target: Any) -> None:
+    """Assigning alone would leave the node under its old target in the graph's index."""
+    index = node.graph._find_nodes_lookup_table
+    index.remove(node)
+    node.target = target
+    index.insert(node)
+
+
 def is_erased(node: fx.Node) -> bool:
     return node._erased
 
