@@ -223,7 +223,10 @@ def _attention(match: _Match, proxy: Proxy) -> Any:
             operands[at] = operands[at].clone(memory_format=torch.contiguous_format)
     if mask is not None and scores.dim() == 3:
         mask = mask.unsqueeze(0)
-    result = F.scaled_dot_product_attention(*operands, mask, match.dropout, scale=match.scale)
+    query, key, value = operands
+    result = F.scaled_dot_product_attention(
+        query, key, value, mask, match.dropout, scale=match.scale
+    )
     result = result if scores.dim() == 4 else result.squeeze(0)
     # A factor, and not a term, so that the gradients of such a row are NaN too.
     factor = 1 + _poison(q.detach(), k.detach(), result.detach(), scores.dtype)
