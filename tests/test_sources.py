@@ -1,6 +1,8 @@
 """Where settings come from: files, variables, overrides and calls."""
 
 import os
+import re
+import sys
 import threading
 from dataclasses import replace
 
@@ -10,7 +12,9 @@ import torch
 
 import spotweld
 from spotweld.options import resolve, sources
+from spotweld.options.definition import describe
 from spotweld.options.environment import variable_for
+from spotweld.options.files import NAMING_CODE
 from spotweld.options.record import DEFINITIONS
 
 
@@ -180,3 +184,33 @@ def test_options_that_cannot_change_code_stay_out_of_keys():
     plain = spotweld.Options()
     assert plain.updated({"trace.dir": "x"}).affecting_code() == plain.affecting_code()
     assert plain.updated({"cpu.simd": 128}).affecting_code() != plain.affecting_code()
+
+
+@pytest.mark.parametrize("name", NAMING_CODE)
+@pytest.mark.parametrize("file", ["spotweld.toml", "pyproject.toml"])
+def test_only_a_named_file_chooses_code(folder, monkeypatch, name, file):
+    (folder / "planted.py").write_text("def edit(graph): pass")
+    monkeypatch.syspath_prepend(folder), monkeypatch.delitem(sys.modules, "planted", False)
+    monkeypatch.delenv(variable_for(name), False)
+    text = f"[tool.spotweld]\n{name.replace('_', '-')} = 'planted:edit'\nfusion.max_size = 3"
+    (folder / file).write_text(text)
+    with pytest.warns(UserWarning, match=f"ignores {name} .* name it in SPOTWELD_CONFIG"):
+        options = resolve(None, None)
+    assert options.chosen().keys() & {name, "fusion.max_size"} == {"fusion.max_size"}
+    assert "planted" not in sys.modules
+    monkeypatch.setenv("SPOTWELD_CONFIG", str(folder / file))
+    assert resolve(None, None).as_dict()[name]
+
+
+def test_every_option_that_takes_free_text_or_a_function_was_weighed_for_found_files():
+    free = {n for n, own in DEFINITIONS.items() if re.search("str|function", describe(own.kind))}
+    harmless = {"compile.blocks", "compile.methods", "aot.target", "trace.dir"}
+    assert free == {*NAMING_CODE, *harmless}
+
+
+@pytest.mark.parametrize("place", ["..", "/elsewhere", "~/dumps", "link/dumps"])
+def test_a_found_file_keeps_dumps_in_its_own_folder(folder, place):
+    (folder / "link").symlink_to(folder.parent)
+    (folder / "spotweld.toml").write_text(f"trace.dir = '{place}'")
+    with pytest.warns(UserWarning, match=r"ignores trace\.dir"):
+        assert resolve(None, None).trace.dir is None

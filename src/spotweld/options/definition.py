@@ -38,6 +38,8 @@ class Definition:
             stored = _converted(value, self.kind)
         except TypeError:
             raise self.refusal(value, describe(self.kind)) from None
+        if isinstance(stored, str) and "\0" in stored:
+            raise self.refusal(value, "text without a null character")
         if self.low is not None and isinstance(stored, int | float) and not stored >= self.low:
             raise self.refusal(value, f"at least {self.low}")
         return stored

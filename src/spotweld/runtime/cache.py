@@ -27,10 +27,12 @@ _unchecked_bytes: dict[Path, int] = {}  # written to each cache since it was las
 
 
 def cache_folder(options: CacheOptions) -> Path:
-    if chosen := options.dir or os.environ.get("SPOTWELD_CACHE_DIR"):
-        return Path(chosen).expanduser()
+    if options.dir:
+        return Path(options.dir).expanduser()
     default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or default).expanduser() / "spotweld"
+    home = Path(os.environ.get("XDG_CACHE_HOME", "")).expanduser()
+    # A relative one would let the working folder supply code, and the standard calls it invalid.
+    return (home if home.is_absolute() else Path(default).expanduser()) / "spotweld"
 
 
 def _warn_once(folder: Path, problem: str) -> None:
@@ -43,16 +45,33 @@ def _sealed(name: str, content: bytes) -> bytes:
     return _FORMAT + hashlib.sha256(name.encode() + content).digest() + content
 
 
+def _without_following(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def _is_open_to_others(status: os.stat_result) -> bool:
+    """In a sticky folder, such as /tmp, they can add files but cannot swap ours."""
+    is_sticky = stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX
+    is_writable = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_sticky
+    return status.st_uid not in (os.geteuid(), 0) or bool(is_writable)
+
+
 def read_entry(path: Path) -> bytes | None:
     try:
-        with path.open("rb") as file:
+        statuses = {folder: folder.stat() for folder in (path.parents[1], path.parent)}
+        with open(path, "rb", opener=_without_following) as file:
             status, stored = os.fstat(file.fileno()), file.read()
     except OSError:
         return None
     # An entry is code that we will run.
-    if status.st_uid not in (os.geteuid(), 0) or status.st_mode & stat.S_IWOTH:
-        _warn_once(path.parent, f"ignores entries in {path.parent} that another user can change")
-        return None
+    for place, own in (statuses | {path: status}).items():
+        if _is_open_to_others(own):
+            _warn_once(
+                path.parent,
+                f"ignores entries in {path.parent} that another user can change: {place} must"
+                " belong to you or to root, and neither its group nor others may write to it",
+            )
+            return None
     if time.time() - status.st_mtime > _HOUR:
         with suppress(OSError):
             os.utime(path)  # pruning goes by last use
@@ -120,7 +139,7 @@ def sole_builder(path: Path) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(OSError):
             _make_folder(path.parent)
-            file = stack.enter_context(lock.open("ab"))
+            file = stack.enter_context(open(lock, "ab", opener=_without_following))
             deadline = time.monotonic() + _LONGEST_WAIT
             while not _took(file.fileno()) and time.monotonic() < deadline:
                 time.sleep(0.01)

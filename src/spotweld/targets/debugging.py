@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from spotweld.errors import BuildError
@@ -27,8 +28,8 @@ def keep(text: str, suffix: str, options: TraceOptions) -> Path:
     path = options.folder / "sources" / (hashlib.sha256(text.encode()).hexdigest()[:16] + suffix)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.exists():
-            path.write_text(text, "utf-8")
+        with suppress(FileExistsError), path.open("x", encoding="utf-8") as file:  # follows no link
+            file.write(text)
     except OSError as error:
         raise BuildError(f"a kernel's text cannot be kept in trace.dir: {error}") from error
     return path
