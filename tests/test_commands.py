@@ -28,6 +28,7 @@ def spotweld(monkeypatch, capsys, tmp_path):
 
 def test_config_shows_each_value_and_its_source(spotweld, monkeypatch, tmp_path):
     (tmp_path / "spotweld.toml").write_text("build.cxx = '[red]g++'")
+    monkeypatch.setenv("SPOTWELD_CONFIG", "spotweld.toml")
     monkeypatch.setenv("SPOTWELD_BUILD_JOBS", "3")
     rows = {line.split()[0]: line.split()[1:] for line in spotweld("config")[1].splitlines()}
     assert rows["build.cxx"] == ["'[red]g++'", str(tmp_path / "spotweld.toml")]
@@ -94,3 +95,11 @@ def test_cache_commands_touch_only_our_files(spotweld, monkeypatch, tmp_path):
     assert "kept 1 tuning record" in spotweld("cache", "clear")[1]
     assert left() == [False, False, True, True]
     assert spotweld("cache", "clear", "--tuning")[0] == 0 and left() == [False, False, False, True]
+
+
+def test_the_page_overwrites_neither_the_script_nor_its_files(spotweld, tmp_path):
+    for name in ("script.py", "data"):
+        (tmp_path / name).write_text("# mine")
+    for page, argument in (("script.py", "x"), ("data", "./data"), ("data", "--input=data")):
+        status, said = spotweld("explain", "script.py", "--html", page, argument)
+        assert status and "would overwrite" in said and (tmp_path / page).read_text() == "# mine"

@@ -11,6 +11,7 @@ from typing import Any
 
 import safetensors
 
+from spotweld import saving
 from spotweld.aot.arrays import Array
 from spotweld.aot.folders import Folder
 from spotweld.aot.interface import DTYPES
@@ -69,7 +70,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
         header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    path.write_bytes(b"".join([len(text).to_bytes(8, "little"), text, *data]))
+    saving.save(path, b"".join([len(text).to_bytes(8, "little"), text, *data]))
 
 
 def relative_error(got: Array, wanted: Array) -> float:

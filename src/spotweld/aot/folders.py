@@ -16,13 +16,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from spotweld import saving
 from spotweld.errors import ExportError, PackageError
 
 FORMAT = 1
 MANIFEST, CHECKSUMS, WEIGHTS = "manifest.json", "checksums.txt", "weights.safetensors"
 LIBRARY, HEADER, PROGRAM = "libspotweld_model.so", "spotweld.h", "run"
 _FOLDERS = "kernels", "blas"
-_USUAL = {MANIFEST, CHECKSUMS, WEIGHTS, LIBRARY, HEADER, PROGRAM, "program.json", *_FOLDERS}
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 
 
@@ -52,6 +52,14 @@ def write_checksums(folder: Path) -> None:
     (folder / CHECKSUMS).write_bytes(lines.encode() + _closing_line(lines.encode()))
 
 
+def _read_checksums(folder: Path) -> dict[str, tuple[int, int]]:
+    *lines, last = _plain_file(folder / CHECKSUMS).read_bytes().splitlines(keepends=True) or [b""]
+    if last != _closing_line(b"".join(lines)):
+        raise ValueError("it does not match its checksum")
+    fields = (line.decode().rstrip("\n").split(" ", 2) for line in lines)
+    return {name: (int(total, 16), int(size)) for total, size, name in fields}
+
+
 class Folder:
     """A package that is opened. `check` reads a file, and compares it with its checksum."""
 
@@ -71,12 +79,7 @@ class Folder:
                 " this spotweld reads: upgrade spotweld"
             )
         with self.reading(CHECKSUMS):
-            text = _plain_file(self.path / CHECKSUMS).read_bytes()
-            *lines, last = text.splitlines(keepends=True) or [b""]
-            if last != _closing_line(b"".join(lines)):
-                raise ValueError("it does not match its checksum")
-            fields = (line.decode().rstrip("\n").split(" ", 2) for line in lines)
-            self.files = {name: (int(total, 16), int(size)) for total, size, name in fields}
+            self.files = _read_checksums(self.path)
         self.check(MANIFEST)
 
     def check(self, name: str) -> Path:
@@ -98,13 +101,16 @@ class Folder:
 
 
 def check_replaceable(path: Path) -> None:
-    """A damaged package still has one of the two files that nothing else would have."""
+    """Only a package's checksums tell its files from the user's."""
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
-    if not any((path / name).is_file() for name in (LIBRARY, HEADER)) or not any(
-        (path / name).is_file() for name in (MANIFEST, CHECKSUMS)
-    ):
-        raise ExportError(f"{path} exists and is not a package, so export will not replace it")
+    try:
+        _read_checksums(path)
+    except (OSError, ValueError):
+        raise ExportError(
+            f"{path} exists and is not a package with an intact {CHECKSUMS}, so export will not"
+            " replace it: remove it, or choose another path"
+        ) from None
 
 
 @contextmanager
@@ -116,13 +122,17 @@ def replacing(path: Path) -> Iterator[Path]:
     _remove_abandoned(path.parent, prefix)
     folder = path.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.part")
     folder.mkdir()
+    usual_mode = stat.S_IMODE(folder.stat().st_mode)
     try:
         with _locking(folder):
+            folder.chmod(usual_mode & ~0o077)  # until its files have their own modes
             yield folder
             write_checksums(folder)
             check_replaceable(path)
             if path.exists():
-                _carry_over(path, folder)
+                _take_over(path, folder)
+            else:
+                folder.chmod(usual_mode)
             for written in (*folder.rglob("*"), folder):
                 _flush(written)
             _exchange(folder, path) if path.exists() else folder.rename(path)
@@ -152,7 +162,10 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
 
 
 def _flush(path: Path) -> None:
-    if path.is_symlink():
+    status = path.lstat()
+    if not (
+        stat.S_ISDIR(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_nlink == 1)
+    ):
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -161,23 +174,69 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def _carry_over(old: Path, new: Path) -> None:
-    try:
-        own = {CHECKSUMS, *Folder(old).files}
-    except PackageError:
-        own = _USUAL
+def _take_over(old: Path, new: Path) -> None:
+    """Gives `new` the permissions of `old`, and every file there that export did not write."""
+    own, written = _unchanged_files(old), [p.relative_to(new) for p in new.rglob("*")]
+    for name in written:
+        is_folder = (
+            (new / name).is_dir() and (old / name).is_dir() and not (old / name).is_symlink()
+        )
+        if os.path.lexists(old / name) and name not in own and not is_folder:
+            raise ExportError(
+                f"export will not replace {old / name}, which it did not write or which has"
+                " changed since: move it away, or choose another path"
+            )
+    for name in (name for name in written if (new / name).is_file()):
+        if name in own:
+            saving.copy_access(old / name, new / name)
+        elif peers := [old / x for x in own if x.parent == name.parent] or [old / x for x in own]:
+            _narrow(new / name, peers)
 
     def left_behind(place: str, names: list[str]) -> list[str]:
-        paths = {name: Path(place, name).relative_to(old) for name in names}
-        for path in paths.values():
-            if str(path) not in own and (new / path).is_file():
-                raise ExportError(f"export will not replace {old / path}, which is not its own")
-        return [name for name, path in paths.items() if str(path) in own]
+        return [name for name in names if Path(place, name).relative_to(old) in own]
 
-    shutil.copytree(old, new, symlinks=True, ignore=left_behind, dirs_exist_ok=True)
+    shutil.copytree(old, new, True, left_behind, _link_or_copy, dirs_exist_ok=True)
     for name in _FOLDERS:
+        if any(path.parent == Path(name) for path in own):
+            with suppress(OSError):
+                (new / name).rmdir()  # if it is empty
+    for folder in (new, *new.rglob("*")):
+        if not folder.is_symlink() and folder.is_dir() and (old / folder.relative_to(new)).is_dir():
+            saving.copy_access(old / folder.relative_to(new), folder)
+
+
+def _unchanged_files(folder: Path) -> set[Path]:
+    """Those that are as export wrote them."""
+    if not any(folder.iterdir()):
+        return set()
+    found = {Path(CHECKSUMS)}
+    for name, wanted in _read_checksums(folder).items():
+        with suppress(OSError, ValueError):
+            if _summed(folder / name) == wanted:
+                found.add(Path(name))
+    return found
+
+
+def _narrow(path: Path, peers: list[Path]) -> None:
+    """A file with a new name is closed to whoever could read none of the earlier ones."""
+    status, earlier = path.stat(), [peer.stat() for peer in peers]
+    mode = stat.S_IMODE(status.st_mode)
+    if not any(own.st_mode & stat.S_IROTH for own in earlier):
+        mode &= ~stat.S_IRWXO
+    groups = [own.st_gid for own in earlier if own.st_mode & stat.S_IRGRP]
+    if groups and status.st_gid not in groups:
         with suppress(OSError):
-            (new / name).rmdir()  # if it is empty
+            os.chown(path, -1, groups[0])
+    path.chmod(mode if path.stat().st_gid in groups else mode & ~stat.S_IRWXG)
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    """With a link it stays the same file, for a program that has it open too."""
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy2(source, destination)
+        saving.copy_access(Path(source), Path(destination))
 
 
 def _exchange(new: Path, path: Path) -> None:

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from spotweld import saving
 from spotweld.errors import OptionError, SpotweldError
 from spotweld.options import resolve, sources
 from spotweld.options.record import DEFINITIONS, GROUPS, advice
@@ -92,6 +93,9 @@ def explain(
     """Run a script, and report on all that spotweld compiled for it."""
     from spotweld.tools.explain import explaining
 
+    if html:
+        named = (Path(part) for word in arguments or [] for part in (word, word.partition("=")[2]))
+        saving.check_is_none_of(html, [script, *named])
     with explaining(script.name, profile) as report:
         status = _run(script, arguments or [])
     if report.graphs:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from spotweld import saving
 from spotweld.tools import wording
 
 _Package = Annotated[Path, typer.Argument(help="The package's folder.")]
@@ -54,8 +55,12 @@ def run(
 ) -> None:
     """Run a package on the tensors of a file."""
     from spotweld.aot import commands
+    from spotweld.aot.folders import CHECKSUMS, Folder
     from spotweld.aot.loading import load
 
+    if output:
+        own = (package / name for name in (*Folder(package).files, CHECKSUMS))
+        saving.check_is_none_of(output, [*filter(None, (inputs, expect, weights)), *own])
     model = load(package, gpu=gpu, cuda_graphs=cuda_graphs, threads=threads)
     if weights:
         model.replace_weights(weights)

@@ -7,6 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from spotweld import saving
+
 
 @dataclass(frozen=True)
 class KernelReport:
@@ -150,7 +152,7 @@ class Report:
         """Write the page."""
         target = Path(path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(self.html(), "utf-8", "replace")
+        saving.save(target, self.html().encode("utf-8", "replace"))
         return target
 
 

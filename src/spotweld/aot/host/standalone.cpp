@@ -7,7 +7,7 @@
 #include <fstream>
 #include <functional>
 
-#include "tensors.h"
+#include "saving.h"
 
 using namespace spotweld;
 
@@ -143,8 +143,17 @@ void save(const std::string& path, const std::vector<Result>& results) {
   }
   header += "}" + std::string(7 - header.size() % 8, ' ');
   const uint64_t length = header.size();
-  std::ofstream file(path, std::ios::binary);
-  if (!(file.write((const char*)&length, 8) << header << data).flush()) throw Error("cannot write " + path);
+  save_file(path, std::string((const char*)&length, 8) + header + data);
+}
+
+// Those of the arguments, and those that the package's checksums list.
+std::vector<std::string> files_read(const Arguments& arguments, const std::string& package) {
+  std::vector<std::string> paths{arguments.inputs};
+  for (const char* flag : {"--expect", "--weights"})
+    if (arguments.has(flag)) paths.push_back(arguments.values.at(flag));
+  std::ifstream list(package + "/checksums.txt");
+  for (std::string sum, size, name; std::getline(list >> sum >> size >> std::ws, name);) paths.push_back(package + "/" + name);
+  return paths;
 }
 
 bool matches(const Result& result, const spotweld_tensor& wanted, const Arguments& arguments) {
@@ -166,6 +175,7 @@ int run(const Arguments& arguments) {
   char own[4096] = "";
   if (readlink("/proc/self/exe", own, sizeof(own) - 1) < 0) throw Error("cannot find the package of this program");
   *std::strrchr(own, '/') = 0;
+  if (arguments.has("--output")) check_is_none_of(arguments.values.at("--output"), files_read(arguments, own));
   const spotweld_settings settings{int32_t(arguments.number("--gpu", 0)), arguments.has("--cuda-graphs"),
                                    int32_t(arguments.number("--threads", 0))};
   const TensorFile given(arguments.inputs);
