@@ -236,3 +236,69 @@ def test_a_package_from_the_cpus_tensors_runs_on_the_gpu(cuda, tmp_path):
     assert (done.returncode, done.stdout.count("matches")) == (0, 2), done
     with pytest.raises(spotweld.PackageError, match="there is no GPU 99"):
         spotweld.load(package.path, gpu=99)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32], ids=short_name)
+@pytest.mark.parametrize("name", ["convolution", "residual", "product"])
+def test_a_librarys_relu_keeps_nan(cuda, tmp_path, name, dtype):
+    if name == "product":
+        model = nn.Sequential(nn.Linear(64, 64), nn.ReLU()).to(cuda.device, dtype)
+        x = cuda.randn(512, 64, dtype=dtype)
+    else:
+        model = Residual() if name == "residual" else nn.Sequential(nn.Conv2d(16, 32, 3), nn.ReLU())
+        model = model.to(cuda.device, dtype, memory_format=torch.channels_last).eval()
+        x = cuda.randn(4, 16, 16, 16, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    package = packaged(tmp_path, model, x)
+    x[(3,) * x.dim()] = torch.nan
+    assert torch.equal(package(x).isnan(), model(x).isnan())
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=short_name)
+def test_sizes_that_are_empty_in_some_calls(cuda, tmp_path, dtype):
+    def model(a, bias, image):
+        stacked = a.expand(3, -1, -1)
+        return (
+            torch.addmm(bias, a.t(), a), a.t() @ a, stacked.mT @ stacked,
+            F.conv2d(image, bias.view(8, 8, 1, 1).expand(-1, -1, 3, 3)).sum(0),
+        )  # fmt: skip
+
+    def operands(n):
+        shapes = (n, 64), (64,), (n, 8, 5, 5)
+        return [cuda.randn(*shape).sign().to(dtype) for shape in shapes]
+
+    rows = {0: Dim("rows", min=0, max=16)}
+    package = packaged(tmp_path, model, *operands(4), shapes=(rows, None, rows))
+    for args in map(operands, (0, 0, 0, 1, 3)):
+        torch.testing.assert_close(package(*args), model(*args))
+
+
+def test_trying_size_one_with_the_examples_indices_spares_the_device(cuda, tmp_path):
+    def model(x, at):
+        return x.gather(0, at) + x[at] + x.index_select(0, at)
+
+    x, at = cuda.randn(8), torch.tensor([7, 0], device=cuda.device)
+    package = packaged(tmp_path, model, x, at, shapes=({0: BATCH}, None))
+    torch.testing.assert_close(package(x[:1], at * 0), model(x[:1], at * 0))
+
+
+def test_autocast(cuda, tmp_path):
+    model, x = perceptron().to(cuda.device), cuda.randn(2, 5, 64)
+    with torch.autocast("cuda", BF16), torch.no_grad():
+        package, wanted = packaged(tmp_path, model, x, shapes=({0: BATCH},)), model(x)
+    torch.testing.assert_close(package(x), wanted, rtol=3e-2, atol=1e-3)
+
+
+def test_the_temporaries_of_a_large_call_are_given_back(cuda, tmp_path):
+    model, shapes = perceptron().to(cuda.device), ({0: Dim("rows", min=1)},)
+    package = packaged(tmp_path, model, cuda.randn(8, 64), shapes=shapes)
+    large = cuda.randn(1 << 21, 64)
+    assert_near(package, model, large[:8])
+    spare = torch.empty_like(large)  # for the result, in torch's own cache
+    del spare
+    free = torch.cuda.mem_get_info()[0]
+    for calls in (1, 5):
+        for _ in range(calls):
+            package(large)
+        for _ in range(8):
+            assert_near(package, model, large[:8])
+        assert free - torch.cuda.mem_get_info()[0] < 1 << 30

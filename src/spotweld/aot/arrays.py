@@ -17,7 +17,9 @@ CPU, CUDA = 1, 2
 _SAME_AS = {3: CPU, 13: CUDA}  # pinned memory, and managed memory
 _NAMES = {(code, 8 * size): name for name, (size, code) in DTYPES.items()}
 _LEGACY_STREAM = 1
-_VERSIONED_HEADER = 32  # bytes before the tensor
+_VERSIONED_HEADER = 32  # bytes before the tensor, of which the last eight are flags
+_READ_ONLY, _IS_COPIED = 1, 2
+_MOST_WORK = 1 << 20  # candidate solutions, in the search for a shared element
 
 _capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -59,6 +61,27 @@ class Borrowed:
     dtype: str
     shape: Sequence[int]
     strides: Sequence[int]
+    is_writable: bool = True
+
+    def overlaps(self, other: Borrowed) -> bool:
+        """Whether they may share an element. Only addresses count, so any device will do."""
+        import numpy as np
+
+        if not (self.data and other.data):
+            return False
+        try:
+            return np.shares_memory(self.on_the_host(), other.on_the_host(), max_work=_MOST_WORK)
+        except np.exceptions.TooHardError:
+            return True
+
+    def overlaps_itself(self) -> bool:
+        """It does not if each stride steps over all that the smaller ones reach."""
+        reach = 0
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return 0 not in self.shape
+            reach += stride * (size - 1)
+        return False
 
     def has_order(self, order: Sequence[int]) -> bool:
         wanted = strides_in(order, self.shape)
@@ -117,7 +140,9 @@ def borrow(value: Any, title: str) -> Borrowed:
     strides = strides_in(range(found.rank), shape)
     strides = tuple(found.strides[: found.rank]) if found.strides else strides
     device = int(kind), int(index) if kind == CUDA else 0
-    return Borrowed(capsule, (found.data or 0) + found.offset, device, dtype, shape, strides)
+    flags = c_uint64.from_address(start - 8).value if name != _UNUSED else 0
+    data, is_writable = (found.data or 0) + found.offset, not flags & (_READ_ONLY | _IS_COPIED)
+    return Borrowed(capsule, data, device, dtype, shape, strides, is_writable)
 
 
 class Array:
@@ -150,7 +175,9 @@ class Array:
         self._handle.library.spotweld_to_dlpack(
             self._handle.pointer, self._tensor, strides, managed
         )
-        return _new_capsule(managed, _UNUSED, None)
+        # A package brings its own library, and the first ones lack this.
+        destructor = getattr(self._handle.library, "spotweld_destroy_capsule", None)
+        return _new_capsule(managed, _UNUSED, destructor)
 
     def fill_with(self, elements: bytes) -> None:
         """They are row-major."""

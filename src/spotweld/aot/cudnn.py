@@ -27,14 +27,14 @@ CONVOLUTIONS = (
 # The values of cudnn_graph.h: data types, attribute types, descriptors, and modes.
 _TYPES = {DType.F32: 0, DType.F16: 2, DType.I32: 4, DType.BF16: 9, DType.BOOL: 11}
 _DATA_TYPE, _BOOLEAN, _INT64, _FLOAT, _CONVOLUTION_MODE = 1, 2, 3, 4, 7
-_POINTWISE_MODE, _DESCRIPTOR, _REDUCTION_MODE = 14, 15, 18
+_NAN_PROPAGATION, _POINTWISE_MODE, _DESCRIPTOR, _REDUCTION_MODE = 10, 14, 15, 18
 _POINTWISE, _CONVOLUTION, _TENSOR, _MATMUL, _REDUCTION = 0, 1, 17, 18, 21
 _CONVOLVE, _APPLY, _MULTIPLY, _REDUCE = 10, 13, 19, 22
 _MODES = {
     "add": 0, "mul": 1, "div": 6, "sub": 9, "exp": 13, "log": 15, "relu": 100, "ge": 303,
     "index": 501, "select": 601,
 }  # fmt: skip
-_SUM, _MAX, _CROSS_CORRELATION = 0, 3, 1
+_SUM, _MAX, _CROSS_CORRELATION, _PROPAGATE_NAN = 0, 3, 1, 1
 _TENSOR_CORES, _NARROWED_INPUTS = 0, 1
 _FIRST_VIRTUAL_ID = 100
 
@@ -101,6 +101,8 @@ class _Graph:
         attributes: list[Any] = [(0, _POINTWISE_MODE, _MODES[mode]), (1, _DATA_TYPE, 0)]
         if mode == "ge":
             attributes[1] = 1, _DATA_TYPE, _TYPES[DType.BOOL]
+        if mode == "relu":
+            attributes.append((2, _NAN_PROPAGATION, _PROPAGATE_NAN))
         if axis is not None:
             attributes.append((9, _INT64, axis))
         names = zip((751, 752, 758), args, strict=False)

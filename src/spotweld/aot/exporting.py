@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from spotweld.aot import folders, host_code
+from spotweld.aot import autocast, folders, host_code, small_sizes
 from spotweld.aot.formulas import Range, Ranges, bounds
-from spotweld.aot.lowering import Lowered, lower, memory_order
+from spotweld.aot.lowering import Lowered, check_graph, lower, memory_order
 from spotweld.aot.machines import Machine, machine_for
 from spotweld.aot.records import Record
 from spotweld.aot.routines import Routine, Source, check_exportable, read_inputs
 from spotweld.aot.shapes import Shapes, expression
-from spotweld.aot.tracing import Traced, Weight, exported, trace
+from spotweld.aot.tracing import Traced, Weight, as_module, exported, trace
 from spotweld.errors import ExportError
 from spotweld.frontend.rewrites.nodes import example
 from spotweld.frontend.torch_private import exporting, running
@@ -61,19 +61,37 @@ def export(
     folders.check_replaceable(destination)
     _warn_of_idle_options(resolved)
     host = host_code.start_building(resolved)
-    with progress.activity(f"exporting {destination.name}", resolved):
-        traced = trace(exported(module, args, kwargs, dynamic_shapes))
-        given = [x for x in exporting.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        if not isinstance(module, torch.export.ExportedProgram):
-            traced.examples = given
+    around = autocast.current()
+    with progress.activity(f"exporting {destination.name}", resolved), autocast.set_to({}):
+        traced, shapes = _traced(module, args, kwargs, dynamic_shapes, around)
+        if traced.autocasts and "numerics.round_every_op" not in resolved.chosen():
+            resolved = resolved.updated({"numerics.round_every_op": True})
         tensors = [*map(example, traced.inputs.values()), *(w.tensor for w in traced.weights)]
         device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
-        machine, shapes = machine_for(device, resolved), Shapes(traced)
+        machine = machine_for(device, resolved)
         package = _Package(traced, shapes, lower(traced, shapes, machine.device, resolved), machine)
         with folders.replacing(destination) as folder:
             package.write(folder, resolved)
             host_code.write(folder, host, resolved)
     return destination
+
+
+def _traced(
+    module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, around: autocast.State
+) -> tuple[Traced, Shapes]:
+    with autocast.set_to(around):
+        program = exported(module, args, kwargs, dynamic_shapes)
+    program, autocasts = autocast.spelled_out(program, around)
+    traced, model = trace(program), None
+    traced.autocasts = autocasts
+    if not isinstance(module, torch.export.ExportedProgram):
+        arguments = tuple(args), dict(kwargs or {})
+        traced.examples = list(filter(torch.is_tensor, exporting.tree_leaves(arguments)))
+        model = small_sizes.eager_model(as_module(module), arguments, around)
+    shapes = Shapes(traced)
+    check_graph(traced.module.graph)
+    small_sizes.Trial(traced, shapes, program, model).run()
+    return traced, shapes
 
 
 def _warn_of_idle_options(options: Options) -> None:
@@ -96,6 +114,8 @@ class _Package:
         self.places |= {x: (Source.FOLDED, n) for n, x in enumerate(lowered.folded)}
         self.binaries: dict[Build, int] = {}
         self.symbols, self.ranges = self._symbols(traced.examples)
+        # By kernels. The library runs none where an empty size leaves nothing to write.
+        self.served = {s: Range(max(r.low, s.low or 0), r.high) for s, r in self.ranges.items()}
 
     def _symbols(self, examples: list[torch.Tensor]) -> tuple[list[list[int]], Ranges]:
         """Where each is read, and its range. Its hint becomes its value in the examples."""
@@ -109,7 +129,8 @@ class _Package:
                 at, symbol, unit = self.places[node][1], binding.symbol, binding.divisor
                 low, high = -(-size.low // unit), size.high and size.high // unit
                 hint = examples[at].shape[binding.dim] // unit if examples else symbol.hint
-                ranges[symbol], symbol.hint = Range(low, high), max(low, min(hint, high or hint))
+                symbol.hint = max(low, 1, min(hint, high or hint))
+                ranges[symbol] = Range(low, high)
                 places.append([at, binding.dim, unit])
         return places, ranges
 
@@ -165,7 +186,7 @@ class _Package:
             ],
             "allowances": running.matmul_precision() & _ALLOWANCES,
             "folded_bytes": [max(buffer.span.hint, 0) * buffer.dtype.size for buffer in folded],
-            "calls": calls.record(placed(lowered.placeholders), Source.OUTPUT, self.ranges),
+            "calls": calls.record(placed(lowered.placeholders), Source.OUTPUT, self.served),
             "folding": folding.record(placed(lowered.folding_inputs), Source.FOLDED, {}),
         }
         return program, sorted(calls.libraries | folding.libraries)

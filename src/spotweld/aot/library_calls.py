@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from spotweld.aot.attention import use_native_attention
+from spotweld.aot.attention import ATTENTION, use_native_attention
 from spotweld.aot.operands import dense, permuted, shape_of
 from spotweld.frontend import operators
 from spotweld.frontend.products import is_generated
@@ -40,6 +40,31 @@ def use_native_calls(edit: Editor) -> None:
     rewrite_each(_siblings, operators.sibling_matmuls)
     rewrite_each(_adding_product, *_ADDING)
     rewrite_each(_product, *_PLAIN)
+
+
+def drop_empty_calls(edit: Editor) -> None:
+    """A sum of no terms is zero. Neither cuBLASLt nor cuDNN takes an empty operand."""
+    adding = *_ADDING, aten.addmv.default, aten.addbmm.default
+
+    def is_empty(*operands: fx.Node) -> bool:
+        return any(nodes.equal([example(x).numel()], [0]) for x in operands)
+
+    def zeros(like: fx.Node) -> fx.Node:
+        kind = {"dtype": example(like).dtype, "device": example(like).device}
+        return edit.call(aten.full.default, shape_of(like), 0, **kind)
+
+    for node in edit.each(*_PLAIN, aten.mv.default, *adding, aten.convolution.default, ATTENTION):
+        first = int(node.target in adding)
+        if not is_empty(node, *node.args[first : first + 2]):
+            continue
+        with edit.before(node):
+            made, beta = zeros(node), node.kwargs.get("beta", 1)
+            if node.target in adding and beta:
+                made = edit.call(aten.add.Tensor, made, node.args[0], alpha=beta)
+            elif node.target is aten.convolution.default and node.args[2] and not is_empty(node):
+                bias = edit.reshaped(node.args[2], [-1] + [1] * (example(node).dim() - 2))
+                made = edit.call(aten.add.Tensor, made, bias)
+            edit.replace(node, made)
 
 
 # Matrix products

@@ -13,7 +13,7 @@ from spotweld.aot import arrays, structure
 from spotweld.aot.arrays import CPU, CUDA, Array, Borrowed, strides_in
 from spotweld.aot.folders import Folder
 from spotweld.aot.interface import DTYPES, Settings, Tensor, library_of
-from spotweld.errors import InputError
+from spotweld.errors import InputError, SpotweldError
 
 Record = Mapping[str, Any]
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -67,6 +67,7 @@ class Package:
         )
         self.device = _device_name(self._handle.device)
         self._arguments, self._results = manifest["arguments"], manifest["results"]
+        self._written = [at for at, own in enumerate(self.inputs) if own.get("is_overwritten")]
         self._unused = set(manifest["unused_weights"])
 
     def __repr__(self) -> str:
@@ -91,6 +92,8 @@ class Package:
         held = [
             self._input(value, record) for value, record in zip(values, self.inputs, strict=True)
         ]
+        for at in self._written:
+            self._check_writable(at, values[at], held)
         for (_, laid_out), tensor in zip(held, inputs, strict=True):
             laid_out.fill(tensor)
         library.spotweld_output_shapes(pointer, inputs, len(inputs), outputs, len(outputs))
@@ -105,12 +108,17 @@ class Package:
         is_foreign = not (torch and all(isinstance(value, torch.Tensor) for value in values))
         if is_foreign and stream:
             library.spotweld_synchronize(pointer, None)  # DLPack readied them for that stream
-        library.spotweld_run(pointer, inputs, len(inputs), outputs, len(outputs), stream)
+        try:
+            library.spotweld_run(pointer, inputs, len(inputs), outputs, len(outputs), stream)
+        except SpotweldError as error:
+            if not isinstance(error, InputError):  # some kernels may have run
+                self._count_writes(values)
+            raise
         if is_foreign:
             library.spotweld_synchronize(pointer, stream)
-        for record, (own, laid_out) in zip(self.inputs, held, strict=True):
-            if laid_out is not own and record.get("is_overwritten"):
-                _copy_back(own, laid_out)
+        for at in self._written:
+            _copy_back(*held[at])
+        self._count_writes(values)
         return results
 
     def replace_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
@@ -148,10 +156,31 @@ class Package:
         title = f"input {record['name']!r}"
         own = _borrowed(value, title)
         self._check_device(own, title)
-        if record.get("is_overwritten") and _is_numpy(value) and not value.flags.writeable:
-            raise InputError(f"{title} is overwritten, but is read-only")
         has_rank = len(own.shape) == len(record["order"])  # if not, the library says so
         return own, _in_order(own, record["order"], title) if has_rank else own
+
+    def _check_writable(self, at: int, value: Any, held: list[tuple[Borrowed, Borrowed]]) -> None:
+        title, (own, laid_out) = f"input {self.inputs[at]['name']!r}", held[at]
+        if not own.is_writable:
+            raise InputError(f"{title} is overwritten, but is read-only")
+        if _is_torch(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise InputError(
+                f"{title} is overwritten, but requires a gradient, and a package has no backward"
+                " pass: call it under torch.no_grad()"
+            )
+        if laid_out is not own and own.overlaps_itself():
+            raise InputError(f"{title} is written, and so its elements must not overlap each other")
+        for place, (other, its_copy) in enumerate(held):
+            is_hidden = laid_out is not own or its_copy is not other  # from the library's own check
+            if is_hidden and place != at and own.overlaps(other):
+                name = self.inputs[place]["name"]
+                raise InputError(f"{title} is written, and so must not overlap input {name!r}")
+
+    def _count_writes(self, values: Sequence[Any]) -> None:
+        """Autograd then refuses a backward pass that needs the old values."""
+        for at in self._written:
+            if _is_torch(values[at]):
+                sys.modules["torch"].autograd.graph.increment_version(values[at])
 
     def _output(self, record: Record, tensor: Tensor, torch: Any, wants_numpy: bool) -> Any:
         shape, dtype, order = tuple(tensor.shape[: tensor.rank]), record["dtype"], record["order"]
@@ -189,13 +218,12 @@ def _borrowed(value: Any, title: str) -> Borrowed:
     dtype = str(value.dtype).removeprefix("torch.")
     if dtype not in DTYPES or value.layout is not sys.modules["torch"].strided or value.is_nested:
         raise InputError(f"{title} is {dtype} and {value.layout}, which no package takes")
-    value = value.resolve_neg() if value.is_neg() else value
     device = (CUDA, value.get_device()) if value.is_cuda else (CPU if value.is_cpu else 0, 0)
     return Borrowed(value, value.data_ptr(), device, dtype, value.shape, value.stride())
 
 
 def _in_order(own: Borrowed, order: Sequence[int], title: str) -> Borrowed:
-    if own.has_order(order):
+    if own.has_order(order) and not (_is_torch(own.owner) and own.owner.is_neg()):
         return own
     strides = strides_in(order, own.shape)
     if _is_torch(own.owner):
@@ -208,6 +236,8 @@ def _in_order(own: Borrowed, order: Sequence[int], title: str) -> Borrowed:
 
 
 def _copy_back(own: Borrowed, laid_out: Borrowed) -> None:
+    if laid_out is own:
+        return
     if _is_torch(own.owner):
         own.owner.detach().copy_(laid_out.owner)
     else:

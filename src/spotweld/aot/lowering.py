@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.aot.attention import use_one_form_of_attention
+from spotweld.aot.attention import ATTENTION, use_one_form_of_attention
 from spotweld.aot.fractions import TranslatorWithFractions
-from spotweld.aot.library_calls import use_native_calls
+from spotweld.aot.library_calls import drop_empty_calls, use_native_calls
 from spotweld.aot.shapes import Shapes
 from spotweld.aot.tracing import Traced, Weight
 from spotweld.errors import ExportError
@@ -65,8 +65,8 @@ def lower(traced: Traced, shapes: Shapes, device: torch.device, options: Options
     module, options = traced.module, rewriter.options
     register_late_operators()
     _finish_graph(traced, Editor(module, options))
+    drop_empty_calls(Editor(module, options))
     use_one_form_of_attention(Editor(module, options))
-    _refuse_early(module.graph)
     _move(module.graph, device)
     edit = Editor(module, options, [weight.node for weight in traced.weights])
     rewriter.before_freezing(edit)
@@ -95,7 +95,8 @@ def refusal(op: str, line: str, reason: str) -> ExportError:
     return ExportError(f"{op}, from {line or 'an unknown line'}, cannot be exported: {reason}")
 
 
-def _refuse_early(graph: fx.Graph) -> None:
+def check_graph(graph: fx.Graph) -> None:
+    """Refuses what no rewrite would make fit for a package."""
     for node in graph.nodes:
         results = exporting.tree_leaves(example(node)) if node.op == "call_function" else []
         reason = None
@@ -104,9 +105,13 @@ def _refuse_early(graph: fx.Graph) -> None:
         elif node.op == "call_function" and node.meta.get("unbacked_bindings"):
             reason = "it gives a size or a number that depends on data"
         elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            reason = (
-                None if nodes.is_pure(node) else "a package has no random numbers; use eval mode"
+            is_attention = node.target is ATTENTION
+            is_pure = (
+                not graphs.named_arguments(node)["dropout_p"]
+                if is_attention
+                else nodes.is_pure(node)
             )
+            reason = None if is_pure else "a package has no random numbers; use eval mode"
         elif any(isinstance(x, torch.Tensor) and x.layout is not torch.strided for x in results):
             reason = "its result is not a strided tensor"
         if reason:

@@ -120,7 +120,8 @@ class Routine:
             for view in views
         ]
         number = graphs.setdefault(json.dumps(graph), len(graphs))
-        return origin | {"graph": number, "operands": operands}
+        elements = self.size(product(views[0].shape))  # of the result: cuDNN refuses an empty one
+        return origin | {"graph": number, "operands": operands, "elements": elements}
 
 
 def _own_buffers(outputs: Sequence[Any], allocated: set[Buffer]) -> list[Buffer]:

@@ -50,22 +50,54 @@ class Shapes:
                     self.labels.setdefault(size, sympy.Symbol(f"{name}.shape[{dim}]"))
         self.symbols = {symbol for size in self.labels for symbol in size.free_symbols}
         self.assumed = [*self._asserted(traced.module.graph), *_saved_guards(traced)]
+        self.excluded: list[tuple[Any, str]] = []
+        written = map(example, (*traced.outputs.values(), *traced.updates))
+        counts = [expression(x.numel() if isinstance(x, torch.Tensor) else 1) for x in written]
+        self.lows = {symbol: self._least_served(symbol, counts) for symbol in self.symbols}
+
+    def _least_served(self, symbol: Any, counts: list[Any]) -> int:
+        """Kernels need not serve an empty size that leaves nothing to write."""
+        zero = {symbol: sympy.Integer(0)}
+        is_idle = self.is_empty(zero) and all(count.xreplace(zero) == 0 for count in counts)
+        return max(int(self.declared[symbol].lower), int(is_idle))
+
+    def is_empty(self, point: dict[Any, Any]) -> bool:
+        return any(size.xreplace(point) == 0 for size in self.labels)
+
+    def allows(self, point: dict[Any, Any]) -> bool:
+        """Whether a call with these values of the symbols passes the checks."""
+        for size in self.labels:
+            if size.xreplace(point) < self.range_of(size).low:
+                return False
+        try:
+            return all(relation.xreplace(point) != sympy.false for relation in self._relations())
+        except ZeroDivisionError:
+            return True
+
+    def point_text(self, point: dict[Any, Any]) -> str:
+        sizes = (next(x for x in self.labels if symbol in x.free_symbols) for symbol in point)
+        return " and ".join(f"{self.labels[x]} is {self.text(x.xreplace(point))}" for x in sizes)
+
+    def exclude(self, point: dict[Any, Any], reason: str) -> None:
+        """Makes the package refuse calls in which these symbols have these values."""
+        self.excluded.append((point, f"other sizes: where {self.point_text(point)}, {reason}"))
+        if len(point) == 1:
+            self.lows |= {symbol: 1 for symbol in point if not self.lows[symbol]}
+
+    def _relations(self) -> list[Any]:
+        known = dict.fromkeys([*self.assumed, *exporting.guards_of(self.environment)])
+        return [x for x in known if x.free_symbols and x.free_symbols <= self.symbols]
 
     def range_of(self, size: Any) -> Range:
-        """Of a size of an input, which grows with its symbol. A package takes no empty sizes."""
+        """Of a size of an input, which grows with its symbol."""
         ends = [
             size.xreplace({s: getattr(self.declared[s], end) for s in size.free_symbols})
             for end in ("lower", "upper")
         ]
         if size in self.declared:
             ends = [self.declared[size].lower, self.declared[size].upper]
-        low = max(int(ends[0]), 1) if size.free_symbols else int(size)
+        low = max(int(ends[0]), 0) if size.free_symbols else int(size)
         return Range(low, int(ends[1]) if ends[1].is_Integer and ends[1] < 2**62 else None)
-
-    @property
-    def lows(self) -> dict[Any, int]:
-        alone = {symbol: 1 if symbol in self.labels else 0 for symbol in self.symbols}
-        return {s: max(int(self.declared[s].lower), low) for s, low in alone.items()}
 
     def text(self, expr: Any) -> str:
         if expr.is_Relational:
@@ -74,9 +106,11 @@ class Shapes:
 
     def checks(self, sizes: Sizes) -> Iterator[tuple[Expr, str]]:
         """Sizes that must not be negative, each with what that means."""
-        for relation in dict.fromkeys([*self.assumed, *exporting.guards_of(self.environment)]):
-            if relation.free_symbols and relation.free_symbols <= self.symbols:
-                yield self._margin(relation, sizes), self.text(relation)
+        for point, text in self.excluded:
+            gaps = (sizes.of_sympy(symbol) - int(value) for symbol, value in point.items())
+            yield functools.reduce(most, (most(gap, -gap) for gap in gaps)) - 1, text
+        for relation in self._relations():
+            yield self._margin(relation, sizes), self.text(relation)
         for size in self.labels:
             if size.is_Add:  # such as 2*s + 1, which must be odd
                 whole, parts = sizes.of_sympy(size), sum(map(sizes.of_sympy, size.args), start=ZERO)

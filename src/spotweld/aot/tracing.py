@@ -48,6 +48,7 @@ class Traced:
     arguments: Node
     results: Node
     examples: list[torch.Tensor] = dataclasses.field(default_factory=list)  # as the user gave them
+    autocasts: bool = False
 
 
 def exported(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
@@ -55,10 +56,7 @@ def exported(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
         if dynamic_shapes is not None:
             raise ExportError("an ExportedProgram brings its own dynamic shapes")
         return module
-    if not isinstance(module, torch.nn.Module):
-        if not callable(module):
-            raise ExportError(f"export takes a module or an ExportedProgram, not {type(module)}")
-        module = _as_module(module)
+    module = as_module(module)
     if not isinstance(args, list | tuple):
         raise ExportError(f"args must be a tuple of example arguments, not {type(args).__name__}")
     args, kwargs = tuple(args), dict(kwargs or {})
@@ -96,8 +94,12 @@ def _with_ones_doubled(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any)
     return exporting.map_tensors(lambda x: doubled.get(id(x), x), (args, kwargs))
 
 
-def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
+def as_module(function: Callable[..., Any]) -> torch.nn.Module:
     """A module's method keeps the names of its weights."""
+    if isinstance(function, torch.nn.Module):
+        return function
+    if not callable(function):
+        raise ExportError(f"export takes a module or an ExportedProgram, not {type(function)}")
     owner = getattr(function, "__self__", None)
     module = copy.copy(owner) if isinstance(owner, torch.nn.Module) else torch.nn.Module()
     module.forward = _named_forward(function)
@@ -161,7 +163,6 @@ def trace(original: Any) -> Traced:
                 f"the module changes its own {spec.target}{_where(value)}, but the calls of a"
                 " package share their weights: use eval mode, or pass the state as an argument"
             )
-    results = list(_in_traced_types(results, original))
     inputs: dict[str, fx.Node] = {}
     outputs: dict[str, fx.Node] = {}
     arguments = _arguments(original, iter(given), inputs)
@@ -171,23 +172,6 @@ def trace(original: Any) -> Traced:
     weighed = list(weights.values())
     assumed = program.range_constraints, guards
     return Traced(*assumed, given, module, inputs, weighed, outputs, updates, arguments, structure)
-
-
-def _in_traced_types(results: list[Any], original: Any) -> Iterator[Any]:
-    """Taking a composite such as `einsum` apart, torch forgets autocast and keeps float32."""
-    returned = original.graph_signature.output_specs, original.graph.output_node().args[0]
-    olds = (old for spec, old in zip(*returned, strict=True) if spec.kind.name == "USER_OUTPUT")
-    for result, old in zip(results, olds, strict=True):
-        wanted, found = (x.meta["val"] if isinstance(x, fx.Node) else x for x in (old, result))
-        if not isinstance(wanted, torch.Tensor) or wanted.dtype is found.dtype:
-            yield result
-            continue
-        with result.graph.inserting_after(result):
-            cast = result.graph.call_function(
-                aten._to_copy.default, (result,), {"dtype": wanted.dtype}
-            )
-        cast.meta = result.meta | {"val": found.to(wanted.dtype)}
-        yield cast
 
 
 def _kind_of(value: Any) -> str:

@@ -167,3 +167,12 @@ int spotweld_to_dlpack(spotweld_model* handle, const spotweld_tensor* tensor, co
     *managed = made;
   });
 }
+
+// For Python alone: the destructor of a capsule that no consumer has taken. It may run while an
+// exception is pending, which a callback in Python could not.
+extern "C" __attribute__((visibility("default"))) void spotweld_destroy_capsule(void* capsule) {
+  static const Library::Function<> is_named{dlsym(RTLD_DEFAULT, "PyCapsule_IsValid")};
+  static const Library::Function<Managed*> content{dlsym(RTLD_DEFAULT, "PyCapsule_GetPointer")};
+  const char* const unused = "dltensor";
+  if (is_named(capsule, unused)) delete content(capsule, unused);
+}

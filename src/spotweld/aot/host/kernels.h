@@ -33,6 +33,30 @@ class Prepared {
   }
 };
 
+// cuBLASLt takes no empty inner size, so this multiplies a column of zeros by a row of zeros.
+class EmptyProduct : public Kernel {
+  std::shared_ptr<const Kernel> product;
+  Block zeros;
+
+ public:
+  static std::shared_ptr<const Kernel> prepare(Matmul m, const Device& device, i64 allowed) {
+    m.k = 1, m.alpha = 1, m.strides[Matmul::A] = {0, 1, 1}, m.strides[Matmul::B] = {0, m.n, 1};
+    const auto made = std::make_shared<EmptyProduct>();
+    if (!(made->product = CublasMatmul::prepare(m, device.index, allowed))) return nullptr;
+    const std::string nothing(std::max(m.m, m.n) * m.element_bytes(), 0);
+    const Handle stream = device.new_stream();
+    made->zeros = device.allocate(nothing.size());
+    device.copy(made->zeros.get(), nothing.data(), nothing.size(), stream.get()), device.finish(stream.get());
+    return made;
+  }
+
+  void launch(Context& context, const Words& given) const override {
+    Words words = given;
+    words[Matmul::A] = words[Matmul::B] = i64(zeros.get());
+    product->launch(context, words);
+  }
+};
+
 class Kernels {
   struct InTurn : Kernel {
     std::vector<CudaKernel> parts;
@@ -130,7 +154,10 @@ class Kernels {
     Words key{0, 0, m.type, m.activation, m.batch, m.m, m.n, m.k, m.has_c, m.has_bias, m.alignment};
     std::memcpy(&key[0], &m.alpha, 8), std::memcpy(&key[1], &m.beta, 8);
     for (const Matmul::Strides& step : m.strides) key.insert(key.end(), {step.batch, step.row, step.column});
-    return products.get(key, [&] { return CublasMatmul::prepare(m, device.index, program["allowances"].integer()); });
+    return products.get(key, [&] {
+      const i64 allowed = program["allowances"].integer();
+      return m.k ? CublasMatmul::prepare(m, device.index, allowed) : EmptyProduct::prepare(m, device, allowed);
+    });
   }
 
   std::shared_ptr<const CudnnPlan> plan(const Json& graph, const Words& sizes, const Handle& handle) {

@@ -48,6 +48,12 @@ class Model {
     for (int at = 0; at < input_count; ++at) operands.push_back(checked(signature.inputs[at], inputs[at], true));
     for (int at = 0; at < output_count; ++at) operands.push_back(checked(signature.outputs[at], outputs[at], false));
     check_overlaps(operands), check_stream(stream);
+    // The kernels need not serve an empty size that leaves nothing to write.
+    const auto is_empty = [](const Operand& operand) { return !operand.bytes; };
+    const auto is_idle = [](const Operand& operand) { return !operand.is_written || !operand.bytes; };
+    if (std::any_of(operands.begin(), operands.begin() + input_count, is_empty) &&
+        std::all_of(operands.begin(), operands.end(), is_idle))
+      return;
     weights->with_current([&](const WeightSet& set) {
       sessions->with_one(stream, [&](Session& session) { run(session, set, tape, operands, stream); });
     });

@@ -1,6 +1,8 @@
 // What one call needs to itself: temporaries, cuDNN's handle and CUDA graphs. Calls take turns.
 #pragma once
 
+#include <utility>
+
 #include "kernels.h"
 
 namespace spotweld {
@@ -21,11 +23,25 @@ struct Addresses {
   Words of[Routine::SOURCES];
 };
 
+// The memory that a session's recent calls needed. Times count the calls of the whole model.
+struct Demand {
+  i64 bytes = 0, time = 0, repeats = 0;
+
+  void note(i64 needed, i64 now, i64 window) {
+    if (now - time > window || needed > 2 * bytes) *this = {needed, now, 0};
+    else if (2 * needed >= bytes) *this = {std::max(bytes, needed), now, repeats + 1};
+  }
+
+  bool is_steady(i64 now, i64 window) const { return repeats >= 2 && now - time <= window; }
+};
+
 class Session {
  public:
   const Handle finished;  // an event after its latest call
   void* latest_stream = nullptr;
   bool is_busy = false;
+  Demand demand;
+  i64 kept_bytes = 0;  // as of its latest call, for others to read while it is busy
 
   Session(const Device& device, Kernels& kernels) : finished(device.new_event()), device(device), kernels(kernels) {}
   ~Session() { wait(); }
@@ -38,6 +54,15 @@ class Session {
     if (!cudnn) cudnn = Cudnn::get().new_handle(device);
     return cudnn;
   }
+
+  i64 held_bytes() const { return arena.bytes + scratch.bytes + staged.bytes; }
+
+  // Since it was last asked.
+  i64 take_needed_bytes() {
+    return std::exchange(arena.needed, 0) + std::exchange(scratch.needed, 0) + std::exchange(staged.needed, 0);
+  }
+
+  void release_memory() { wait(), graphs.clear(), arena = {}, scratch = {}, staged = {}; }
 
   // Memory for the copies of buffers that are not aligned.
   char* staging(i64 bytes, void* stream) { return room(staged, bytes, stream); }
@@ -54,12 +79,12 @@ class Session {
     if (found == graphs.end()) {
       run(routine, tape, addresses, stream);
       if (graphs.size() >= MOST_GRAPHS) forget_one();
-      graphs[key] = {tape, nullptr, {}, ++clock};
+      graphs[key] = {tape, nullptr, {}, ++clock, scratch.needed};
       return;
     }
     Graph& graph = found->second;
     if (!graph.instance) record(graph, routine, addresses);
-    graph.last_use = ++clock;
+    graph.last_use = ++clock, arena.needed = tape->arena_bytes, scratch.needed = graph.scratch_bytes;
     device.cuda->check(device.cuda->launch_graph(graph.instance.get(), stream));
   }
 
@@ -67,13 +92,13 @@ class Session {
   static constexpr size_t MOST_GRAPHS = 64;
   struct Room {
     Block block;
-    i64 bytes = 0;
+    i64 bytes = 0, needed = 0;
   };
   struct Graph {
     std::shared_ptr<Tape> tape;
     Handle instance;
     std::vector<std::shared_ptr<const CudnnPlan>> plans;  // which own code that it runs
-    i64 last_use;
+    i64 last_use, scratch_bytes;
   };
 
   const Device& device;
@@ -85,12 +110,13 @@ class Session {
   i64 clock = 0;
 
   char* room(Room& room, i64 bytes, void* stream) {
+    room.needed = std::max(room.needed, bytes);
     if (bytes <= room.bytes) return room.block.get();
     if (recording) throw Error("a library asked for more workspace while a CUDA graph was recorded");
     if (room.block) device.finish(stream), graphs.clear();
     const i64 wanted = std::max(bytes, room.bytes + room.bytes / 4);
     room = {};
-    room = {device.allocate(wanted), wanted};
+    room = {device.allocate(wanted), wanted, bytes};
     return room.block.get();
   }
 
@@ -153,6 +179,7 @@ class Session {
       const Json& call = detail(step);
       if (program.steps[step].kind == Step::MATMUL)
         fail(SPOTWELD_FAILED, call["origin"].text, ": cuBLASLt has no algorithm for these sizes");
+      if (const Json* elements = call.find("elements"); elements && !tape->sizes.at(elements->integer())) return;
       Words pointers;
       for (const Json& operand : call["operands"].items)
         pointers.push_back(i64(addresses.at(operand.at(0).integer())) + tape->sizes.at(operand.at(1).integer()));
@@ -169,10 +196,32 @@ class Session {
 // Hands each call a session, and makes its stream wait for that session's previous call.
 class Sessions {
   static constexpr size_t ENOUGH = 8;  // beyond which a call queues behind another stream's
+  static constexpr i64 ALWAYS_KEPT = i64(256) << 20;  // bytes, in all sessions together
+  static constexpr i64 WINDOW = 16;                   // calls, for each session
   const Device& device;
   Kernels& kernels;
   std::mutex mutex;
   std::vector<std::unique_ptr<Session>> all;
+  i64 calls = 0, kept_bytes = 0;
+
+  void count_memory(Session& session) {
+    kept_bytes += session.held_bytes() - std::exchange(session.kept_bytes, session.held_bytes());
+  }
+
+  // Beyond ALWAYS_KEPT, memory stays only while calls keep needing it.
+  void put_back(Session& used) {
+    std::unique_lock<std::mutex> lock(mutex);
+    const i64 window = WINDOW * all.size();
+    used.demand.note(used.take_needed_bytes(), ++calls, window);
+    count_memory(used), used.is_busy = false;
+    for (size_t at = 0; at < all.size() && kept_bytes > ALWAYS_KEPT; ++at) {
+      Session& session = *all[at];
+      if (session.is_busy || !session.kept_bytes || session.demand.is_steady(calls, window)) continue;
+      session.is_busy = true;
+      lock.unlock(), session.release_memory(), lock.lock();
+      count_memory(session), session.is_busy = false;
+    }
+  }
 
   Session& take(void* stream) {
     const std::lock_guard<std::mutex> lock(mutex);
@@ -196,8 +245,7 @@ class Sessions {
   void with_one(void* stream, Work work) {
     const auto give_back = [&](Session* session) {
       if (device.cuda) device.cuda->record_event(session->finished.get(), stream);
-      const std::lock_guard<std::mutex> lock(mutex);
-      session->is_busy = false;
+      put_back(*session);
     };
     const std::unique_ptr<Session, decltype(give_back)> session(&take(stream), give_back);
     if (device.cuda) device.cuda->check(device.cuda->stream_waits(stream, session->finished.get(), 0u));

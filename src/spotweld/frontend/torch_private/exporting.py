@@ -6,16 +6,18 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import fx
 from torch._export.utils import _get_decomp_for_cia, _is_preservable_cia_op
+from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _convert_guards_to_code
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from spotweld.frontend.torch_private import graphs
@@ -45,19 +47,105 @@ def decomposed(program: Any, table: Mapping[Any, Callable[..., Any]]) -> Any:
         return program.run_decompositions(dict(table))
 
 
+def traced_call(op: Any, args: Any, kwargs: Any, table: Any) -> tuple[fx.Graph, list[fx.Node]]:
+    """The graph of one call on fake tensors, and the nodes that its placeholders stand for."""
+    sources = [*dict.fromkeys(x for x in tree_leaves((args, kwargs)) if isinstance(x, fx.Node))]
+
+    def call(*values: Any) -> Any:
+        given = dict(zip(sources, values, strict=True))
+        own_args, own_kwargs = fx.node.map_arg((args, kwargs), given.__getitem__)
+        return op(*own_args, **own_kwargs)
+
+    # Tracing knows a tensor by its identity, and two nodes may hold the same one.
+    values = map_tensors(torch.Tensor.detach, [source.meta["val"] for source in sources])
+    return make_fx(call, table)(*values).graph, sources
+
+
+def block_of(node: fx.Node) -> int:
+    """Where the graph is among the arguments of a `with` block. 0 for any other node."""
+    return {wrap_with_autocast: 4, wrap_with_set_grad_enabled: 1}.get(node.target, 0)
+
+
+def autocast_of(node: fx.Node) -> dict[str, torch.dtype | None]:
+    """What a `with torch.autocast` block sets. None is off."""
+    if node.target is not wrap_with_autocast:
+        return {}
+    device, dtype, is_enabled = node.args[:3]
+    return {device: (dtype or torch.get_autocast_dtype(device)) if is_enabled else None}
+
+
+def may_autocast(op: Any) -> bool:
+    """By a rule of its own, or through its parts."""
+    if not isinstance(op, torch._ops.OpOverload) or op.is_view:
+        return False
+    keys = torch._C.DispatchKey
+    kinds = keys.AutocastCPU, keys.AutocastCUDA, keys.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(op.name()) and any(
+        map(op.has_kernel_for_dispatch_key, kinds)
+    )
+
+
+def makes_casts(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether it casts a tensor, or asks one of its parts for another type."""
+    found = False
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, part: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            nonlocal found
+            result = part(*args, **(kwargs or {}))
+            tensors = (x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor))
+            found |= len({x.dtype for x in tensors if x.is_floating_point()}) > 1
+            return result
+
+    with Watching():
+        op(*args, **kwargs)
+    return found
+
+
+class CheckingOnTheCpu(TorchDispatchMode):
+    """Rehearses operators that check data. On a GPU, a failed check ends all use of the device."""
+
+    _INDEXING = "index", "gather", "scatter", "embedding", "take", "put", "nll_loss"
+    _OTHERS = "_assert_async", "binary_cross_entropy"
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_indexing = any(word in op.__name__ for word in self._INDEXING)
+
+        def on_the_cpu(x: torch.Tensor) -> torch.Tensor:
+            if is_indexing and x.is_floating_point():  # only its shape matters
+                return torch.empty(x.shape, dtype=x.dtype)
+            return x.to("cpu", copy=True)
+
+        if op.namespace == "aten" and (is_indexing or op.__name__.startswith(self._OTHERS)):
+            own_args, own_kwargs = map_tensors(on_the_cpu, (args, kwargs or {}))
+            with suppress(NotImplementedError):
+                op(*own_args, **own_kwargs)
+        return op(*args, **(kwargs or {}))
+
+
+def with_graph(program: Any, graph: fx.Graph) -> Any:
+    """A copy of an ExportedProgram whose graph takes and gives the same things."""
+    made = copy.copy(program)
+    made._graph_module = fx.GraphModule(program.graph_module, graph)
+    made._graph_module.meta = dict(program.graph_module.meta)
+    made._graph_signature = signature = copy.deepcopy(program.graph_signature)
+    for spec, result in zip(signature.output_specs, graph.output_node().args[0], strict=True):
+        if isinstance(result, fx.Node):
+            spec.arg = type(spec.arg)(result.name)
+    return made
+
+
+def example_of(environment: Any, symbol: Any) -> int:
+    known = getattr(environment, "backed_var_to_val", None)
+    return int((environment.var_to_val if known is None else known)[symbol])
+
+
 def decompose_the_rest(module: fx.GraphModule, table: Mapping[Any, Callable[..., Any]]) -> None:
     """torch passes over a composite operator that also has a kernel for the tensors' device."""
     graph, faking = module.graph, graphs.faking(module.graph)
     for node in [node for node in graph.nodes if node.target in table]:
-        sources = node.all_input_nodes
-
-        def call(*values: Any, node: fx.Node = node, sources: Any = sources) -> Any:
-            given = dict(zip(sources, values, strict=True))
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
-            return node.target(*args, **kwargs)
-
         with faking():
-            parts = make_fx(call, table)(*(source.meta["val"] for source in sources)).graph
+            parts, sources = traced_call(node.target, node.args, node.kwargs, table)
         if parts.find_nodes(op="get_attr") or any(x.target is node.target for x in parts.nodes):
             continue
         if isinstance(parts.output_node().args[0], int):  # a size, which tracing has since fixed

@@ -1,0 +1,322 @@
+"""Tries a traced graph at sizes of 0 and 1. torch traces as if each varying size were at least 2.
+
+A branch on such a size, a `squeeze` or a slice then leaves no guard, so the graph is run and
+compared with the model.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from spotweld.aot import autocast
+from spotweld.aot.records import without_folders
+from spotweld.aot.shapes import Shapes, expression
+from spotweld.aot.tracing import Traced
+from spotweld.errors import ExportError
+from spotweld.frontend.rewrites.nodes import aten, example
+from spotweld.frontend.torch_private import exporting
+from spotweld.frontend.translate import origin_of
+
+Point = dict[Any, Any]  # a value for each symbol
+Model = Callable[[list[torch.Tensor]], Any]  # of the tensors among the arguments
+_MOST_COMBINED = 3  # symbols, of which every combination is tried
+# Relative errors that prove nothing, by the graph's narrowest type. The exported program calls
+# the model's own kernels, but the decomposed graph rounds in other places.
+_ALLOWED = {
+    torch.bfloat16: (2e-2, 0.25), torch.float16: (3e-3, 0.25), torch.float32: (1e-5, 1e-3),
+    torch.float64: (1e-12, 1e-6),
+}  # fmt: skip
+# Parts of a softmax and of a norm. On an empty tensor they fail or warn, though the whole does not.
+_OVER_NOTHING = aten.amax.default, aten.var_mean.correction
+_MARGIN = 8  # times the error at the traced sizes
+
+
+class _Differs(Exception):
+    """The graph is not the model at these sizes."""
+
+
+class _ModelFails(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """Between a result and the model's: root mean squares, and the ratio that is allowed."""
+
+    error: float
+    scale: float
+    allowed: float
+
+    def is_small(self, usual: _Gap | None = None) -> bool:
+        """A result that cancels at this size is measured against its usual magnitude."""
+        usual = usual or _Gap(0, 0, 0)
+        scale = max(self.scale, usual.scale)
+        noise = _MARGIN * usual.error / usual.scale if usual.scale else 0
+        return self.error <= max(self.allowed, noise) * scale
+
+
+def eager_model(module: torch.nn.Module, arguments: Any, state: autocast.State) -> Model:
+    def call(tensors: list[torch.Tensor]) -> Any:
+        given = iter(tensors)
+        args, kwargs = exporting.map_tensors(lambda _: next(given), arguments)
+        with _restoring(module), autocast.set_to(state):
+            return module(*args, **kwargs)
+
+    return call
+
+
+def _as_model(program: Any) -> Model:
+    """Its Python is gone, but its operators still look at the real sizes."""
+    stored, signature = {**program.state_dict, **program.constants}, program.graph_signature
+
+    def call(tensors: list[torch.Tensor]) -> Any:
+        given = iter(tensors)
+        inputs = [
+            stored.get(spec.target) if spec.kind.name != "USER_INPUT"
+            else next(given) if isinstance(example(node), torch.Tensor) else example(node)
+            for spec, node in zip(
+                signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True
+            )
+        ]  # fmt: skip
+        results = fx.Interpreter(program.graph_module).run(*inputs, enable_io_processing=False)
+        returned = []
+        for spec, result in zip(signature.output_specs, results, strict=True):
+            if spec.kind.name == "USER_OUTPUT":
+                returned.append(result)
+            elif spec.kind.name == "USER_INPUT_MUTATION":
+                inputs[[own.arg.name for own in signature.input_specs].index(spec.target)].copy_(
+                    result
+                )
+        return returned
+
+    return call
+
+
+@contextmanager
+def _restoring(module: torch.nn.Module) -> Iterator[None]:
+    """What a module remembers of a call, such as a table for its length, must not outlast it."""
+    tables = [vars(own) for own in module.modules()]
+    tables += [x for table in tables for x in table.values() if isinstance(x, dict | list)]
+    before = [table.copy() for table in tables]
+    try:
+        yield
+    finally:
+        for table, old in zip(tables, before, strict=True):
+            table.clear()
+            table.update(old) if isinstance(table, dict) else table.extend(old)
+
+
+class _AtPoint(fx.Interpreter):
+    """Runs the graph, and requires the sizes that the package would compute."""
+
+    def __init__(self, module: fx.GraphModule, point: Point) -> None:
+        super().__init__(module)
+        self.point, self.extra_traceback = point, False
+
+    def run_node(self, node: fx.Node) -> Any:
+        traced = example(node)
+        if isinstance(traced, torch.SymInt):  # torch may have simplified `max(size, 2)` to `size`
+            return int(expression(traced).xreplace(self.point))
+        try:
+            if node.target is aten.view.default:  # strides mean nothing at these sizes
+                result = torch.reshape(*self.fetch_args_kwargs_from_env(node)[0])
+            elif node.target in _OVER_NOTHING and not self.env[node.args[0]].numel():
+                result = exporting.map_tensors(self._undefined, traced)
+            else:
+                result = super().run_node(node)
+        except Exception as error:
+            raise _Differs(f"{_title(node)} fails as it was traced ({_gist(error)})") from None
+        if isinstance(traced, torch.Tensor):
+            wanted = tuple(expression(size).xreplace(self.point) for size in traced.shape)
+            if wanted != tuple(result.shape):
+                raise _Differs(
+                    f"{_title(node)} gives the shape {tuple(result.shape)}, not {wanted}"
+                )
+        return result
+
+    def _undefined(self, like: torch.Tensor) -> torch.Tensor:
+        shape = [int(expression(size).xreplace(self.point)) for size in like.shape]
+        return torch.full(shape, math.nan, device=like.device).to(like.dtype)
+
+
+def _title(node: fx.Node) -> str:
+    origin = origin_of(node)
+    return f"{origin.op} at {without_folders(origin.line)}" if origin.line else origin.op
+
+
+def _gist(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+
+
+class Trial:
+    """`program` is what torch exported, and `module` the Python that it came from, if known."""
+
+    def __init__(self, traced: Traced, shapes: Shapes, program: Any, module: Model | None) -> None:
+        self.traced, self.shapes, self.module = traced, shapes, module
+        self.program = _as_model(program)
+        values = map(example, traced.module.graph.nodes)
+        types = {x.dtype for x in values if isinstance(x, torch.Tensor)}
+        self.allowed = _ALLOWED[next((t for t in _ALLOWED if t in types), torch.float64)]
+        self.usual = {
+            symbol: sympy.Integer(exporting.example_of(shapes.environment, symbol))
+            for symbol in sorted(shapes.symbols, key=str)
+        }
+        self._usual_gaps: dict[bool, list[_Gap] | None] = {}
+
+    @torch.no_grad()
+    def run(self) -> None:
+        """Refuses a graph that is wrong at a size of 1, and has `shapes` exclude other failures."""
+        excluded: list[Point] = []
+        on_gpu = any(example(node).is_cuda for node in self.traced.inputs.values())
+        checking: Any = exporting.CheckingOnTheCpu if on_gpu else nullcontext
+        for small in self._points():
+            point = self.usual | small
+            if not self.shapes.allows(point) or any(x.items() <= small.items() for x in excluded):
+                continue
+            try:
+                with warnings.catch_warnings(action="ignore"), checking():
+                    self._compare(point)
+            except _ModelFails as error:
+                reason = f"the model fails ({error})"
+            except _Differs as error:
+                # Every Dim without a `min` starts at 0, so that is no promise that 0 is needed.
+                if not self.shapes.is_empty(point):
+                    raise self._refusal(small, error) from None
+                reason = f"its trace does not hold: {error}"
+            else:
+                continue
+            excluded.append(small)
+            self.shapes.exclude(small, reason)
+
+    def _refusal(self, small: Point, error: Exception) -> ExportError:
+        return ExportError(
+            f"the package would be wrong where {self.shapes.point_text(small)}: {error}. torch"
+            " traces as if a varying size were at least 2, and so misses a branch on a size of 1,"
+            " a squeeze or a slice that it cuts short. Declare the Dim with min=2 and export that"
+            " size as a package of its own, or write the model so that it treats 1 like any size"
+        )
+
+    def _points(self) -> Iterator[Point]:
+        declared = self.shapes.declared
+        choices = {
+            symbol: [sympy.Integer(n) for n in (1, 0) if declared[symbol].lower <= n]
+            for symbol in self.usual
+        }
+        symbols = [symbol for symbol in choices if choices[symbol]]
+        counts = range(1, len(symbols) + 1) if len(symbols) <= _MOST_COMBINED else (1, len(symbols))
+        for count in counts:
+            for chosen in itertools.combinations(symbols, count):
+                values = itertools.product(*(choices[symbol] for symbol in chosen))
+                for own in itertools.islice(values, 1 << _MOST_COMBINED):
+                    yield dict(zip(chosen, own, strict=True))
+
+    def _compare(self, point: Point) -> None:
+        """On the examples' values, which may hide a difference, and on random ones."""
+        failures = []
+        for is_random in (False, True):
+            try:
+                gaps = self._gaps(point, is_random)
+            except _ModelFails as error:  # cutting the examples may have spoilt their indices
+                failures.append(error)
+                continue
+            except _Differs:
+                if self._gaps_when_usual(is_random) is not None:
+                    raise
+                continue
+            if all(gap.is_small() for gap in gaps):
+                continue
+            usual = self._gaps_when_usual(is_random)
+            if usual and not all(map(_Gap.is_small, gaps, usual)):
+                raise _Differs("the model gives other values than its trace")
+        if len(failures) == 2 and any(self._gaps_when_usual(x) is not None for x in (False, True)):
+            raise failures[0]
+
+    def _gaps_when_usual(self, is_random: bool) -> list[_Gap] | None:
+        """None if the graph and the model cannot be compared even at the traced sizes."""
+        if is_random not in self._usual_gaps:
+            try:
+                self._usual_gaps[is_random] = self._gaps(self.usual, is_random)
+            except (_Differs, _ModelFails):
+                self._usual_gaps[is_random] = None
+        return self._usual_gaps[is_random]
+
+    def _gaps(self, point: Point, is_random: bool) -> list[_Gap]:
+        """Of each result, and of each argument after the call."""
+        traced, inputs = self.traced, self._inputs(point, is_random)
+        try:
+            wanted = _outcome(self.module or self.program, inputs)
+        except Exception as error:
+            raise _ModelFails(_gist(error)) from None
+        given = inputs | {weight.node: weight.tensor for weight in traced.weights}
+        got = _AtPoint(traced.module, point).run(initial_env=given, enable_io_processing=False)
+        after = inputs | dict(zip(traced.updates, got, strict=False))
+        got = [*got[len(traced.updates) :], *after.values()]
+        if len(got) != len(wanted):
+            raise _Differs("the model gives other results than its trace")
+        gaps = [_gap(*pair, self.allowed[1]) for pair in zip(got, wanted, strict=True)]
+        # Another rounding may change an argmax or a comparison altogether.
+        is_real = (torch.is_tensor(x) and x.is_floating_point() for x in wanted)
+        gaps = list(itertools.compress(gaps, is_real))
+        if self.module is None:
+            return gaps
+        try:
+            got = _outcome(self.program, inputs)
+        except Exception as error:
+            raise _Differs(f"its trace fails ({_gist(error)})") from None
+        return gaps + [_gap(*pair, self.allowed[0]) for pair in zip(got, wanted, strict=True)]
+
+    def _inputs(self, point: Point, is_random: bool) -> dict[fx.Node, torch.Tensor]:
+        generator, made = torch.Generator().manual_seed(0), {}
+        for node, given in itertools.zip_longest(self.traced.inputs.values(), self.traced.examples):
+            fake = example(node)
+            shape = [int(expression(size).xreplace(point)) for size in fake.shape]
+            if is_random and fake.is_floating_point():
+                value = torch.randn(shape, generator=generator)
+            elif is_random or given is None or not given.numel():
+                value = torch.full(shape, int(not is_random or fake.dtype is torch.bool))
+            else:
+                value = _resized(given.detach(), shape)
+            strides = [int(expression(step).xreplace(point)) for step in fake.stride()]
+            empty = torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
+            made[node] = empty.copy_(value)
+        return made
+
+
+def _outcome(model: Model, inputs: dict[fx.Node, torch.Tensor]) -> list[Any]:
+    copies = [x.clone() for x in inputs.values()]
+    return [*exporting.tree_leaves(model(copies)), *copies]
+
+
+def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    for dim, size in enumerate(shape):
+        if size != tensor.shape[dim]:
+            positions = torch.arange(size, device=tensor.device) % tensor.shape[dim]
+            tensor = tensor.index_select(dim, positions)
+    return tensor
+
+
+def _gap(got: Any, wanted: Any, allowed: float) -> _Gap:
+    if not (torch.is_tensor(got) and torch.is_tensor(wanted)):
+        if torch.is_tensor(got) or torch.is_tensor(wanted) or got != wanted:
+            raise _Differs("the model gives other results than its trace")
+        return _Gap(0, 0, allowed)
+    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        raise _Differs(
+            f"the model gives {wanted.dtype} of shape {tuple(wanted.shape)}, but its trace"
+            f" {got.dtype} of shape {tuple(got.shape)}"
+        )
+    x, y = got.double(), wanted.double()
+    agrees = torch.equal(x.isfinite(), y.isfinite())
+    x, y = x.nan_to_num(0, 0, 0), y.nan_to_num(0, 0, 0)
+    error, scale = (float(own.norm()) / max(own.numel(), 1) ** 0.5 for own in (x - y, y))
+    return _Gap(error if agrees else math.inf, scale, allowed)
