@@ -66,6 +66,16 @@ def test_variants_graphs_and_new_weights_on_a_stand_in(tmp_path):
         stand_in.serve(path, major=8)
 
 
+def test_a_context_without_room_for_clusters_gets_other_variants(tmp_path):
+    def model(x):
+        return x.softmax(1)
+
+    path, xs = tmp_path / "package", [torch.randn(1, 40_000), torch.randn(1, 33_001)]
+    stand_in.export(model, (xs[0],), path, ({1: Dim("columns", min=33_000, max=40_000)},))
+    got = stand_in.serve(path, *(("inputs", {"x": x}) for x in xs), cluster=1)
+    torch.testing.assert_close(got, [[model(x)] for x in xs], rtol=1e-4, atol=0)
+
+
 def assert_near(package, model, *args):
     """Three calls: a plain one, one that may be recorded, and one that may be replayed."""
     wide = copy.deepcopy(model).double() if isinstance(model, nn.Module) else model

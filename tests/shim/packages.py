@@ -19,9 +19,10 @@ import ctypes, pathlib, sys, spotweld
 from spotweld.aot import commands
 driver = ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
 ctypes.c_int.in_dll(driver, "major").value = int(sys.argv[2])
+ctypes.c_int.in_dll(driver, "largest_cluster").value = cluster = int(sys.argv[3])
 package = spotweld.load(sys.argv[1], cuda_graphs=True)
 handle, (library, pointer) = package._handle, (package._handle.library, package._handle.pointer)
-for path in map(pathlib.Path, sys.argv[3:]):
+for path in map(pathlib.Path, sys.argv[4:]):
     if path.suffix == ".weights":
         package.replace_weights(path)
         continue
@@ -36,6 +37,8 @@ for path in map(pathlib.Path, sys.argv[3:]):
     commands.write_tensors(path, {str(at): result for at, result in enumerate(results)})
     assert ctypes.c_int.in_dll(driver, "graph_launches").value
     ctypes.c_int.in_dll(driver, "graph_launches").value = 0
+    assert cluster == 8 or ctypes.c_int.in_dll(driver, "refused_clusters").value
+    ctypes.c_int.in_dll(driver, "refused_clusters").value = 0
 """
 
 
@@ -56,7 +59,7 @@ def export(model, args, path, shapes=None, options=None):
         return spotweld.export(model, args, path, dynamic_shapes=shapes, options=options)
 
 
-def serve(path, *requests, major=9):
+def serve(path, *requests, major=9, cluster=8):
     """A request is a name and tensors: "inputs", which give a list of results, or "weights"."""
     folder, source = path.parent, (HERE / "running_driver.cpp").read_text()
     flags = [*FLAGS, "-O1", f"-I{HERE}", "-Wl,-soname,libcuda.so.1"]
@@ -68,7 +71,7 @@ def serve(path, *requests, major=9):
         save_file({name: x.contiguous().clone() for name, x in tensors.items()}, file)
     variables = {"LD_LIBRARY_PATH": str(folder), "KERNEL_COMPILER": " ".join(["g++", *FLAGS])}
     done = subprocess.run(
-        [sys.executable, "-Xfaulthandler", "-c", SERVE, path, str(major), *files],
+        [sys.executable, "-Xfaulthandler", "-c", SERVE, path, str(major), str(cluster), *files],
         env=os.environ | variables, cwd=folder, capture_output=True, text=True,
     )  # fmt: skip
     if done.returncode:

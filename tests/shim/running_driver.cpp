@@ -13,6 +13,7 @@
 namespace {
 
 enum { INVALID_VALUE = 1, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700, NOT_WHILE_CAPTURING = 900 };
+enum { INVALID_CLUSTER_SIZE = 912 };
 struct Attribute { unsigned id, padding, values[16]; };
 struct Config {
   unsigned grid[3], block[3], shared_bytes;
@@ -40,7 +41,7 @@ int run_kernel(void* module, const Config& c, int cluster, const std::string& pa
 
 extern "C" {
 
-int major = 9, graph_launches = 0;
+int major = 9, graph_launches = 0, largest_cluster = 8, refused_clusters = 0;
 
 #define SUCCEEDS(name) int name() { return 0; }
 #define NEEDS_A_CONTEXT(name) int name() { return depth ? 0 : INVALID_CONTEXT; }
@@ -55,6 +56,7 @@ int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDeviceGetName(char* name) { return std::strcpy(name, "Stand-in"), 0; }
 int cuDeviceGetAttribute(int* value, int which) { return *value = which == 75 ? major : which == 76 ? 0 : 227 << 10, 0; }
 int cuDevicePrimaryCtxRetain(uintptr_t* context) { return *context = 1, 0; }
+int cuCtxGetCurrent(uintptr_t* context) { return *context = depth > 0, 0; }
 int cuCtxPushCurrent_v2() { return ++depth, 0; }
 int cuCtxPopCurrent_v2() { return --depth, 0; }
 int cuGetErrorName() { return INVALID_VALUE; }
@@ -87,6 +89,7 @@ int cuLaunchKernelEx(const Config* c, void* module, char** parameters) {
   for (unsigned at = 0; at < c->attribute_count; ++at)
     if (c->attributes[at].id == 4) cluster = c->attributes[at].values[0];
   if (!depth || c->shared_bytes > 227 << 10 || c->block[0] > 1024 || c->grid[0] % cluster) return INVALID_VALUE;
+  if (cluster > largest_cluster) return ++refused_clusters, INVALID_CLUSTER_SIZE;
   const std::string words(parameters[0], ((int (*)())dlsym(module, "parameter_bytes"))());
   const auto work = [=, config = *c] { return run_kernel(module, config, cluster, words); };
   return capturing.count(c->stream) ? capturing[c->stream]->push_back(work), 0 : work();

@@ -19,7 +19,7 @@ _NAMES = {(code, 8 * size): name for name, (size, code) in DTYPES.items()}
 _LEGACY_STREAM = 1
 _VERSIONED_HEADER = 32  # bytes before the tensor, of which the last eight are flags
 _READ_ONLY, _IS_COPIED = 1, 2
-_MOST_WORK = 1 << 20  # candidate solutions, in the search for a shared element
+_MOST_WORK: Any = 1 << 20  # candidate solutions, in the search for a shared element
 
 _capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)

@@ -19,7 +19,7 @@ from spotweld.targets.cuda.form import Emitted
 from spotweld.targets.cuda.heuristics import Scheduler
 from spotweld.targets.cuda.packing import Piece, pack_launches
 from spotweld.targets.cuda.problem import Template
-from spotweld.targets.cuda.target import CudaTarget
+from spotweld.targets.cuda.target import CudaTarget, CudaVariant
 from spotweld.targets.debugging import kernel_name
 from spotweld.targets.interface import Sizes
 from spotweld.targets.printer import dynamic_format
@@ -58,6 +58,12 @@ class CudaTabulator:
     def _packed(self, kernels: Sequence[Kernel], numbers: Numbering) -> Record:
         sizes = {symbol: symbol.hint for kernel in kernels for symbol in kernel.symbols}
         variant = self.target.specialize(kernels, sizes, [[0] * len(k.buffers) for k in kernels])
+        record = self._at_the_example(variant, numbers)
+        if any(grid.cluster > 1 for grid in variant.grids):
+            record["without_clusters"] = self._at_the_example(variant.without_clusters(), numbers)
+        return record
+
+    def _at_the_example(self, variant: CudaVariant, numbers: Numbering) -> Record:
         grids = []
         for grid, binary in zip(variant.grids, variant.binaries, strict=True):
             constants = [word for (word,) in struct.iter_unpack("q", grid.constants)]
@@ -73,12 +79,19 @@ class CudaTabulator:
         own = {symbol: ranges[symbol] for symbol in kernel.symbols}
         made: dict[object, Record] = {}
 
-        def variant(limits: Sizes, units: Units, is_open: bool) -> Record:
-            pieces = self._pieces(ClassProblem(template, limits, units, is_open))
+        def record(pieces: list[tuple[Emitted, Sizes]], limits: Sizes) -> Record:
             key = tuple((id(emitted), *values.values()) for emitted, values in pieces)
             if key not in made:
                 made[key] = self._record(kernel, pieces, limits, place, numbers)
             return made[key]
+
+        def variant(limits: Sizes, units: Units, is_open: bool) -> Record:
+            problem = ClassProblem(template, limits, units, is_open)
+            pieces = self._pieces(problem)
+            if all(own.cluster == 1 for emitted, _ in pieces for own in emitted.passes):
+                return record(pieces, limits)
+            plain = self._pieces(problem, allows_clusters=False)
+            return record(pieces, limits) | {"without_clusters": record(plain, limits)}
 
         ladders = _ladders(own)
         points = sorted(itertools.product(*ladders.values()), key=math.prod)
@@ -105,13 +118,16 @@ class CudaTabulator:
             found.setdefault(tuple(id(emitted) for emitted, _ in pieces), units)
         return list(reversed(found.values()))
 
-    def _pieces(self, problem: ClassProblem) -> list[tuple[Emitted, Sizes]]:
+    def _pieces(
+        self, problem: ClassProblem, allows_clusters: bool = True
+    ) -> list[tuple[Emitted, Sizes]]:
         """Each with its schedule's values of the symbols in the launch's shape."""
         options = self.target.options.fusion
         if problem.is_open and problem.kernel.extents[2].constant is None:
             options = replace(options, persistent=False)  # no chip holds a row of any length
         pieces: list[tuple[Emitted, Sizes]] = []
-        for part, schedule in Scheduler(self.target.device.gpu, options, packed=False)(problem):
+        gpu = replace(self.target.device.gpu, allows_clusters=allows_clusters)
+        for part, schedule in Scheduler(gpu, options, packed=False)(problem):
             assert isinstance(part, ClassProblem)
             emitted, values = part.emit(part.for_the_class(schedule))
             pieces.append((emitted, {s: n for s, n in values.items() if s not in problem.sizes}))

@@ -196,10 +196,9 @@ def _take_over(old: Path, new: Path) -> None:
         return [name for name in names if Path(place, name).relative_to(old) in own]
 
     shutil.copytree(old, new, True, left_behind, _link_or_copy, dirs_exist_ok=True)
-    for name in _FOLDERS:
-        if any(path.parent == Path(name) for path in own):
-            with suppress(OSError):
-                (new / name).rmdir()  # if it is empty
+    for ours in {path.parent for path in own}.intersection(map(Path, _FOLDERS)):
+        with suppress(OSError):
+            (new / ours).rmdir()  # if it is empty
     for folder in (new, *new.rglob("*")):
         if not folder.is_symlink() and folder.is_dir() and (old / folder.relative_to(new)).is_dir():
             saving.copy_access(old / folder.relative_to(new), folder)

@@ -81,7 +81,7 @@ def _as_model(program: Any) -> Model:
 
     def call(tensors: list[torch.Tensor]) -> Any:
         given = iter(tensors)
-        inputs = [
+        inputs: list[Any] = [
             stored.get(spec.target) if spec.kind.name != "USER_INPUT"
             else next(given) if isinstance(example(node), torch.Tensor) else example(node)
             for spec, node in zip(
@@ -282,12 +282,13 @@ class Trial:
             shape = [int(expression(size).xreplace(point)) for size in fake.shape]
             if is_random and fake.is_floating_point():
                 value = torch.randn(shape, generator=generator)
-            elif is_random or given is None or not given.numel():
+            elif is_random or given is None or given.is_meta or not given.numel():
                 value = torch.full(shape, int(not is_random or fake.dtype is torch.bool))
             else:
                 value = _resized(given.detach(), shape)
             strides = [int(expression(step).xreplace(point)) for step in fake.stride()]
-            empty = torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
+            device = "cpu" if fake.is_meta else fake.device
+            empty = torch.empty_strided(shape, strides, dtype=fake.dtype, device=device)
             made[node] = empty.copy_(value)
         return made
 

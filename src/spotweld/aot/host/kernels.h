@@ -58,8 +58,16 @@ class EmptyProduct : public Kernel {
 };
 
 class Kernels {
+  struct WithFallback : CudaKernel {
+    std::optional<CudaKernel> fallback;
+    bool launch_without_clusters(Context& context, const Words& words) const override {
+      if (fallback) fallback->launch(context, words);
+      return fallback.has_value();
+    }
+  };
+
   struct InTurn : Kernel {
-    std::vector<CudaKernel> parts;
+    std::vector<WithFallback> parts;
     void launch(Context& context, const Words& words) const override {
       for (const CudaKernel& part : parts) part.launch(context, words);
     }
@@ -99,8 +107,9 @@ class Kernels {
     return function;
   }
 
-  CudaKernel cuda_kernel(const Json& variant, const Words& sizes) {
-    CudaKernel kernel;
+  WithFallback cuda_kernel(const Json& variant, const Words& sizes) {
+    WithFallback kernel;
+    if (const Json* plain = variant.find("without_clusters")) kernel.fallback.emplace(cuda_kernel(*plain, sizes));
     kernel.cuda_context = device.context, kernel.starts_early = device.arch >= 90;
     kernel.workspace_bytes = sizes.at(variant["workspace"].integer());
     for (const Json& grid : variant["grids"].items) {
