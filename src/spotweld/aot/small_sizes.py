@@ -105,15 +105,23 @@ def _as_model(program: Any) -> Model:
 @contextmanager
 def _restoring(module: torch.nn.Module) -> Iterator[None]:
     """What a module remembers of a call, such as a table for its length, must not outlast it."""
-    tables = [vars(own) for own in module.modules()]
+    owner = getattr(module.forward, "__self__", None)  # of a method that stands for a module
+    tables = [
+        vars(own) for own in (owner if isinstance(owner, torch.nn.Module) else module).modules()
+    ]
     tables += [x for table in tables for x in table.values() if isinstance(x, dict | list)]
     before = [table.copy() for table in tables]
     try:
         yield
     finally:
         for table, old in zip(tables, before, strict=True):
-            table.clear()
-            table.update(old) if isinstance(table, dict) else table.extend(old)
+            if _identities(table) != _identities(old):  # another thread may be using the module
+                table.clear()
+                table.update(old) if isinstance(table, dict) else table.extend(old)
+
+
+def _identities(table: dict[Any, Any] | list[Any]) -> list[int]:
+    return list(map(id, table.values() if isinstance(table, dict) else table))
 
 
 class _AtPoint(fx.Interpreter):
