@@ -24,7 +24,6 @@ IMAGES = {
 
 @pytest.mark.parametrize("name", IMAGES)
 def test_images(platform, name):
-    # With fewer than four channels, torch mispredicts the layout of eager's upsampling on a GPU.
     image = platform.randn(2, 4, 9, 11)
     if len(name) % 2:
         image = image.contiguous(memory_format=torch.channels_last)

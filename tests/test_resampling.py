@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rewriting import checked
-from support import INF, agree
+from support import INF, NAN, agree
 
-BY_AXES = "interpolation axis by axis"
+import spotweld
+from spotweld.frontend import resizing
 
 
 def channels_last(x):
@@ -34,26 +35,86 @@ def test_interpolation_axis_by_axis(device_platform, shape, settings):
         return [F.interpolate(x, **settings) for x in images]
 
     on = device_platform
-    if on.name == "cuda" and "nearest" in settings.get("mode", "nearest"):
-        pytest.skip("a GPU looks these up, in the layout that torch predicts")
-    images = on.leaf(*shape), channels_last(on.randn(*shape)).requires_grad_()
-    assert checked(on, fn, *images).rewrites[BY_AXES] == 2
+    on.check(fn, on.leaf(*shape), channels_last(on.randn(*shape)).requires_grad_())
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize(
+    ("shape", "factors"),
+    [
+        ((1, 2, 7), (1.1, 2.1, 0.7, 1.7)),
+        ((1, 2, 7, 4), (1.1, 2.1, (1.1, 2.3), 0.7)),
+        ((1, 4, 7, 130), (1.1, (2.1, 1), (1, 1.3))),  # large, for which eager has another kernel
+        ((1, 4, 7, 4, 3), (1.1, 2.1)),
+    ],
+    ids=["line", "small", "large", "volume"],
+)
+def test_nearest_takes_eagers_pixels_and_gradients(device_platform, mode, shape, factors):
+    def fn(*images):
+        pairs = zip(images, itertools.cycle(factors), strict=False)
+        return [F.interpolate(x, scale_factor=factor, mode=mode) for x, factor in pairs]
+
+    on = device_platform
+    images = [on.leaf(*shape) for _ in factors]
+    on.check(fn, *images, *(channels_last(on.randn(*shape)).requires_grad_() for _ in factors))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.uint8])
+def test_nearest_of_other_types_and_by_other_names(device_platform, dtype):
+    def fn(x):
+        return (
+            F.interpolate(x, scale_factor=(1.1, 1.3), mode="nearest-exact"),
+            torch.ops.aten.upsample_nearest2d(x, None, [2.1, 1.3]),
+            torch.ops.aten.upsample_nearest2d(x, [7, 99], 1.1, 1.005),
+        )
+
+    device_platform.check(fn, device_platform.randint(0, 256, 1, 2, 7, 99, dtype=dtype))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic", "area"])
+def test_one_graph_follows_eager_as_its_shortcuts_come_and_go(device_platform, mode):
+    def fn(x):
+        return F.interpolate(x, scale_factor=1.1, mode=mode)
+
+    on, plans = device_platform, device_platform.plans()
+    on.check_calls(fn, [(on.leaf(2, 3, *size),) for size in ((11, 12), (7, 9), (7, 30), (9, 125))])
+    assert len(plans) == 2 or mode == "area"
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_nan_spreads_as_far_as_in_eager(device_platform, mode):
+    def fn(x):
+        return [F.interpolate(x, size, mode=mode) for size in ((6, 7), (6, 14))]
+
+    image = device_platform.randn(2, 3, 6, 7)
+    image[0, 1, 3, 3] = NAN
+    device_platform.check(fn, image)
+    device_platform.check(fn, image, dynamic=True)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_a_package_resizes_as_eager_does(tmp_path, mode):
+    def fn(image, heat):
+        return [F.interpolate(x, scale_factor=(1.1, 2.1), mode=mode) for x in (image, heat)]
+
+    args = torch.randint(0, 256, (1, 3, 7, 41), dtype=torch.uint8), torch.randn(1, 3, 7, 8)
+    agree(spotweld.load(spotweld.export(fn, args, tmp_path / "package")), fn, *args)
+
+
+def test_other_backends_keep_torchs_definitions(cpu):
+    kernels = dict(torch.ops.aten.upsample_nearest2d.vec.py_kernels)
+    cpu.check(lambda x: F.interpolate(x, (4, 5)), cpu.randn(1, 1, 3, 3))
+    assert torch.ops.aten.upsample_nearest2d.vec.py_kernels == kernels
 
 
 @pytest.mark.parametrize(
-    ("dtype", "antialias", "fires"),
-    [
-        (torch.bfloat16, False, True),
-        (torch.float64, False, True),
-        (torch.float32, True, False),
-    ],
+    ("dtype", "antialias"), [(torch.bfloat16, False), (torch.float64, False), (torch.float32, True)]
 )
-def test_interpolation_of_other_kinds(cpu, dtype, antialias, fires):
+def test_interpolation_of_other_kinds(cpu, dtype, antialias):
     def fn(x):
         return F.interpolate(x, (13, 40), mode="bilinear", antialias=antialias)
 
-    seen = checked(cpu, fn, cpu.randn(2, 3, 9, 21).to(dtype), options={"compile.fallback": True})
-    assert seen.rewrites[BY_AXES] == fires
+    cpu.check(fn, cpu.randn(2, 3, 9, 21).to(dtype), options={"compile.fallback": antialias})
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
@@ -71,7 +132,7 @@ def test_bytes_are_interpolated_exactly_as_in_eager(cpu, mode, settings):
         return [F.interpolate(x, mode=mode, **settings) for x in images]
 
     colours, many = (cpu.randint(0, 256, 2, n, 9, 21).byte() for n in (3, 5))
-    assert checked(cpu, fn, channels_last(colours), many).rewrites[BY_AXES] == 2
+    cpu.check(fn, channels_last(colours), many, options={"rewrite.patterns": False})
 
 
 def test_bytes_of_symbolic_size(cpu):
@@ -79,33 +140,24 @@ def test_bytes_of_symbolic_size(cpu):
     cpu.check_calls(lambda x: F.interpolate(x, (12, 12), mode="bicubic"), calls)
 
 
-@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
-def test_interpolation_by_corners_as_on_a_gpu(gpu_platform, mode):
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_interpolation_as_on_a_gpu(gpu_platform, monkeypatch, mode):
+    """At sizes where eager's kernels for the two devices agree."""
+
     def fn(x):
-        return F.interpolate(x, scale_factor=1.5, mode=mode)
+        return F.interpolate(x, scale_factor=1.5, mode=mode), F.interpolate(x, (4, 64), mode=mode)
 
-    seen = checked(
-        gpu_platform, fn, gpu_platform.leaf(2, 4, 9, 11), options={"rewrite.patterns": False}
-    )
-    assert not seen.rewrites[BY_AXES]
+    monkeypatch.setattr(resizing._Resize, "is_on_cpu", False)
+    gpu_platform.check(fn, gpu_platform.leaf(2, 4, 9, 11))
 
 
-@pytest.mark.parametrize(
-    ("mode", "factor", "fires"),
-    [
-        ("bilinear", 2, False),
-        ("bilinear", 4, True),
-        ("bilinear", 1.05, True),
-        ("bicubic", 0.6, True),
-        ("bicubic", 1.05, True),
-    ],
-)
-def test_without_gradients_a_gpu_goes_axis_by_axis_where_that_pays(cuda, mode, factor, fires):
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("factor", [0.6, 1.05, (1.05, 2), 2, 4])
+def test_a_gpu_goes_by_corners_or_axis_by_axis(cuda, mode, factor):
     def fn(*images):
         return [F.interpolate(x, scale_factor=factor, mode=mode) for x in images]
 
-    images = cuda.randn(2, 16, 9, 11), channels_last(cuda.randn(2, 16, 9, 11))
-    assert checked(cuda, fn, *images).rewrites[BY_AXES] == 2 * fires
+    cuda.check(fn, cuda.leaf(2, 16, 9, 11), channels_last(cuda.randn(2, 3, 9, 11)))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bicubic"])

@@ -26,9 +26,20 @@ def operators():
 def test_a_slice_of_the_operator_database(operators, platform, number):
     if platform.name == "shim":
         pytest.skip("the CPU's samples are too small to reach its schedules")
-    case = operators.cases(platform.device.type)[number]
+    cases = operators.cases(platform.device.type)
+    case = [case for case in cases if not case.endswith(":errors")][number]
     record = operators.check(case, platform, samples=2)
     assert record["agree"] + record["random"] and not record["failures"], (case, record)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["index_add", "bucketize", "uniform", "take", "kthvalue", "complex", "aminmax", "gather"],
+)
+def test_a_slice_of_the_inputs_that_eager_refuses(operators, cpu, name):
+    record = operators.check(f"{name}:errors", cpu)
+    assert f"{name}:errors" in operators.error_cases()
+    assert record["agree"] and not record["failures"], record
 
 
 def test_nine_in_ten_core_operators_are_generated():

@@ -24,7 +24,10 @@ HOPPER = Gpu("shim", arch=90, multiprocessors=4, shared_bytes=227 << 10)
 AMPERE = Gpu("shim", arch=80, multiprocessors=4, shared_bytes=99 << 10)
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-contract=off"]
 QUICK = [*FLAGS, "-O0", "-nostdlib", "-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
-PROBLEMS = [None, "index out of bounds", "misaligned", "foreign memory", "deadlock", "early write"]
+PROBLEMS = [
+    None, "index out of bounds", "misaligned", "foreign memory", "deadlock", "early write",
+    "a probability is not between 0 and 1",
+]  # fmt: skip
 ENTRY = """
 extern "C" void enter(const void* parameters) { spotweld_kernel(*(const Parameters*)parameters); }
 extern "C" int parameter_bytes() { return sizeof(Parameters); }

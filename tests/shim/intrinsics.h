@@ -21,6 +21,7 @@ char* shared_memory();
 void sync_block();
 u32 shuffle(u32 x, int from_lane);
 void fail_on_index();
+void fail_on_probability();
 void cluster_arrive();
 void cluster_wait();
 void store_in_block(void* to, int rank, u32 word);

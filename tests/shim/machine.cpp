@@ -18,7 +18,9 @@
 
 namespace {
 
-enum Status { DONE, BAD_INDEX, MISALIGNED, OUT_OF_BOUNDS, DEADLOCK, EARLY_REMOTE_WRITE };
+enum Status {
+  DONE, BAD_INDEX, MISALIGNED, OUT_OF_BOUNDS, DEADLOCK, EARLY_REMOTE_WRITE, BAD_PROBABILITY
+};
 
 #if defined(__x86_64__)
 // swapcontext makes a system call on each switch, which would be most of the running time.
@@ -149,6 +151,7 @@ int thread_index() { return m->current->thread; }
 int block_index() { return m->first_block + m->current->rank; }
 char* shared_memory() { return m->shared[m->current->rank]; }
 void fail_on_index() { stop(BAD_INDEX); }
+void fail_on_probability() { stop(BAD_PROBABILITY); }
 
 void sync_block() {
   Barrier& barrier = m->blocks[m->current->rank];

@@ -44,7 +44,13 @@ def cases(device):
         for variant, dtype in VARIANTS.items()
         if dtype in op.supported_dtypes(device)
     ]
+    names += error_cases() if device == "cpu" else []  # a failed assert would end a GPU's context
     return sorted(names, key=lambda name: random.Random(name).random())
+
+
+def error_cases():
+    """These take the inputs that eager refuses."""
+    return [f"{name}:errors" for name, op in OPERATORS.items() if op.error_inputs_func]
 
 
 @dataclass
@@ -185,9 +191,37 @@ def _divides_by_zero(sample):
     return False
 
 
+def _refuses(function, sample):
+    _current[:] = [sample]
+    try:
+        function([sample.tensors])
+    except Exception:
+        return True
+    return False
+
+
+def _check_errors(name, platform, limit):
+    op, record = OPERATORS[name], {"agree": 0, "random": 0, "excluded": [], "failures": []}
+    for given in itertools.islice(op.error_inputs(platform.device.type), limit):
+        bad = given.sample_input
+        parts = (bad.input, *bad.args), bad.kwargs, bad.output_process_fn_grad
+        flat = tree_flatten(parts, is_leaf=lambda x: isinstance(x, torch.Size))
+        sample = Sample(op.get_op(), *flat)
+        torch.compiler.reset()
+        if not _refuses(_program, sample):
+            record["excluded"].append("eager accepts it")
+        elif _refuses(torch.compile(_program, backend=platform.backend), sample):
+            record["agree"] += 1
+        else:
+            record["failures"].append(f"{sample}: no error, where eager says {given.error_regex!r}")
+    return record | {"library": [], "fallback": []}
+
+
 def check(case, platform, samples=None, seed=0):
     """The record of a case: how many samples agree, which do not, and the calls in its graphs."""
     name, variant = case.rsplit(":", 1)
+    if variant == "errors":
+        return _check_errors(name, platform, samples)
     calls = {CallKind.LIBRARY: set(), CallKind.FALLBACK: set(), CallKind.HOST: set()}
 
     def note_calls(graph, _):

@@ -58,6 +58,8 @@ def page(records, samples=None):
     by_op, excluded = defaultdict(dict), defaultdict(set)
     for case, record in sorted(records.items()):
         name, variant = case.rsplit(":", 1)
+        if variant == "errors":
+            continue
         if record.get("agree") or record.get("random"):
             by_op[name][variant] = record
         for reason in record.get("excluded", ()):

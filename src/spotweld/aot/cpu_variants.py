@@ -119,4 +119,8 @@ def _fault_texts(kernel: Kernel) -> list[str]:
     """By the values of `Fault`."""
     lines = ", ".join(dict.fromkeys(without_folders(x.line) for x in kernel.origins if x.line))
     where = f" (in the kernel for {lines})" if lines else ""
-    return [f"index out of range{where}", f"integer division by zero{where}"]
+    return [
+        f"index out of range{where}",
+        f"integer division by zero{where}",
+        f"a probability or a binary label is not between 0 and 1{where}",
+    ]

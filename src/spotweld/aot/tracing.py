@@ -17,7 +17,7 @@ from torch import fx
 from spotweld.aot.attention import ATTENTION
 from spotweld.aot.structure import Node
 from spotweld.errors import ExportError
-from spotweld.frontend.decompositions import decompositions
+from spotweld.frontend.decompositions import decompositions, early_definitions
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.frontend.torch_private import exporting, running
 from spotweld.frontend.torch_types import is_plain
@@ -124,7 +124,7 @@ def trace(original: Any) -> Traced:
     table = {op: own for op, own in composite.items() if op not in LOWERINGS}
     table |= decompositions(for_export=True)
     table.pop(ATTENTION, None)
-    with torch.no_grad():
+    with torch.no_grad(), early_definitions(for_export=True):
         program = exporting.decomposed(original, table)
         module, signature = exporting.plain_module(program), program.graph_signature
         exporting.decompose_the_rest(module, table)

@@ -12,7 +12,7 @@ import torch
 
 from spotweld.frontend import eager_rng, foreach, overlap, torch_private, watching
 from spotweld.frontend.compilation import Compilation
-from spotweld.frontend.decompositions import decompositions
+from spotweld.frontend.decompositions import decompositions, early_definitions
 from spotweld.frontend.eager_graphs import compiled_where_right
 from spotweld.frontend.gradient_layouts import return_in_memory_order, with_dimensions_put_back
 from spotweld.frontend.graph_cache import GraphCache
@@ -87,6 +87,7 @@ class Backend:
             return compilation.preparation.around(run) if compilation.preparation else run
 
         with (
+            early_definitions(),
             eager_rng.tracing(decompositions(), resolved) as table,
             cache.in_use(module) if cache else nullcontext(),
         ):

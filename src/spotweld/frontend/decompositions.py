@@ -9,15 +9,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from spotweld.frontend import dropout, library, torch_private
+from spotweld.frontend import checks, dropout, library, margin_losses, resizing, torch_private
 from spotweld.frontend.grid_sample import grid_sample
 from spotweld.frontend.lowering import LOWERINGS
+from spotweld.frontend.torch_private import composites
 from spotweld.ir.graph import CallKind
 
 aten = torch.ops.aten
@@ -35,6 +37,7 @@ _FROM_TORCH = (
     "as_strided_copy", "exponential", "ldexp", "log_normal", "cauchy",
     "_fused_rms_norm", "_fused_rms_norm_backward",
 )  # fmt: skip
+_SIXTH = 0.1666666716337204  # in float32
 
 _OURS: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: dropout.native_dropout}
 
@@ -58,21 +61,26 @@ def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
             theirs[op] = functools.partial(_with_wide_statistics, theirs[op])
             if "batch_norm" in name:
                 theirs[op] = functools.partial(_in_nearest_format, theirs[op])
-        elif op is aten.grid_sampler_2d.default:
-            theirs[op] = functools.partial(grid_sample, theirs[op])
-    if for_export:
-        theirs[aten.one_hot.default] = _one_hot
-    return (
-        _OURS
-        | _foreach_decompositions()
-        | {
-            op: function
-            for op, function in theirs.items()
-            if op not in LOWERINGS
-            and op not in _OURS
-            and library.classify(op) is not CallKind.LIBRARY
-        }
-    )
+        elif op in _WRAPPERS:
+            theirs[op] = functools.partial(_WRAPPERS[op], theirs[op])
+    theirs = {
+        op: function
+        for op, function in theirs.items()
+        if op not in LOWERINGS and library.classify(op) is not CallKind.LIBRARY
+    }
+    table = _foreach_decompositions() | theirs | _OURS | _WHOLE | margin_losses.DEFINITIONS
+    for op in table.keys() & checks.REFUSALS.keys():
+        table[op] = functools.partial(_unless_refused, op, table[op])
+    return table
+
+
+def early_definitions(for_export: bool = False) -> AbstractContextManager[None]:
+    """The context to trace in. Without it, torch takes these apart in its own way first."""
+    return composites.defined_as(margin_losses.DEFINITIONS, _WHOLE | checks.OUT_CHECKS, for_export)
+
+
+def _unless_refused(op: Any, decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if checks.is_refused(op, args, kwargs) else decompose(*args, **kwargs)
 
 
 def _unless_integers(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -99,11 +107,41 @@ def _in_nearest_format(norm: Callable[..., Any], x: Tensor, *args: Any, **kwargs
 
 
 def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
-    """A lookup checks the labels, where torch's own asserts would need Python."""
+    if labels.dtype is not torch.int64:
+        raise RuntimeError(f"one_hot takes labels of type int64, not {labels.dtype}")
     count = labels.max().item() + 1 if num_classes == -1 else num_classes
     classes = torch.arange(count, device=labels.device)
-    checked = classes.index_select(0, labels.flatten()).view(labels.shape)
-    return (checked.unsqueeze(-1) == classes).long()
+    return (checks.checked_places(labels, count).unsqueeze(-1) == classes).long()
+
+
+_WHOLE = resizing.definitions() | {aten.one_hot.default: _one_hot}
+
+
+def _unpool(
+    unpool: Callable[..., Any], x: Tensor, places: Tensor, sizes: list[int], *rest: Any
+) -> Tensor:
+    """torch's own lets a place stray into another channel."""
+    return unpool(x, checks.checked_places(places, math.prod(sizes)), sizes, *rest)
+
+
+def _ldexp(by_power: Callable[..., Any], x: Tensor, n: Tensor) -> Tensor:
+    """In three steps, for a power of two may overflow where the result does not."""
+    if n.is_floating_point() or n.is_complex() or not x.is_floating_point():
+        return by_power(x, n)
+    wide = _widened(x)
+    limit = 3 * (1022 if x.dtype is torch.float64 else 126)
+    whole = n.long().clamp(-limit, limit)
+    for step in range(3):
+        wide = wide * ((whole + step) // 3).to(wide.dtype).exp2()
+    return wide.to(x.dtype)
+
+
+_WRAPPERS: dict[Any, Callable[..., Any]] = {
+    aten.grid_sampler_2d.default: grid_sample,
+    aten.max_unpool2d.default: _unpool,
+    aten.max_unpool3d.default: _unpool,
+    aten.ldexp.Tensor: _ldexp,
+}
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -147,6 +185,32 @@ def nll_loss_backward(
     classes = torch.arange(scores.shape[dim], device=scores.device)
     classes = classes.view([-1] + [1] * (scores.dim() - dim - 1))
     return torch.where(classes == labels, grad, 0).contiguous()
+
+
+@_decomposes(aten.hardsigmoid_backward.default)
+def hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
+    """Eager's slope is a float32, in float64 too."""
+    return torch.where((x > -3) & (x < 3), grad * _SIXTH, 0)
+
+
+def _per_element(grad: Tensor, x: Tensor, reduction: int) -> Tensor:
+    return _widened(grad) / x.numel() if reduction == 1 else _widened(grad)
+
+
+@_decomposes(aten.smooth_l1_loss_backward.default)
+def smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Any:
+    """torch's own hides a NaN."""
+    gap = _widened(x) - _widened(target)
+    slope = torch.where(gap.abs() >= beta, gap.sign(), gap / beta)
+    return (_per_element(grad, gap, reduction) * slope).to(torch.result_type(x, target))
+
+
+@_decomposes(aten.soft_margin_loss_backward.default)
+def soft_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """torch's own overflows where the sigmoid vanishes."""
+    wide = _widened(target)
+    slope = -wide * (-wide * _widened(x)).sigmoid()
+    return (slope * _per_element(grad, x, reduction)).to(x.dtype)
 
 
 @_decomposes(aten.native_group_norm.default)

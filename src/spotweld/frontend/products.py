@@ -46,6 +46,8 @@ def is_generated(node: fx.Node, options: Options) -> bool:
     choice = options.fusion.matmul
     if choice is False or node.target not in (*_PLAIN, *_WITH_BIAS, *_ATTENTION):
         return False
+    if node.kwargs.get("alpha") == 0:  # libraries then ignore a NaN in the factors
+        return False
     if node.meta.get(_MARK) or (choice and suits_tensor_cores(node)):
         return True
     tensors = [source.meta.get("val") for source in node.all_input_nodes]

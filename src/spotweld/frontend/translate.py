@@ -13,6 +13,7 @@ from torch import fx
 
 from spotweld.errors import FallbackError
 from spotweld.frontend import (
+    checks,
     collectives,
     dictionaries,
     eager_rng,
@@ -209,6 +210,8 @@ class Translator:
                 raise Unsupported(f"a {tensor.dtype} {tensor.layout} tensor on {tensor.device}")
         if torch_private.makes_sizes(node):
             raise Unsupported("its size depends on data")
+        if checks.is_refused(node.target, *fx.node.map_arg((args, kwargs), _example)):
+            raise Unsupported("arguments that eager refuses")
         args, kwargs = fx.node.map_arg((args, kwargs), self.values.__getitem__)
         context = Context(self, node, [self._layout(result) for result in results])
         return context.conformed(lowering(context, *args, **kwargs))

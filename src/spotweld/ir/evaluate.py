@@ -205,6 +205,12 @@ def _checked(index: tuple[Array, ...], shape: Sequence[int]) -> tuple[Array, ...
     return index
 
 
+def _probability(x: Array) -> Array:
+    if not np.all((x >= 0) & (x <= 1)):
+        raise ValueError("a probability is not between 0 and 1")
+    return x
+
+
 def _reduce(node: graph.Reduce, x: Array) -> Array:
     if node.op in ("argmax", "argmin"):
         moved = np.moveaxis(x, node.dims, range(-len(node.dims), 0))
@@ -278,5 +284,6 @@ _PRIMITIVES: dict[str, Callable[..., Array]] = {
     "shift_left": functools.partial(_shift, np.left_shift),
     "shift_right": functools.partial(_shift, np.right_shift),
     "pow": _power,
+    "probability": _probability,
     "random": _random,
 }

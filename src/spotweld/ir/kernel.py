@@ -45,6 +45,7 @@ class Op(Value):
 class Fault(Enum):
     INDEX = 1
     DIVISION = 2
+    PROBABILITY = 3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -35,6 +35,7 @@ PRIMITIVES: dict[str, Primitive] = {
     **dict.fromkeys(("floordiv", "truncdiv", "fmod", "remainder"), Primitive(2, 12, jumps=True)),
     **dict.fromkeys(("eq", "ne", "lt", "le"), Primitive(2, predicate=True, jumps=True)),
     "signbit": Primitive(1, predicate=True, jumps=True),
+    "probability": Primitive(1, jumps=True),  # its operand, and an error outside [0, 1]
     "bit_not": Primitive(1),
     "div": Primitive(2, cost=6),
     "fma": Primitive(3),

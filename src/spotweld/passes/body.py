@@ -67,6 +67,7 @@ class BodyBuilder:
             mask = self._unless_empty(None, node.inputs[1].shape) if _may_find_none(node) else None
             found = self._look_up(node.lookups, node.inputs[2:], index, mask)
             written = tuple(at(entry, index, found) for entry in node.index)
+            value = self._with_checks(value, found, stage.target.at(written))
         elif stage.role is not Role.DEFINE:
             value = self._inline(node, index, None)
         elif isinstance(node, graph.Reduce):
@@ -143,6 +144,12 @@ class BodyBuilder:
             is_fixed = isinstance(element, Literal)
             index = as_expr(int(element.value)) if is_fixed else element.index  # type: ignore[attr-defined]
             return self._indexed(Random, index, (seed,), dtype=node.dtype)
+        if node.op == "probability":
+            low, high = (self._literal(end, node.dtype) for end in (0, 1))
+            tests = (self._op("le", DType.BOOL, *pair) for pair in ((low, *args), (*args, high)))
+            holds = self._op("bit_and", DType.BOOL, *tests)
+            mask = self._unless_empty(mask, node.shape)
+            return self._guard(args[0], holds, mask, Fault.PROBABILITY)
         if node.op in INTEGER_DIVISIONS and node.dtype.is_integer and node.device == "cpu":
             divisor = args[1]
             if not (isinstance(divisor, Literal) and divisor.value):
@@ -173,6 +180,7 @@ class BodyBuilder:
         source = tuple(at(entry, index, found) for entry in node.index)
         inside = self._all(tests)
         value = self._inline(node.inputs[0], source, self._both(mask, inside))
+        value = self._with_checks(value, found)
         if inside is None:
             return value
         return self._op("where", value.dtype, inside, value, self._literal(node.fill, node.dtype))
@@ -208,6 +216,20 @@ class BodyBuilder:
                 self._binds[checked] = self._bind_of[axis] = bind
             found[lookup.axis] = self._binds[checked].axis.expr
         return found
+
+    def _with_checks(self, value: Value, found: dict[Axis, Expr], offset: Expr = ZERO) -> Value:
+        """A position must be in range even if nothing depends on it, as along a broadcast."""
+        axes = (axis for place in found.values() for axis in place.axes - offset.axes)
+        unused = dict.fromkeys(self._bind_of[axis] for axis in axes)
+        pending, seen = [value], {value}
+        while pending and unused:
+            for arg in set(pending.pop().args) - seen:
+                unused.pop(arg, None)  # type: ignore[call-overload]
+                seen.add(arg)
+                pending.append(arg)
+        for bind in unused:
+            value = self._guard(value, bind.args[0].args[1], None, Fault.INDEX)
+        return value
 
     def _checked(self, position: Value, lookup: graph.Lookup, mask: Mask) -> Value:
         dtype, size = position.dtype, lookup.axis.extent

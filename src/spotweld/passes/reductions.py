@@ -53,17 +53,22 @@ def _is_fixed(x: Node, dim: int) -> bool:
     return isinstance(x, Constant)
 
 
-def _closed_sum(builder: GraphBuilder, x: Node, dim: int, depth: int = 3) -> Node | None:
-    """Without a loop, for the gradients of losses: terms that are one-hot, or fixed along `dim`."""
-    if _is_fixed(x, dim) and x.dtype in (DType.F32, DType.F64) and nonnegative(x.shape[dim] - 1):
+def _closed_sum(builder: GraphBuilder, x: Node, dim: int, may_split: bool = True) -> Node | None:
+    """Without a loop, for the gradients of losses: terms that are one-hot, or fixed along `dim`.
+
+    Two terms that could cancel in each element are added before they are multiplied.
+    """
+    is_add = isinstance(x, Map) and x.op == "add" and may_split
+    terms = x.inputs if is_add else (x,)
+    if all(_is_fixed(term, dim) for term in terms):
+        if x.dtype not in (DType.F32, DType.F64) or not nonnegative(x.shape[dim] - 1):
+            return None
         first = builder.slice(x, dim, ZERO, ONE)
         return builder.map("mul", first, builder.count(x, [dim], first))
-    if not isinstance(x, Map):
-        return None
-    if x.op == "add" and depth and all(term.dtype is x.dtype for term in x.inputs):
-        first_sum, second_sum = (_closed_sum(builder, term, dim, depth - 1) for term in x.inputs)
+    if is_add and all(term.dtype is x.dtype for term in terms):
+        first_sum, second_sum = (_closed_sum(builder, term, dim, False) for term in terms)
         return first_sum and second_sum and builder.map("add", first_sum, second_sum)
-    return _sum_of_one_hot(builder, x, dim) if x.op == "where" else None
+    return _sum_of_one_hot(builder, x, dim) if isinstance(x, Map) and x.op == "where" else None
 
 
 def _sum_of_one_hot(builder: GraphBuilder, x: Map, dim: int) -> Node | None:

@@ -160,7 +160,10 @@ def geometric(c: Context, x: Node, p: Any, generator: Any = None) -> Term:
 
 @lowers(aten.bernoulli)
 def bernoulli(c: Context, x: Node, p: Any = None, generator: Any = None) -> Term:
-    return _uniform(c, DType.F32, generator) < c.term(x if p is None else p, DType.F32)
+    chance = c.term(x if p is None else p, DType.F32)
+    if not (isinstance(p, int | float) and 0 <= p <= 1):
+        chance = chance.apply("probability")
+    return _uniform(c, DType.F32, generator) < chance
 
 
 @lowers(aten.native_dropout)

@@ -211,6 +211,18 @@ def index_copy(c: Context, x: Node, dim: int, picks: Node, source: Node) -> Node
     return _scatter(c, x, c.builder.reshape(source, shape), at, lookups, None)
 
 
+@lowers(aten.index_add.default)
+def index_add(c: Context, x: Node, dim: int, picks: Node, source: Node, alpha: Any = 1) -> Node:
+    x = _at_least_1d(c, x)
+    indices = [None] * normalized(dim, x) + [_at_least_1d(c, picks)]
+    shape, at, lookups = _advanced(c, x, _folded(c, indices), wraps=False)
+    values = c.builder.reshape(source, shape)
+    if alpha != 1:
+        scale = c.tensor(alpha, x.dtype.compute, shape)
+        values = c.builder.map("mul", values, scale, dtype=x.dtype)
+    return _scatter(c, x, values, at, lookups, "sum")
+
+
 def _scatter_along(
     c: Context, x: Node, dim: int, picks: Node, source: Any, combine: str | None
 ) -> Node:
@@ -346,6 +358,6 @@ def as_strided_scatter(
 
 _WRITES = (
     aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default,
-    aten.index_put.default, aten.index_copy.default, aten.scatter.src,
+    aten.index_put.default, aten.index_copy.default, aten.index_add.default, aten.scatter.src,
 )  # fmt: skip
 _RESHAPES = (aten.view.default, aten.alias.default)

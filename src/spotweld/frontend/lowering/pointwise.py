@@ -128,7 +128,10 @@ def addcmul(c: Context, x: Node, a: Node, b: Node, value: Any = 1) -> Term:
 
 @lowers(aten.addcdiv)
 def addcdiv(c: Context, x: Node, a: Node, b: Node, value: Any = 1) -> Term:
-    return c.term(x) + _scaled(c, a, value) / c.term(b)
+    if c.device == "cpu":
+        return c.term(x) + _scaled(c, a, value) / c.term(b)
+    quotient = c.term(a) / c.term(b)  # first, as in eager, since either step may overflow
+    return c.term(x) + (quotient if value == 1 else quotient * c.term(value))
 
 
 def fma(c: Context, a: Any, b: Any, addend: Any) -> Term:

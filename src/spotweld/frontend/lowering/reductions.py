@@ -75,15 +75,25 @@ lowers(aten.cumprod.default)(functools.partial(_scan, "prod"))
 
 @lowers(aten.mean.default, aten.mean.dim)
 def mean(c: Context, x: Node, dim: Dims = None, *_: Any, **__: Any) -> Term:
-    total = c.builder.reduce("sum", c.builder.cast(x, c.dtype.compute), _dims(x, dim))
+    return _mean(c, c.builder.cast(x, c.dtype.compute), dim)
+
+
+def _mean(c: Context, x: Node, dim: Dims) -> Term:
+    total = c.builder.reduce("sum", x, _dims(x, dim))
     return Term(c.builder, total) / Term(c.builder, c.builder.count(x, _dims(x, dim), total))
+
+
+def _for_moments(c: Context, x: Node) -> Node:
+    """Eager on the CPU takes a float32's in float64, whose squares fit. Its norms do not."""
+    is_wide = c.device == "cpu" and x.dtype is DType.F32 and "norm" not in c.builder.origin.op
+    return c.builder.cast(x, DType.F64 if is_wide else c.dtype.compute)
 
 
 @lowers(aten.var.correction)
 def var(c: Context, x: Node, dim: Dims = None, correction: Any = None, **_: Any) -> Term:
     if not isinstance(correction, int | float | None):
         raise Unsupported("a symbolic correction")
-    m2 = c.builder.reduce("m2", c.builder.cast(x, c.dtype.compute), _dims(x, dim))
+    m2 = c.builder.reduce("m2", _for_moments(c, x), _dims(x, dim))
     freedom = Term(c.builder, c.builder.count(x, _dims(x, dim), m2))
     if correction != 0:
         freedom = (freedom - (1 if correction is None else correction)).apply("max", 0)
@@ -97,9 +107,29 @@ def std(c: Context, x: Node, dim: Dims = None, **options: Any) -> Term:
 
 @lowers(aten.var_mean.correction)
 def var_mean(c: Context, x: Node, dim: Dims = None, **options: Any) -> tuple[Term, Term]:
-    return var(c, x, dim, **options), mean(c, x, dim)
+    return var(c, x, dim, **options), _mean(c, _for_moments(c, x), dim)
 
 
 @lowers(aten.std_mean.correction)
 def std_mean(c: Context, x: Node, dim: Dims = None, **options: Any) -> tuple[Term, Term]:
-    return std(c, x, dim, **options), mean(c, x, dim)
+    return std(c, x, dim, **options), _mean(c, _for_moments(c, x), dim)
+
+
+@lowers(aten.binary_cross_entropy.default)
+def binary_cross_entropy(
+    c: Context, x: Node, labels: Node, weight: Node | None = None, reduction: int = 1
+) -> Node | Term:
+    p, y = (
+        Term(c.builder, c.builder.reshape(v, x.shape)).apply("probability") for v in (x, labels)
+    )
+    miss, hit = (log.apply("max", -100) for log in ((-p).apply("log1p"), p.apply("log")))
+    losses = (y - 1) * miss - y * hit
+    if weight is not None:
+        losses *= Term(c.builder, c.tensor(weight, c.dtype.compute, x.shape))
+    if not reduction:
+        return losses
+    return (
+        mean(c, losses.node)
+        if reduction == 1
+        else c.builder.reduce("sum", losses.node, _dims(x, None))
+    )

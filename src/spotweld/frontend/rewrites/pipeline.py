@@ -28,7 +28,6 @@ from spotweld.frontend.rewrites.packing import pack_weights
 from spotweld.frontend.rewrites.padding import pad_products
 from spotweld.frontend.rewrites.patches import gather_patches
 from spotweld.frontend.rewrites.pool_indices import narrow_pool_indices
-from spotweld.frontend.rewrites.resampling import resample_by_axes
 from spotweld.frontend.rewrites.siblings import batch_siblings
 from spotweld.frontend.rewrites.simplify import (
     drop_copies,
@@ -123,7 +122,6 @@ class Rewriter:
         rewrite = self.options.rewrite
         if rewrite.patterns:
             self._applied += broadcast_upsampling(module)
-            self._applied += resample_by_axes(module)
         if rewrite.attention:
             self._applied += lay_out_masks(module, self.options)
             self._applied += fuse_spelled_attention(module, self.options)

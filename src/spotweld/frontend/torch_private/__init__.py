@@ -168,6 +168,12 @@ def has_a_format(tensor: torch.Tensor) -> bool:
     return any(is_contiguous_for_memory_format_or_false(tensor, memory_format=f) for f in formats)
 
 
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """Whether it is known to be dense in that format."""
+    formats = (torch.channels_last, torch.channels_last_3d)
+    return any(is_contiguous_for_memory_format_or_false(tensor, memory_format=f) for f in formats)
+
+
 def nearest_format(tensor: torch.Tensor) -> torch.memory_format:
     """Channels-last if its strides are in that order, as eager's kernels judge it."""
     return suggest_memory_format(tensor)
@@ -268,6 +274,12 @@ def family(op: Any) -> Any:
 
 def writes_arguments(op: Any) -> bool:
     return isinstance(op, Operator) and op._schema.is_mutable
+
+
+def all_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """In the order of the schema, with its defaults."""
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
 def returns_nothing(op: Any) -> bool:

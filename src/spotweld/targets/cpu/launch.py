@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from spotweld.errors import DivisionByZero, IndexOutOfRange
+from spotweld.errors import DivisionByZero, IndexOutOfRange, SpotweldError
 from spotweld.ir.kernel import Fault, Kernel
 from spotweld.native.loading import engine
 from spotweld.targets.printer import dynamic_format
@@ -61,6 +61,8 @@ def _fault_error(code: int, kernel: Kernel) -> Exception:
     where = f" (in the kernel for {lines})" if lines else ""
     if code == Fault.INDEX.value:
         return IndexOutOfRange(f"index out of range{where}")
+    if code == Fault.PROBABILITY.value:
+        return SpotweldError(f"a probability or a binary label is not between 0 and 1{where}")
     return DivisionByZero(f"ZeroDivisionError: integer division by zero{where}")
 
 

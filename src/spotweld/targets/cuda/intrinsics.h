@@ -25,6 +25,9 @@ SW_FN u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 SW_FN void fail_on_index() {
   __assertfail("index out of bounds", "spotweld", 0, "a generated kernel", 1);
 }
+SW_FN void fail_on_probability() {
+  __assertfail("a probability is between 0 and 1", "spotweld", 0, "a generated kernel", 1);
+}
 
 // Global memory, in 1, 2, 4, 8 or 16 aligned bytes. The predicate is inside the instruction, or the
 // compiler would work out the address anew behind each branch. Loads avoid the read-only path,

@@ -330,7 +330,7 @@ class Sites:
         """One scalar. Unless `ok` holds, it touches no memory and raises no fault."""
         operands = [known[arg] for arg in value.args]
         if isinstance(value, Guard):
-            self.code(f"if ({ok} && !{operands[1]}) sw::fail_on_index();")
+            self.code(f"if ({ok} && !{operands[1]}) sw::fail_on_{value.fault.name.lower()}();")
             text = operands[0]
         elif isinstance(value, Bind):
             text = operands[0]
