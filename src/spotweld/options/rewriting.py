@@ -21,7 +21,7 @@ class RewriteOptions(Group):
     patterns: bool = option(
         True,
         "Cancel `split` against `cat`, absorb transposes into matrix products, spell out"
-        " complex arithmetic, make nearest upsampling a broadcast, interpolate axis by axis,"
+        " complex arithmetic, make nearest upsampling a broadcast,"
         " and save a max pool's positions in a narrow type.",
     )
     attention: Switch = option(
