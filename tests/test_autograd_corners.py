@@ -123,6 +123,19 @@ def test_autocast_around_only_the_forward_pass_leaves_the_backward_pass(device_p
     assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
+def test_a_float32_region_in_a_branch_under_autocast(cpu):
+    def fn(x, w):
+        return torch.cond(
+            x.sum() < 1e9, lambda *a: in_float32(*a)[1], lambda x, w: w[:8] * 2, (x, w)
+        )
+
+    x, w, seed = cpu.randn(8, 32), cpu.leaf(32, 8), cpu.randn(8, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = cpu.compile(fn, options=WITH_FALLBACK)(x, w)
+    assert_close(y, x @ w)
+    assert_close(torch.autograd.grad(y, w, seed)[0], x.t() @ seed)
+
+
 def test_a_custom_backward_that_needs_autocast_still_gets_it(cpu):
     with torch.autocast("cpu", torch.bfloat16):
         cpu.check(lambda x, w: MixedProduct.apply(x, w), cpu.randn(8, 32), cpu.leaf(32, 8))

@@ -50,6 +50,13 @@ def test_a_tensor_of_one_number_that_changes(cpu, numbers, tmp_path):
             torch.testing.assert_close(compiled(x, a), fn(x, a))
 
 
+@pytest.mark.parametrize("fn", [lambda x, a: x * a, lambda x, a: F.leaky_relu(x, a)])
+def test_a_float_that_is_an_operand_or_a_constant_lets_the_graph_be_stored(cpu, fn, tmp_path):
+    with torch._functorch.config.patch(enable_autograd_cache=True):
+        cpu.check(fn, cpu.randn(9), 0.5, dynamic=True, options={"cache.dir": str(tmp_path)})
+    assert list(tmp_path.rglob("graphs/*"))
+
+
 def test_a_float_that_is_only_an_operand_compiles_once(cpu):
     plans = cpu.plans()
     cpu.check_calls(lambda x, a: x * a + a, [(cpu.randn(9), a) for a in (0.5, 1.5, -0.25)])

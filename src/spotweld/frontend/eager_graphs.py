@@ -35,14 +35,15 @@ def compiled_where_right(
         return module.forward
     if not (in_dual_level or makes_duals or any(map(is_control_flow, nodes))):
         return compile_module()
+    if _casts_a_body_twice(module):
+        problem = "control flow under autocast would lose the autocast setting of its body"
+        return _with_plain_control_flow(module, problem, may_fall_back)
     original = _copy(module)
     try:
         with autograd.leaving_transforms():
             compiled = compile_module()
     except RedrawsInControlFlow as error:
-        if not may_fall_back:
-            raise FallbackError(f"{error}; compile.fallback is False") from None
-        return _with_plain_control_flow(original).forward
+        return _with_plain_control_flow(original, str(error), may_fall_back)
     except RuntimeError as error:
         # AOTAutograd cannot trace the tangent of a Python number, which has no memory.
         if makes_duals and type(error) is RuntimeError:
@@ -58,6 +59,20 @@ def _unless_dual(compiled: Compiled, eager: Compiled) -> Compiled:
         return eager(*args) if is_dual else compiled(*args)
 
     return run
+
+
+def _casts_a_body_twice(module: fx.GraphModule) -> bool:
+    """torch traces a body to ATen, and then traces the result under the autocast around it."""
+    switching = [
+        part
+        for part in graphs.all_graphs(module)
+        if any(
+            getattr(node.target, "__name__", "") == "_enter_autocast" for node in part.graph.nodes
+        )
+    ]
+    is_around = module in switching or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+    has_bodies = any(map(is_control_flow, graphs.all_nodes(module)))
+    return is_around and has_bodies and any(part is not module for part in switching)
 
 
 def _inlines_a_custom_jvp() -> bool:
@@ -87,10 +102,12 @@ def _copy(module: fx.GraphModule) -> fx.GraphModule:
     return copy
 
 
-def _with_plain_control_flow(module: fx.GraphModule) -> fx.GraphModule:
+def _with_plain_control_flow(module: fx.GraphModule, problem: str, may_fall_back: bool) -> Compiled:
+    if not may_fall_back:
+        raise FallbackError(f"{problem}, so the graph must run eagerly; compile.fallback is False")
     for part in graphs.all_graphs(module):
         for node in part.graph.nodes:
             if is_control_flow(node):
                 graphs.retarget(node, autograd.plain_python(node.target))
         part.recompile()
-    return module
+    return module.forward

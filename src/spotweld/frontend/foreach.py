@@ -88,7 +88,7 @@ def _split(node: fx.Node) -> None:
             args = tuple(entry(operand, at) for operand in node.args)
             kwargs = {key: entry(operand, at) for key, operand in node.kwargs.items()}
             single = graph.call_function(node.target, args, kwargs)
-            single.meta = {k: v for k, v in node.meta.items() if k not in ("example_value", "val")}
+            single.meta = dict(node.meta)
     for user in list(node.users):  # the call returns its targets
         user.replace_all_uses_with(targets[user.args[1]])
         graph.erase_node(user)

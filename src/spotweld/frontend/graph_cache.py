@@ -88,6 +88,7 @@ class GraphCache:
         self.folder = cache_folder(options.cache) / "graphs"
         self.mutated = mutated  # filled in on a hit, as tracing would have
         self.is_whole = True  # whether every pass can be stored
+        self.values: set[Any] = set()
 
     @staticmethod
     def tag_for(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str | None:
@@ -108,6 +109,7 @@ class GraphCache:
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
     def in_use(self, module: fx.GraphModule) -> AbstractContextManager[None]:
+        self.values = caching.value_symbols(module.graph)
         caching.vouch_for_new_nodes(module.graph)
         return caching.caching(self.tag, self, self._revive)
 
@@ -132,7 +134,8 @@ class GraphCache:
         return pickle.loads(stored) if stored else []
 
     def add(self, key: str, entry: bytes) -> None:
-        if self.is_whole and not caching.guards_on_values():
+        # An entry keeps only the guards on sizes, so it would be used for any value of a float.
+        if self.is_whole and not caching.guards_on(self.values):
             entries = [entry, *self.read(key)][:_ENTRIES_PER_KEY]
             write_entry(self.folder / key, pickle.dumps(entries), self.options.cache.max_mb << 20)
 

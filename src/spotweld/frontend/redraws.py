@@ -44,8 +44,7 @@ def refuse_redrawing_bodies(joint: fx.GraphModule) -> None:
     for node in filter(is_control_flow, joint.graph.nodes):
         if node.meta.get("partitioner_tag") == "is_backward" and _draws(node, joint):
             raise RedrawsInControlFlow(
-                f"the gradient of {node.target.__name__} would draw its random numbers again, so"
-                " the graph must run eagerly"
+                f"the gradient of {node.target.__name__} would draw its random numbers again"
             )
 
 

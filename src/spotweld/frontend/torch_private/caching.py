@@ -10,7 +10,6 @@ from typing import Any, Protocol
 from unittest import mock
 
 import torch
-from torch._dynamo.source import CallMethodItemSource
 from torch._functorch import config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, AOTAutogradCacheDetails
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
@@ -57,19 +56,21 @@ def is_enabled() -> bool:
     return config.enable_autograd_cache and not torch.compiler.config.force_disable_caches
 
 
-def guards_on_values() -> bool:
-    """Whether the trace holds only for some values of a Python float or of a 0-d tensor.
+def value_symbols(graph: torch.fx.Graph) -> set[Any]:
+    """Those for the values of Python floats and 0-d tensors among the inputs of Dynamo's graph."""
+    examples = (node.meta.get("example_value") for node in graph.find_nodes(op="placeholder"))
+    values = (x if type(x) is torch.SymFloat else getattr(x, "item_memo", None) for x in examples)
+    symbolic = (x for x in values if isinstance(x, torch.SymFloat | torch.SymInt))
+    return {symbol for x in symbolic for symbol in x.node._expr.free_symbols}
 
-    An entry keeps the guards on sizes and integers, and would be used for any such value.
-    """
+
+def guards_on(symbols: set[Any]) -> bool:
+    """Whether the graph that is being compiled holds only for some values of these."""
+    if not symbols:
+        return False
     shapes = TracingContext.get().fake_mode.shape_env
-    values = {
-        symbol
-        for symbol, sources in shapes.var_to_sources.items()
-        if not symbol.is_integer or any(isinstance(s, CallMethodItemSource) for s in sources)
-    }
     guarded = (symbol for guard in shapes.guards for symbol in guard.expr.free_symbols)
-    return not values.isdisjoint([*guarded, *shapes.replacements])
+    return not symbols.isdisjoint([*guarded, *shapes.replacements])
 
 
 def vouch_for_new_nodes(graph: torch.fx.Graph) -> None:
