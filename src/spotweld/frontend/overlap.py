@@ -30,11 +30,12 @@ def _overlaps(args: Sequence[Any], tensors: list[int], written: set[int]) -> Ove
 
     With it come the bytes between their starts, and whether they have one storage.
     """
-    storages = {position: args[position].untyped_storage() for position in tensors}
-    tensors = [position for position in tensors if storages[position].nbytes()]  # not freed
-    extents = sorted([(storage_address(args[at]), storages[at].nbytes()) for at in tensors])
+    sizes = [(x, x.untyped_storage().nbytes()) for x in map(args.__getitem__, tensors)]
+    extents = sorted([(storage_address(x), size) for x, size in sizes if size])  # not freed
     if all(start + size <= after for (start, size), (after, _) in itertools.pairwise(extents)):
         return set()
+    storages = {position: args[position].untyped_storage() for position in tensors}
+    tensors = [position for position in tensors if storages[position].nbytes()]
     found: Overlaps = set()
     earlier: list[tuple[int, int, int]] = []
     for start, end, position in sorted((*_byte_range(args[p]), p) for p in tensors):

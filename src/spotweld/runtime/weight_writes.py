@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from spotweld.frontend.torch_private.graphs import version_of
-from spotweld.frontend.torch_private.storages import is_marked, mark, storage_address
+from spotweld.frontend.torch_private.storages import is_marked, mark, places
 
 Run = Callable[[list[Any]], Any]
 
@@ -103,8 +103,7 @@ class WeightWatch:
         """Assigning to `.data` may bring in another marked storage, or another part of this one."""
         return (
             list(map(version_of, map(args.__getitem__, self._counted))),
-            list(map(storage_address, marked)),
-            list(map(Tensor.storage_offset, marked)),
+            places(marked),
             _stamps.latest,
         )
 

@@ -7,6 +7,7 @@ a writable pointer ends the state, and the memory stays where it is.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,13 @@ import torch
 is_marked = torch._C._is_cow_tensor
 # Where its storage starts. Unlike `data_ptr`, this leaves a mark in place.
 storage_address = torch._C._data_address
+
+
+def places(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Numbers that change when any of them starts at another address. This leaves marks too."""
+    if hasattr(torch.Tensor, "const_data_ptr"):
+        return list(map(torch.Tensor.const_data_ptr, tensors))
+    return [*map(storage_address, tensors), *map(torch.Tensor.storage_offset, tensors)]
 
 
 def mark(tensor: torch.Tensor) -> bool:
