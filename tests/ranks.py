@@ -33,10 +33,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import spotweld
+from spotweld.cache.building import CachingBuilder
 from spotweld.frontend.backend import backend
 from spotweld.ir.graph import CallKind
 from spotweld.ir.plan import Invoke
-from spotweld.runtime.building import CachingBuilder
 
 WIDTH = 16
 STEPS = 8 if torch.cuda.is_available() else 3  # a CUDA graph is replayed only after a few

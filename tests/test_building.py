@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from spotweld import Options
-from spotweld.runtime.building import CachingBuilder
+from spotweld.cache.building import CachingBuilder
 
 
 @pytest.mark.parametrize("jobs", [1, 3])

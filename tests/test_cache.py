@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from spotweld.cache import building, disk
 from spotweld.options import resolve
-from spotweld.runtime import building, cache
 
 NO_COMPILER = {"PATH": "", "CXX": ""}
 
@@ -86,25 +86,25 @@ def test_a_missing_compiler_is_named(run, tmp_path):
 )  # fmt: skip
 def test_an_entry_that_others_can_change_or_swap_is_not_read(tmp_path, depth, mode, is_read):
     path = tmp_path / "kernels" / ("0" * 64)
-    cache.write_entry(path, b"code", 1 << 20)
+    disk.write_entry(path, b"code", 1 << 20)
     [path, *path.parents][depth].chmod(mode)
     with nullcontext() if is_read else pytest.warns(UserWarning, match="another user can change"):
-        assert cache.read_entry(path) == (b"code" if is_read else None)
+        assert disk.read_entry(path) == (b"code" if is_read else None)
 
 
 def test_links_in_the_cache_are_not_followed(tmp_path):
     real, link = (tmp_path / name / ("0" * 64) for name in ("other", "kernels"))
-    cache.write_entry(real, b"code", 1 << 20)
+    disk.write_entry(real, b"code", 1 << 20)
     link.parent.mkdir(0o700), link.symlink_to(real)
     link.with_suffix(".lock").symlink_to(tmp_path / "made")
-    with cache.sole_builder(link):
-        assert cache.read_entry(link) is None and not (tmp_path / "made").exists()
+    with disk.sole_builder(link):
+        assert disk.read_entry(link) is None and not (tmp_path / "made").exists()
 
 
 def test_the_variable_is_read_like_any_other(tmp_path, monkeypatch):
     def folder(text, options=None):
         monkeypatch.setenv("SPOTWELD_CACHE_DIR", text)
-        return cache.cache_folder(resolve(None, options).cache)
+        return disk.cache_folder(resolve(None, options).cache)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert {folder(text) for text in ("none", "AUTO", " ", '""', "\r")} == {tmp_path / "spotweld"}

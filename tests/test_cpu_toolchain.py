@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from spotweld.cache import building
 from spotweld.errors import BuildError
-from spotweld.runtime import building
 from spotweld.targets.cpu import toolchain
 
 

@@ -1,11 +1,14 @@
 """`tune.gemm`."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import PLATFORMS
 from test_products import steps, weight
 
+from spotweld.autotune import gemm, records, timing
 from spotweld.frontend import product_races
 from spotweld.ir.plan import Invoke
 
@@ -27,13 +30,14 @@ def raced(cpu, tmp_path, monkeypatch):
     """Compiles with a clock by which only the first product that is raced wins."""
     races = []
 
-    def seconds(calls, device):
+    def alternating(seconds, calls):
         races.append(calls)
         return [1, 0.5 if len(races) == 1 else 0.99]
 
-    monkeypatch.setattr(product_races, "_seconds", seconds)
+    clock = SimpleNamespace(alternating=alternating, running_on=timing.running_on)
+    monkeypatch.setattr(gemm, "timing", clock)
     monkeypatch.setattr(product_races, "_machine", lambda device: "a GPU")
-    monkeypatch.setattr(product_races, "cache_folder", lambda options: tmp_path)
+    monkeypatch.setattr(records, "cache_folder", lambda options: tmp_path)
     plans = cpu.plans()
 
     def run(options, rows=24, dynamic=False):

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from support import agree
 
 import spotweld
+from spotweld.cache import building
 from spotweld.frontend import compilation
-from spotweld.runtime import building
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from support import WITH_FALLBACK, agree
 
 from spotweld import Options
+from spotweld.cache.building import CachingBuilder
 from spotweld.errors import BuildError
-from spotweld.runtime.building import CachingBuilder
 
 
 def two_kernels(x):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import spotweld
-from spotweld.runtime import merge_races
+from spotweld.autotune import merges
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -12,14 +12,14 @@ from spotweld.runtime import merge_races
 def test_a_merge_that_is_timed_slower_is_dropped(device, tmp_path, monkeypatch):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    measured, seconds = [], merge_races._seconds
+    measured, seconds = [], merges._seconds
 
     def outcome(options, times=None):
         def timed(*args):
             measured.append(seconds(*args))
             return times
 
-        monkeypatch.setattr(merge_races, "_seconds", timed)
+        monkeypatch.setattr(merges, "_seconds", timed)
         report = spotweld.explain(fn, x, options={"cache.dir": tmp_path, **options})
         return [pair.reason for pair in report.unfused]
 

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from spotweld import Options
-from spotweld.runtime import building, cache
+from spotweld.cache import building, disk
 from spotweld.targets.cpu import toolchain
 
 fork = multiprocessing.get_context("fork")
@@ -75,7 +75,7 @@ def test_a_writer_that_is_killed_leaves_a_miss(cpu, tmp_path):
     cpu.check(normalised, cpu.randn(9, 33), options=options)
     for path in tmp_path.glob("kernels/*"):
         os.utime(path, (0, 0))
-    cache.prune(tmp_path, 1 << 30)
+    disk.prune(tmp_path, 1 << 30)
     assert {path.suffix for path in tmp_path.glob("kernels/*")} == {""}
 
 
@@ -121,7 +121,7 @@ def stored(folder, name, size=0, megabytes=1):
 @pytest.mark.option("cache.max_mb")
 def test_the_cache_keeps_to_its_size(tmp_path):
     record = tmp_path / "tuning" / "record.json"
-    cache.write_atomically(record, bytes(2 << 20))
+    disk.write_atomically(record, bytes(2 << 20))
     for n in range(12):
         assert stored(tmp_path, str(n), 200 << 10)
         assert sum(path.stat().st_size for path in tmp_path.glob("kernels/*")) <= 1 << 20
@@ -142,7 +142,7 @@ def test_a_full_disk_is_one_warning(cpu, tmp_path, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(cache.os, "fdopen", full)
+    monkeypatch.setattr(disk.os, "fdopen", full)
     with (
         pytest.warns(UserWarning, match="No space left") as caught,
         torch._functorch.config.patch(enable_autograd_cache=True),

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import spotweld
+from spotweld import progress
 from spotweld.frontend.lowering import LOWERINGS
-from spotweld.runtime import progress
 from spotweld.targets.cpu import prelude
 
 

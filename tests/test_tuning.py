@@ -7,8 +7,8 @@ from shim import Shim
 from support import agree
 
 import spotweld
-from spotweld.runtime import records
-from spotweld.runtime.trials import Trials
+from spotweld.autotune import records
+from spotweld.autotune.trials import Trials
 from spotweld.targets.cuda.target import CudaSearchSpace
 
 
@@ -41,7 +41,7 @@ def tuned(tmp_path, monkeypatch):
     monkeypatch.setattr(CudaSearchSpace, "variant", variant)
     monkeypatch.setattr(Trials, "seconds", seconds)
     # Binaries stay in the shared cache; records go to a folder of this test's own.
-    monkeypatch.setattr("spotweld.runtime.tuning.cache_folder", lambda options: tmp_path)
+    monkeypatch.setattr("spotweld.autotune.records.cache_folder", lambda options: tmp_path)
 
     def run(options, size=4096):
         torch.compiler.reset()
@@ -151,7 +151,7 @@ def test_a_candidate_with_another_result_is_dropped(tuned, monkeypatch, caplog):
 
 
 def test_tuning_leaves_tensors_and_random_state_alone(gpu_platform, tmp_path, monkeypatch):
-    monkeypatch.setattr("spotweld.runtime.tuning.cache_folder", lambda options: tmp_path)
+    monkeypatch.setattr("spotweld.autotune.records.cache_folder", lambda options: tmp_path)
 
     def step(total, x):
         total.add_(x)

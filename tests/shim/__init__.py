@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
+from spotweld.cache.building import CachingBuilder
 from spotweld.frontend.backend import Backend
-from spotweld.runtime.building import CachingBuilder
 from spotweld.targets.cpu.toolchain import compile_library, find_compiler, load_library
 from spotweld.targets.cuda import nvrtc
 from spotweld.targets.cuda.form import Gpu

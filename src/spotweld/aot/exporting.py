@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from spotweld import progress
 from spotweld.aot import autocast, folders, host_code, small_sizes
 from spotweld.aot.formulas import Range, Ranges, bounds
 from spotweld.aot.lowering import Lowered, check_graph, lower, memory_order
@@ -28,7 +29,6 @@ from spotweld.frontend.rewrites.nodes import example
 from spotweld.frontend.torch_private import exporting, running
 from spotweld.ir.plan import buffer_of
 from spotweld.options import Options, resolve
-from spotweld.runtime import progress
 from spotweld.targets.interface import Build
 
 _MOST_DIMENSIONS = 12  # SPOTWELD_MAX_RANK

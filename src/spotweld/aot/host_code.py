@@ -10,9 +10,9 @@ from importlib import metadata
 from pathlib import Path
 
 from spotweld.aot import folders
+from spotweld.cache.building import CachingBuilder
 from spotweld.errors import ExportError
 from spotweld.options import Options
-from spotweld.runtime.building import CachingBuilder
 from spotweld.targets.cpu.toolchain import compile_library
 from spotweld.targets.interface import Build
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from spotweld.aot.records import Record, Tabulator
+from spotweld.cache.building import CachingBuilder
 from spotweld.errors import OptionError
 from spotweld.options import Options
-from spotweld.runtime.building import CachingBuilder
 
 # By architecture: the multiprocessors of a typical GPU, and the KiB that a block may share.
 _GPUS = {

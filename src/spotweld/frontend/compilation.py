@@ -6,14 +6,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import fx
 
+from spotweld import progress
+from spotweld.autotune import merges
+from spotweld.autotune.gemm import Run
 from spotweld.errors import is_our_fault
 from spotweld.frontend import torch_private
 from spotweld.frontend.lowering.pointwise import register_late_operators
-from spotweld.frontend.product_races import Run, race_products
+from spotweld.frontend.product_races import race_products
 from spotweld.frontend.rewrites.freezing import Preparation
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.frontend.torch_private import autograd
@@ -22,11 +26,8 @@ from spotweld.ir.graph import Origin
 from spotweld.ir.plan import Plan, Work
 from spotweld.options import Options
 from spotweld.passes.pipeline import plan_graph
-from spotweld.passes.stage import Program
-from spotweld.runtime import progress
 from spotweld.runtime.devices import TargetChooser
 from spotweld.runtime.executor import Executable
-from spotweld.runtime.merge_races import MergeJudge
 from spotweld.runtime.versions import Aliases, saved_aliases
 
 
@@ -80,7 +81,8 @@ class Compilation:
             self.rewrites, self.preparation = self.rewriter.after_autograd(self.module)
             self._finished("rewriting", self.module)
         self._finished("lowering", graph := translate(self.module, self.options))
-        return plan_graph(graph, self.options, self._finished, self._judge)
+        judge_for = partial(merges.judge_for, self.options, self.choose_target)
+        return plan_graph(graph, self.options, self._finished, judge_for)
 
     def share_versions(self, plan: Plan) -> list[Aliases]:
         """The outputs that need a shared version counter, which AOTAutograd is told to leave."""
@@ -98,10 +100,6 @@ class Compilation:
     def work(self) -> list[Work]:
         """The executable's steps as they were while each value had a buffer of its own."""
         return self.made["ordering"].work
-
-    def _judge(self, program: Program) -> MergeJudge | None:
-        is_wanted = self.options.tune.fusion or self.options.cache.tuning in ("read", "require")
-        return MergeJudge(self.options, self.choose_target, program) if is_wanted else None
 
     def _compile_trial(self, module: fx.GraphModule, options: Options) -> Run:
         rewriter = Rewriter(options) if self.rewriter else None

@@ -15,13 +15,13 @@ import torch
 from torch import fx
 
 import spotweld
+from spotweld.cache.disk import cache_folder, read_entry, write_entry
 from spotweld.frontend import overlap, torch_private
 from spotweld.frontend.compilation import Compilation
 from spotweld.frontend.rewrites import hooks
 from spotweld.frontend.torch_private import caching, graphs
 from spotweld.ir.plan import Plan
 from spotweld.options import Options
-from spotweld.runtime.cache import cache_folder, read_entry, write_entry
 from spotweld.runtime.devices import TargetChooser
 from spotweld.runtime.executor import Executable, Run
 from spotweld.runtime.saved import with_planned_layouts

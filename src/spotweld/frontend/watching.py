@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
+from spotweld import progress
 from spotweld.frontend.torch_private import dynamo
 from spotweld.options import DebugOptions, Options, sources
 from spotweld.options.record import DEFINITIONS
-from spotweld.runtime import progress
 
 if TYPE_CHECKING:
     from spotweld.frontend.compilation import Compilation

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spotweld.cache.building import CachingBuilder
 from spotweld.ir.dtypes import DType
 from spotweld.ir.plan import Invoke
 from spotweld.options import Options
 from spotweld.runtime import pool
-from spotweld.runtime.building import CachingBuilder
 from spotweld.targets.cpu import prelude, toolchain
 from spotweld.targets.cpu.launch import openmp_functions
 from spotweld.targets.cpu.target import CpuTarget

@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
+from spotweld.cache.building import CachingBuilder
 from spotweld.frontend import torch_private
 from spotweld.native import Memory
 from spotweld.options import Options
-from spotweld.runtime.building import CachingBuilder
 from spotweld.targets.interface import Target
 
 TargetChooser = Callable[[torch.device, Options], Target]

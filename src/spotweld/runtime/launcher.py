@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from spotweld.autotune.kernels import tuned_choice, wants_tuning
 from spotweld.errors import is_our_fault
 from spotweld.ir.plan import Launch
 from spotweld.options import Options
-from spotweld.runtime.tuning import tuned_variant, wants_tuning
 from spotweld.targets.interface import Target, Variant
 
 _REMEMBERED_SHAPES = 512
@@ -55,7 +55,8 @@ class Launcher:
         # Tuning waits for a real call, since a kernel's speed can depend on its data.
         tunes = len(self.kernels) == 1 and wants_tuning(self.options)
         if tunes and (space := self.target.search_space(kernel, sizes, residues[0])):
-            return tuned_variant(space, kernel, sizes, words, self.device, self.options)
+            choice = tuned_choice(space, kernel, sizes, words, self.device, self.options)
+            return space.variant(choice)
         if all(size == symbol.hint for symbol, size in sizes.items()) and not any(
             map(any, residues)
         ):

@@ -16,10 +16,10 @@ from rich.table import Table
 from rich.text import Text
 
 from spotweld import saving
+from spotweld.cache import disk
 from spotweld.errors import OptionError, SpotweldError
 from spotweld.options import resolve, sources
 from spotweld.options.record import DEFINITIONS, GROUPS, advice
-from spotweld.runtime import cache
 from spotweld.tools import package_commands, wording
 
 app = typer.Typer(
@@ -134,12 +134,12 @@ app.add_typer(cache_app, name="cache")
 def info() -> None:
     """Show where the cache is, and what it holds."""
     options = resolve(None, None).cache
-    folder = cache.cache_folder(options)
+    folder = disk.cache_folder(options)
     state = f"at most {options.max_mb} MiB" if options.enabled else "not in use"
     print(wording.printable(f"{folder} ({state})"))
     rows: list[list[str | Text]] = []
-    for kind in (*cache.REBUILDABLE, "tuning"):
-        sizes = [size for _, size, _ in cache.entries(folder, [kind])]
+    for kind in (*disk.REBUILDABLE, "tuning"):
+        sizes = [size for _, size, _ in disk.entries(folder, [kind])]
         rows.append([kind, str(len(sizes)), wording.memory(sum(sizes))])
     print_table(["Kind", "Files", "Size"], rows)
 
@@ -151,7 +151,7 @@ def prune(
     """Remove the least recently used kernels and graphs, down to the limit."""
     options = resolve(None, None).cache
     limit = options.max_mb if max_mb is None else max_mb
-    print(f"freed {wording.memory(cache.prune(cache.cache_folder(options), limit << 20))}")
+    print(f"freed {wording.memory(disk.prune(disk.cache_folder(options), limit << 20))}")
 
 
 @cache_app.command()
@@ -159,11 +159,11 @@ def clear(
     tuning: Annotated[bool, typer.Option("--tuning", help="Remove tuning records too.")] = False,
 ) -> None:
     """Remove all kernels and graphs."""
-    folder = cache.cache_folder(resolve(None, None).cache)
-    doomed = cache.entries(folder, [*cache.REBUILDABLE, *["tuning"] * tuning])
+    folder = disk.cache_folder(resolve(None, None).cache)
+    doomed = disk.entries(folder, [*disk.REBUILDABLE, *["tuning"] * tuning])
     for _, _, path in doomed:
         path.unlink(missing_ok=True)
-    kept = len(cache.entries(folder, ["tuning"]))
+    kept = len(disk.entries(folder, ["tuning"]))
     hint = (
         f"; kept {wording.counted(kept, 'tuning record')}, which --tuning removes" if kept else ""
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
+from spotweld.autotune.timing import copy_bandwidth
 from spotweld.frontend.compilation import Compilation
 from spotweld.ir.graph import Node, Reindex, Store, Update
 from spotweld.ir.index import Expr, product
@@ -13,7 +14,6 @@ from spotweld.passes.stage import Stage
 from spotweld.runtime.marks import name_of
 from spotweld.targets.interface import Sizes
 from spotweld.tools.report import CallReport, GraphReport, KernelReport, StepReport, Unfused
-from spotweld.tools.timing import copy_bandwidth
 
 
 def written_by(step: Work) -> list[Buffer]:

@@ -54,7 +54,7 @@ def _settings() -> str:
 
 
 def _cache() -> str:
-    from spotweld.runtime.cache import cache_folder
+    from spotweld.cache.disk import cache_folder
 
     options = resolve(None, None).cache
     if not options.enabled:

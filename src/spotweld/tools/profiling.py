@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from spotweld.autotune.timing import REPEATS, Stopwatch, give_head_start, wall_seconds
 from spotweld.frontend import torch_private
 from spotweld.frontend.compilation import Compilation
 from spotweld.ir.plan import Buffer, Launch, Work, buffers_used
 from spotweld.targets.interface import Sizes
 from spotweld.tools.replaying import Replay, stand_ins, unchanged_copy
 from spotweld.tools.stepping import Follower, followed
-from spotweld.tools.timing import REPEATS, Stopwatch, wall_seconds
 
 
 def device_of(step: Work) -> torch.device:
@@ -32,10 +32,11 @@ class StepTimer(Follower):
         self.times: dict[int, list[float]] = defaultdict(list)
 
     def before(self, at: int, step: Work, values: Mapping[Buffer, Any], sizes: Sizes) -> None:
-        self.stopwatch = Stopwatch(device_of(step))
+        give_head_start(device := device_of(step))
+        self.stopwatch = Stopwatch(device)
 
     def after(self, at: int, step: Work, values: Mapping[Buffer, Any], sizes: Sizes) -> None:
-        self.times[at].append(self.stopwatch.stop())
+        self.times[at].append(self.stopwatch.stop().seconds())
 
     def medians(self) -> dict[int, float]:
         return {at: statistics.median(times) for at, times in self.times.items()}

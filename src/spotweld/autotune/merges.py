@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import torch
 
-from spotweld.errors import TuningError
-from spotweld.frontend import torch_private
+from spotweld.autotune import records, timing
+from spotweld.autotune.choosing import Candidates, Key, always_reads, choose
+from spotweld.autotune.kernels import title_of
 from spotweld.frontend.torch_types import TORCH_DTYPES
 from spotweld.ir.kernel import Guard
 from spotweld.ir.plan import BoundKernel, Buffer, Invoke, View, buffer_of
@@ -20,11 +18,9 @@ from spotweld.options import Options
 from spotweld.passes.kernels import make_kernel
 from spotweld.passes.stage import Program, Role, Stage
 from spotweld.passes.units import Unit
-from spotweld.runtime import progress, records, timing
-from spotweld.runtime.cache import cache_folder
-from spotweld.runtime.devices import TargetChooser
-from spotweld.targets.interface import Target
+from spotweld.targets.interface import Choice, Target
 
+ChooseTarget = Callable[[torch.device, Options], Target]
 _LEAST_TRAFFIC = 1 << 20  # bytes, below which saving a launch settles the matter
 _MANY_OPERATIONS = 64  # that may spill registers
 _LEAST_GAIN = 0.05
@@ -40,10 +36,21 @@ def _is_doubtful(first: Sequence[Stage], second: Sequence[Stage], merged: Sequen
     return whole.traffic >= _LEAST_TRAFFIC and (are_siblings or both_reduce or is_large)
 
 
+def judge_for(
+    options: Options, choose_target: ChooseTarget | None, program: Program
+) -> MergeJudge | None:
+    """With no way to a target, nothing is timed and only records count."""
+    choose_target = choose_target if options.tune.fusion else None
+    is_wanted = choose_target or always_reads(options)
+    return MergeJudge(options, choose_target, program) if is_wanted else None
+
+
 class MergeJudge:
     """Says whether to merge two groups of one program's stages."""
 
-    def __init__(self, options: Options, choose_target: TargetChooser, program: Program) -> None:
+    def __init__(
+        self, options: Options, choose_target: ChooseTarget | None, program: Program
+    ) -> None:
         self.options, self.choose_target, self.homes = options, choose_target, program.homes
         self.symbols = {b.symbol for received in program.inputs for b in received.bindings}
         # Who touches each buffer. Stages go by their order, since aligning them makes copies.
@@ -73,14 +80,17 @@ class MergeJudge:
         if any(isinstance(value, Guard) for value in parts[0].kernel.body):
             return True
         device = torch.device(merged[0].target.buffer.device)
-        machine = _machine(device)
+        machine = records.machine_of(device)
         names = [
             records.record_name(p.kernel, {s: s.hint for s in p.kernel.symbols}, (), machine)
             for p in parts
         ]
-        name = hashlib.sha256("".join(names).encode()).hexdigest() + ".json"
+        name = records.hashed_name("".join(names))
         if name not in self.decided:
-            self.decided[name] = self._decide(name, parts, device)
+            key = Key(name, machine, f"the fusion of {title_of(parts[0].kernel)}")
+            search = self.choose_target and partial(self._race, self.choose_target, parts, device)
+            choice = choose(key, Candidates({"merged": True}, device, search), self.options)
+            self.decided[name] = bool(choice["merged"])
         return self.decided[name]
 
     def _kernel(self, stages: Sequence[Stage]) -> BoundKernel:
@@ -88,41 +98,20 @@ class MergeJudge:
         written = (stage.target.buffer for stage in stages)
         return make_kernel(stages, self.homes, {b for b in written if self.users[b] - own})
 
-    def _decide(self, name: str, parts: list[BoundKernel], device: torch.device) -> bool:
-        cache = self.options.cache
-        path = cache_folder(cache) / "tuning" / name
-        is_stored = cache.enabled and cache.tuning != "off"
-        may_read = is_stored and cache.tuning != "retime"
-        if may_read and (stored := records.read_record(path, {"merged": True})):
-            return bool(stored["merged"])
-        is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if not self.options.tune.fusion or is_capturing:
-            return True
-        title = ", ".join(dict.fromkeys(origin.op for origin in parts[0].kernel.origins))
-        if cache.tuning == "require":
-            raise TuningError(f'cache.tuning is "require", but {path} has no record for {title}')
-        with progress.activity(f"timing the fusion of {title}", self.options):
-            together, apart = _seconds(parts, self.choose_target(device, self.options), device)
-        merges = apart > (1 - _LEAST_GAIN) * together
-        if is_stored:
-            records.write_record(path, _machine(device), {"merged": merges})
-        return merges
+    def _race(
+        self, choose_target: ChooseTarget, parts: list[BoundKernel], device: torch.device
+    ) -> Choice:
+        together, apart = _seconds(parts, choose_target(device, self.options), device)
+        return {"merged": apart > (1 - _LEAST_GAIN) * together}
 
 
-def _machine(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{torch.backends.cpu.get_cpu_capability()} x{torch.get_num_threads()}"
-
-
-def _seconds(parts: list[BoundKernel], target: Target, device: torch.device) -> tuple[float, float]:
+def _seconds(parts: list[BoundKernel], target: Target, device: torch.device) -> list[float]:
     """Of the first kernel, and of the other two in a row."""
     variants = [
         target.specialize([k], {s: s.hint for s in k.symbols}, [[0] * len(k.buffers)])
         for k in (part.kernel for part in parts)
     ]
-    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with torch_private.real_tensors(), on_device:
+    with timing.running_on(device):
         memory = {
             buffer: torch.ones(buffer.span.hint, device=device).to(TORCH_DTYPES[buffer.dtype])
             for buffer in {buffer for part in parts for buffer in part.buffers}
@@ -134,12 +123,5 @@ def _seconds(parts: list[BoundKernel], target: Target, device: torch.device) -> 
             return partial(variants[at].load(), *words)
 
         merged, first, second = map(launch, range(3))
-        turns = [
-            [
-                timing.repeated_seconds(call, 4, device, 4)
-                for call in (merged, lambda: (first(), second()))
-            ]
-            for _ in range(5)
-        ]
-    together, apart = map(statistics.median, zip(*turns, strict=True))
-    return together, apart
+        clock = partial(timing.repeated_seconds, calls=4, device=device, launches=4)
+        return timing.alternating(clock, [merged, lambda: (first(), second())], turns=5)

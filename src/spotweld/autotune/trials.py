@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
+from spotweld.autotune import timing
 from spotweld.frontend.torch_types import TORCH_DTYPES
 from spotweld.ir.kernel import Kernel
-from spotweld.runtime import timing
 from spotweld.targets.interface import Sizes
 
 Function = Callable[..., None]

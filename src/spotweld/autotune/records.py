@@ -8,11 +8,30 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
+from spotweld.cache.disk import cache_folder, write_atomically
 from spotweld.ir.kernel import Access, Kernel
-from spotweld.runtime.cache import write_atomically
+from spotweld.options import CacheOptions
 from spotweld.targets.interface import Choice, Sizes
 
 FORMAT = 1
+
+
+def path_of(name: str, options: CacheOptions) -> Path:
+    return cache_folder(options) / "tuning" / name
+
+
+def hashed_name(description: str) -> str:
+    """Users hold records under these names, so what goes into a description must not change."""
+    return hashlib.sha256(description.encode()).hexdigest() + ".json"
+
+
+def machine_of(device: torch.device) -> str:
+    """For merges and GEMMs. A kernel's search space names its machine itself."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.backends.cpu.get_cpu_capability()} x{torch.get_num_threads()}"
 
 
 def record_name(kernel: Kernel, sizes: Sizes, residues: Sequence[int], machine: str) -> str:
@@ -30,7 +49,7 @@ def record_name(kernel: Kernel, sizes: Sizes, residues: Sequence[int], machine: 
     # Sizes within a factor of two share a record, if they allow the same vectors.
     bucket = [(extent - 1).bit_length() for extent in extents], [n % 8 == 0 for n in extents[-1:]]
     described = [machine, kernel.schedule, steps, bucket, any(residues), bool(kernel.symbols)]
-    return hashlib.sha256(json.dumps(described).encode()).hexdigest() + ".json"
+    return hashed_name(json.dumps(described))
 
 
 def read_record(path: Path, like: Choice) -> Choice | None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 
-from spotweld.errors import TuningError
+from spotweld.autotune import records, timing
+from spotweld.autotune.choosing import Candidates, Key, always_reads, choose, recorded
+from spotweld.autotune.trials import Function, Trials
 from spotweld.ir.kernel import Kernel
 from spotweld.options import Options
-from spotweld.runtime import progress, records
-from spotweld.runtime.cache import cache_folder
-from spotweld.runtime.trials import Function, Trials
-from spotweld.targets.interface import Choice, SearchSpace, Sizes, TunableVariant, Variant
+from spotweld.targets.interface import Choice, SearchSpace, Sizes, TunableVariant
 
 log = logging.getLogger("spotweld.tuning")
 
@@ -28,35 +28,47 @@ _SECONDS_PER_TIMING = 5e-4
 
 
 def wants_tuning(options: Options) -> bool:
+    return _is_asked_for(options) or always_reads(options)
+
+
+def _is_asked_for(options: Options) -> bool:
     tune = options.tune
-    return tune.kernels or tune.descent or options.cache.tuning in ("read", "require", "retime")
+    return tune.kernels or tune.descent or options.cache.tuning in ("require", "retime")
 
 
-def tuned_variant(
+def title_of(kernel: Kernel) -> str:
+    return ", ".join(dict.fromkeys(origin.op for origin in kernel.origins)) or "a copy"
+
+
+def _key(space: SearchSpace, kernel: Kernel, sizes: Sizes, residues: Sequence[int]) -> Key:
+    name = records.record_name(kernel, sizes, residues, space.machine)
+    return Key(name, space.machine, title_of(kernel))
+
+
+def recorded_choice(
+    space: SearchSpace, kernel: Kernel, sizes: Sizes, residues: Sequence[int], options: Options
+) -> Choice | None:
+    """For export, which times nothing: the fitted record, under "read" and "require".
+
+    A miss is never an error, since a package also serves sizes that no tuning has met.
+    """
+    if not always_reads(options):
+        return None
+    return recorded(_key(space, kernel, sizes, residues), space.default, space.fit, options)
+
+
+def tuned_choice(
     space: SearchSpace, kernel: Kernel, sizes: Sizes, words: Sequence[float], device: str,
     options: Options,
-) -> Variant:  # fmt: skip
+) -> Choice:  # fmt: skip
     """`words` are the pointers and arguments of a real call."""
-    policy, tune = options.cache.tuning, options.tune
-    residues = [int(pointer) % 16 for pointer in words[: len(kernel.buffers)]]
-    name = records.record_name(kernel, sizes, residues, space.machine)
-    path = cache_folder(options.cache) / "tuning" / name
-    is_stored = options.cache.enabled and policy != "off"
-    stored = records.read_record(path, space.default) if is_stored and policy != "retime" else None
-    if stored == space.default or (stored and (stored := space.fit(stored))):
-        return space.variant(stored)
-    description = ", ".join(dict.fromkeys(origin.op for origin in kernel.origins)) or "a copy"
-    if policy == "require":
-        raise TuningError(f'cache.tuning is "require", but {path} has no record for {description}')
-    is_capturing = device.startswith("cuda") and torch.cuda.is_current_stream_capturing()
-    if not (tune.kernels or tune.descent or policy == "retime") or is_capturing:
-        return space.variant(space.default)
-    search = _Search(space, Trials(kernel, sizes, words, device), options, description)
-    with progress.activity(f"tuning {description}", options):
-        best = search.run()
-    if is_stored:
-        records.write_record(path, space.machine, best)
-    return space.variant(best)
+    key = _key(space, kernel, sizes, [int(word) % 16 for word in words[: len(kernel.buffers)]])
+
+    def search() -> Choice:
+        return _Search(space, Trials(kernel, sizes, words, device), options, key.title).run()
+
+    asked = search if _is_asked_for(options) else None
+    return choose(key, Candidates(space.default, torch.device(device), asked, space.fit), options)
 
 
 def _frozen(choice: Choice) -> tuple[object, ...]:
@@ -121,8 +133,8 @@ class _Search:
     def _beats_best(self, function: Function) -> bool:
         """Timed again, in turns, since the quickest of many is often just the luckiest."""
         rivals = self.best_function, function
-        turns = [[self.trials.seconds(rival, self.calls) for rival in rivals] for _ in range(3)]
-        self.best_seconds, seconds = (sorted(times)[1] for times in zip(*turns, strict=True))
+        clock = partial(self.trials.seconds, calls=self.calls)
+        self.best_seconds, seconds = timing.alternating(clock, rivals)
         if seconds > (1 - _LEAST_GAIN) * self.best_seconds:
             return False
         if self.trials.device.type == "cuda":

@@ -10,8 +10,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from spotweld.cache.disk import cache_folder, read_entry, sole_builder, write_entry
 from spotweld.options import Options
-from spotweld.runtime.cache import cache_folder, read_entry, sole_builder, write_entry
 
 
 class _Workshop:

@@ -1,0 +1,1 @@
+"""Autotuning of kernel schedules, merges and GEMMs. `choosing.choose` serves all three."""
