@@ -115,6 +115,31 @@ def test_a_dim_from_zero_takes_empty_inputs(tmp_path, model):
         assert_close(package(x), model(x), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("dim", "example", "least"),
+    [(Dim.DYNAMIC, 1, 1), (Dim.DYNAMIC(min=1, max=9), 1, 1), (Dim.AUTO(min=0), 4, 0)],
+    ids=["example", "one", "zero"],
+)
+def test_dims_without_a_name_reach_below_two(tmp_path, dim, example, least):
+    def model(x):
+        return x.sum(0)
+
+    package = package_of(model, (torch.ones(example, 3),), tmp_path, ({0: dim},))
+    assert package.inputs[0]["smallest"] == [least, 3]
+    assert_close(package(torch.ones(least, 3)), torch.full((3,), float(least)))
+
+
+def test_a_size_that_divides_by_another(tmp_path):
+    def model(x, y):
+        return x.new_ones(x.shape[0] // y.shape[0] + 2)
+
+    args = torch.ones(12), torch.ones(3)
+    package = package_of(model, args, tmp_path, [{0: Dim.AUTO(min=0)}] * 2)
+    assert_close(package(torch.ones(5), torch.ones(1)), torch.ones(7))
+    with pytest.raises(InputError, match=r"the model fails \(ZeroDivisionError"):
+        package(torch.ones(5), torch.ones(0))
+
+
 def test_an_empty_input_that_the_trace_does_not_serve_is_named(tmp_path):
     def model(x):
         return x.sum(0) + (5 if x.shape[0] == 0 else 1)

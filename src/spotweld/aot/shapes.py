@@ -36,6 +36,14 @@ def expression(size: int | torch.SymInt) -> Any:
     return sympy.Integer(size) if isinstance(size, int) else torch_private.sympy_of(size)
 
 
+def value_at(expr: Any, point: dict[Any, Any]) -> Any:
+    """With numbers for some of its symbols. NaN if it then divides by zero."""
+    try:
+        return expr.xreplace(point)
+    except ZeroDivisionError:
+        return sympy.nan
+
+
 class Shapes:
     """Takes the asserts on input sizes out of the graph: a package checks them before it runs."""
 
@@ -58,21 +66,18 @@ class Shapes:
     def _least_served(self, symbol: Any, counts: list[Any]) -> int:
         """Kernels need not serve an empty size that leaves nothing to write."""
         zero = {symbol: sympy.Integer(0)}
-        is_idle = self.is_empty(zero) and all(count.xreplace(zero) == 0 for count in counts)
+        is_idle = self.is_empty(zero) and all(value_at(count, zero) == 0 for count in counts)
         return max(int(self.declared[symbol].lower), int(is_idle))
 
     def is_empty(self, point: dict[Any, Any]) -> bool:
-        return any(size.xreplace(point) == 0 for size in self.labels)
+        return any(value_at(size, point) == 0 for size in self.labels)
 
     def allows(self, point: dict[Any, Any]) -> bool:
         """Whether a call with these values of the symbols passes the checks."""
-        for size in self.labels:
-            if size.xreplace(point) < self.range_of(size).low:
-                return False
-        try:
-            return all(relation.xreplace(point) != sympy.false for relation in self._relations())
-        except ZeroDivisionError:
-            return True
+        sizes = ((value_at(size, point), self.range_of(size).low) for size in self.labels)
+        return all(size.is_Integer and size >= low for size, low in sizes) and all(
+            value_at(relation, point) != sympy.false for relation in self._relations()
+        )
 
     def point_text(self, point: dict[Any, Any]) -> str:
         sizes = (next(x for x in self.labels if symbol in x.free_symbols) for symbol in point)

@@ -20,7 +20,7 @@ from torch import fx
 
 from spotweld.aot import autocast
 from spotweld.aot.records import without_folders
-from spotweld.aot.shapes import Shapes, expression
+from spotweld.aot.shapes import Shapes, expression, value_at
 from spotweld.aot.tracing import Traced
 from spotweld.errors import ExportError
 from spotweld.frontend.rewrites.nodes import aten, example
@@ -133,9 +133,9 @@ class _AtPoint(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         traced = example(node)
-        if isinstance(traced, torch.SymInt):  # torch may have simplified `max(size, 2)` to `size`
-            return int(expression(traced).xreplace(self.point))
         try:
+            if isinstance(traced, torch.SymInt):  # torch may have simplified it for larger sizes
+                return int(expression(traced).xreplace(self.point))
             if node.target is aten.view.default:  # strides mean nothing at these sizes
                 result = torch.reshape(*self.fetch_args_kwargs_from_env(node)[0])
             elif node.target in _OVER_NOTHING and not self.env[node.args[0]].numel():
@@ -145,7 +145,7 @@ class _AtPoint(fx.Interpreter):
         except Exception as error:
             raise _Differs(f"{_title(node)} fails as it was traced ({_gist(error)})") from None
         if isinstance(traced, torch.Tensor):
-            wanted = tuple(expression(size).xreplace(self.point) for size in traced.shape)
+            wanted = tuple(value_at(expression(size), self.point) for size in traced.shape)
             if wanted != tuple(result.shape):
                 raise _Differs(
                     f"{_title(node)} gives the shape {tuple(result.shape)}, not {wanted}"

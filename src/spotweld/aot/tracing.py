@@ -24,6 +24,7 @@ from spotweld.frontend.torch_types import is_plain
 from spotweld.frontend.translate import origin_of
 
 aten = torch.ops.aten
+_Declared = dict[int, dict[int, Any]]  # what `dynamic_shapes` says, by tensor and dimension
 
 
 @dataclass
@@ -64,34 +65,59 @@ def exported(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     # Each its own tensor, without gaps: tracing would tie the package to whatever they share.
     args, kwargs = exporting.map_tensors(lambda x: x.detach().clone(), (args, kwargs))
-    if isinstance(dynamic_shapes, dict | list | tuple):
-        args, kwargs = _with_ones_doubled(module, args, kwargs, dynamic_shapes)
+    declared = _declared_sizes(module, args, kwargs, dynamic_shapes)
+    examples = exporting.tree_leaves((args, kwargs))
+    args, kwargs = _with_ones_doubled((args, kwargs), declared)
     with torch.no_grad():
-        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    _restore_lower_bounds(program, examples, declared)
+    return program
 
 
-def _with_ones_doubled(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
-    """torch fixes a size that is 1 in the example, even one that is declared to vary."""
-    doubled: dict[int, torch.Tensor] = {}
+def _declared_sizes(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> _Declared:
+    found: _Declared = {}
 
     def visit(value: Any, spec: Any) -> None:
         if not isinstance(spec, dict | list | tuple):
             return
         for key, own in spec.items() if isinstance(spec, dict) else enumerate(spec):
             if isinstance(value, torch.Tensor):
-                varies = isinstance(own, torch.export.Dim) or own == torch.export.Dim.DYNAMIC
-                latest = doubled.get(id(value), value)
-                if varies and isinstance(key, int) and latest.shape[key:][:1] == (1,):
-                    doubled[id(value)] = torch.cat([latest, latest], key)
+                if isinstance(key, int) and -value.dim() <= key < value.dim():
+                    found.setdefault(id(value), {})[key] = own
             elif isinstance(value, Mapping) and isinstance(spec, dict):
                 visit(value.get(key), own)
             elif isinstance(key, int) and key < len(children := exporting.tree_children(value)):
                 visit(children[key], own)
 
-    named = dict(inspect.signature(module.forward).bind(*args, **kwargs).arguments)
-    visit(named if isinstance(dynamic_shapes, dict) else list(named.values()), dynamic_shapes)
-    visit(kwargs, dynamic_shapes if isinstance(dynamic_shapes, dict) else None)
-    return exporting.map_tensors(lambda x: doubled.get(id(x), x), (args, kwargs))
+    if isinstance(dynamic_shapes, dict | list | tuple):
+        named = dict(inspect.signature(module.forward).bind(*args, **kwargs).arguments)
+        visit(named if isinstance(dynamic_shapes, dict) else list(named.values()), dynamic_shapes)
+        visit(kwargs, dynamic_shapes if isinstance(dynamic_shapes, dict) else None)
+    return found
+
+
+def _with_ones_doubled(arguments: Any, declared: _Declared) -> Any:
+    """torch fixes a size that is 1 in the example, even one that is declared to vary."""
+
+    def doubled(tensor: torch.Tensor) -> torch.Tensor:
+        for dim, own in declared.get(id(tensor), {}).items():
+            varies = isinstance(own, torch.export.Dim) or exporting.is_dynamic_hint(own)
+            if varies and tensor.shape[dim] == 1:
+                tensor = torch.cat([tensor, tensor], dim)
+        return tensor
+
+    return exporting.map_tensors(doubled, arguments)
+
+
+def _restore_lower_bounds(program: Any, examples: list[Any], declared: _Declared) -> None:
+    """torch starts `Dim.AUTO` and `Dim.DYNAMIC` at 2, whatever their `min` and their example."""
+    specs, nodes = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
+    given = (x for spec, x in zip(specs, nodes, strict=True) if spec.kind.name == "USER_INPUT")
+    for node, example in zip(given, examples, strict=False):
+        for dim, own in declared.get(id(example), {}).items():
+            size, low = node.meta["val"].shape[dim], getattr(own, "min", None)
+            if isinstance(size, torch.SymInt) and not isinstance(own, torch.export.Dim):
+                exporting.start_at(program, size, example.shape[dim] if low is None else low)
 
 
 def as_module(function: Callable[..., Any]) -> torch.nn.Module:

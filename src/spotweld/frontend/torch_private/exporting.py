@@ -135,6 +135,18 @@ def with_graph(program: Any, graph: fx.Graph) -> Any:
     return made
 
 
+def is_dynamic_hint(spec: Any) -> bool:
+    """`Dim.DYNAMIC`, with or without bounds."""
+    return getattr(spec, "type", None) is torch.export.Dim.DYNAMIC.type
+
+
+def start_at(program: Any, size: torch.SymInt, low: int) -> None:
+    """Widens the range of a size that starts at torch's usual 2."""
+    ranges, symbol = program.range_constraints, size.node.expr
+    if symbol.is_Symbol and symbol in ranges and low < ranges[symbol].lower <= 2:
+        ranges[symbol] = ValueRanges(low, ranges[symbol].upper)
+
+
 def example_of(environment: Any, symbol: Any) -> int:
     known = getattr(environment, "backed_var_to_val", None)
     return int((environment.var_to_val if known is None else known)[symbol])
