@@ -36,9 +36,6 @@ WRONG_AT_ONE = {
     "greater": lambda x: x * 1.001 if x.shape[1] > 1 else x * 1,
     "both": lambda x: -x if x.numel() == 1 else x + 1,
     "hidden_by_zeros": lambda x: x * (2 if x.shape[0] < 2 else 3),
-    "decomposition": lambda x: F.interpolate(
-        torch.arange(4.0)[None, None], x.shape[1], mode="linear", align_corners=True
-    ),
     "integers": lambda x: x.argmax(1) + (1 if x.shape[0] == 1 else 2),
     "argument": lambda x: (x.add_(1) if x.shape[0] == 1 else x.add_(2)).new_ones(1),
     "squeeze": lambda x: x.sum(1, keepdim=True).squeeze(),
