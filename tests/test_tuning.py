@@ -1,5 +1,6 @@
 import json
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support import agree
 
 import spotweld
 from spotweld.autotune import records
+from spotweld.autotune.kernels import recorded_choice
 from spotweld.autotune.trials import Trials
 from spotweld.targets.cuda.target import CudaSearchSpace
 
@@ -166,3 +168,22 @@ def test_tuning_leaves_tensors_and_random_state_alone(gpu_platform, tmp_path, mo
         results.append((total, noisy, torch.rand(3, device=x.device)))
     assert list(tmp_path.glob("tuning/*.json"))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_recorded_choice_is_read_without_timing(tuned, monkeypatch):
+    asked = []
+
+    def tuned_choice(space, kernel, sizes, words, device, options):
+        asked.append(partial(recorded_choice, space, kernel, sizes, [0, 0]))
+        return space.default
+
+    def threads(size, policy):
+        with monkeypatch.context() as patch:
+            patch.setattr("spotweld.runtime.launcher.tuned_choice", tuned_choice)
+            tuned({"cache.tuning": "read"}, size)
+        choice = asked[-1](spotweld.Options().updated({"cache.tuning": policy}))
+        return choice and choice["threads_x"]
+
+    tuned({"tune.descent": True})
+    assert threads(4096, "read") == threads(3000, "require") == 32
+    assert threads(4096, "keep") is threads(4096, "retime") is threads(9000, "require") is None

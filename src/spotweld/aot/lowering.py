@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ from spotweld.aot.fractions import TranslatorWithFractions
 from spotweld.aot.library_calls import drop_empty_calls, use_native_calls
 from spotweld.aot.shapes import Shapes
 from spotweld.aot.tracing import Traced, Weight
+from spotweld.autotune import merges
 from spotweld.errors import ExportError
 from spotweld.frontend import collectives
 from spotweld.frontend.lowering.pointwise import register_late_operators
+from spotweld.frontend.product_races import race_products
 from spotweld.frontend.rewrites import hooks, nodes
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.freezing import Preparation, freeze
@@ -61,6 +64,8 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 @torch.no_grad()
 def lower(traced: Traced, shapes: Shapes, device: torch.device, options: Options) -> Lowered:
+    if not _is_present(device, options):  # tuning records are named after the GPU at hand
+        options = options.updated({"cache.tuning": "off"})
     rewriter = Rewriter(options.updated(_NOT_FOR_PACKAGES))
     module, options = traced.module, rewriter.options
     register_late_operators()
@@ -68,6 +73,7 @@ def lower(traced: Traced, shapes: Shapes, device: torch.device, options: Options
     drop_empty_calls(Editor(module, options))
     use_one_form_of_attention(Editor(module, options))
     _move(module.graph, device)
+    race_products(module, options, None)
     edit = Editor(module, options, [weight.node for weight in traced.weights])
     rewriter.before_freezing(edit)
     use_native_calls(edit)
@@ -87,8 +93,17 @@ def lower(traced: Traced, shapes: Shapes, device: torch.device, options: Options
     with exporting.reaching_down_to(shapes.environment, shapes.lows):
         graph = translator.run()
     outputs = list(map(example, module.graph.output_node().args[0]))
-    calls = plan_graph(graph, options)
+    calls = plan_graph(graph, options, judge_for=partial(merges.judge_for, options, None))
     return Lowered(calls, folding, translator.sizes, placeholders, sources, folded, outputs)
+
+
+def _is_present(device: torch.device, options: Options) -> bool:
+    """Whether this machine has the hardware that the package is for."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return device.type != "cuda"
+    major, minor = torch.cuda.get_device_capability(device)
+    own = 10 * major + minor
+    return (options.aot.target or f"sm_{options.build.arch or own}") == f"sm_{own}"
 
 
 def refusal(op: str, line: str, reason: str) -> ExportError:

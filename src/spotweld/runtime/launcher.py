@@ -11,6 +11,7 @@ from spotweld.autotune.kernels import tuned_choice, wants_tuning
 from spotweld.errors import is_our_fault
 from spotweld.ir.plan import Launch
 from spotweld.options import Options
+from spotweld.runtime.repro import kernel_error
 from spotweld.targets.interface import Target, Variant
 
 _REMEMBERED_SHAPES = 512
@@ -43,8 +44,6 @@ class Launcher:
             except Exception as error:
                 if not is_our_fault(error):
                     raise
-                from spotweld.tools.repro import kernel_error
-
                 raise kernel_error(self.launch, sizes, residues, self.options, error) from error
         return function
 

@@ -16,6 +16,7 @@ from spotweld.frontend.watching import Watcher, watching
 from spotweld.ir.plan import Launch
 from spotweld.options import Options, resolve
 from spotweld.runtime.marks import name_of
+from spotweld.runtime.repro import new_folder, script_options
 from spotweld.tools import repro
 from spotweld.tools.describing import operations_of
 from spotweld.tools.excerpt import Excerpt, cut, shrink
@@ -162,7 +163,7 @@ def _write_script(result: Verification, verifier: _Verifier) -> None:
             tensors = [tensor.detach() for tensor in tensors]
             for position, dim in dims:
                 dynamo.make_symbolic(tensors[position], dim)
-            return bool(_watch(module, tensors, {}, repro.script_options(options)).failures)
+            return bool(_watch(module, tensors, {}, script_options(options)).failures)
         except Exception:  # another fault, or no valid graph
             return False
 
@@ -172,7 +173,7 @@ def _write_script(result: Verification, verifier: _Verifier) -> None:
         nodes = fault.nodes
         result.notes.append("compiled alone, the script's operations gave the right result here")
     excerpt = cut(nodes)
-    result.script = repro.write_script(repro.new_folder(options), excerpt, options, inputs(excerpt))
+    result.script = repro.write_script(new_folder(options), excerpt, options, inputs(excerpt))
 
 
 def verify(
