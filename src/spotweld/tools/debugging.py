@@ -127,7 +127,7 @@ class _Speedometer(StepTimer):
         self.graph, self.rows = compilation.name, list[str]()
 
     def after(self, at: int, step: Work, values: Mapping[Buffer, Any], sizes: Sizes) -> None:
-        seconds = self.stopwatch.stop()
+        seconds = self.stopwatch.stop().seconds()
         speed = wording.speed(traffic_of(step, sizes), seconds) if isinstance(step, Launch) else ""
         self.rows.append(f"\n  {wording.duration(seconds):>9} {speed:>12}  {name_of(step)}")
 
