@@ -96,6 +96,7 @@ def test_numbers_at_the_limits_and_outputs_that_fit(device_platform):
     def fn(x, i, low, high, taken):
         torch.aminmax(x, dim=0, out=(low, high))
         torch.take(x, i, out=taken)
+        torch.take(low[:2], i, out=low[2:])
         return x.half().masked_fill(x > 0, -65504), i.byte().masked_fill(i > 0, -1)
 
     on = device_platform

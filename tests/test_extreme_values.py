@@ -198,6 +198,15 @@ def test_the_squares_of_a_deviation_may_leave_float32s_range(cpu, dynamic):
     cpu.check_calls(fn, calls, dynamic, tolerance=(1e-5, 0))
 
 
+@pytest.mark.parametrize("scale", [1e-24, 1, 1e25])
+def test_so_may_those_of_bfloat16_and_of_a_transposed_batch_norm(cpu, scale):
+    def fn(x, mean, variance):
+        normed = F.batch_norm(x.mT, mean, variance, x[0, 0] / scale, x[0, 1] / scale, training=True)
+        return x.bfloat16().std(1).float() / scale, normed
+
+    cpu.check(fn, cpu.randn(4, 50, 6) * scale, cpu.randn(6), torch.ones(6), tolerance=(1e-2, 1e-5))
+
+
 def test_equal_values_have_no_variance(cpu):
     calls = [(torch.full((3, 1001), value),) for value in (0.1, 1e6 + 0.3, 3e38)]
     cpu.check_calls(lambda x: torch.var_mean(x, 1), calls, False, tolerance=(0, 0))

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from spotweld.frontend import torch_private
 from spotweld.frontend.torch_private.graphs import size_hint
@@ -129,10 +130,21 @@ def _refuse(op: Any, reason: str) -> NoReturn:
     raise RuntimeError(f"{torch_private.family(op).__name__}: {reason}")
 
 
+def _overlap(a: Any, b: Any) -> bool:
+    """As eager sees it, which passes over tensors with gaps."""
+    if not all(isinstance(x, Tensor) and torch_private.has_a_format(x) for x in (a, b)):
+        return False
+    starts = [size_hint(x.storage_offset()) for x in (a, b)]
+    ends = [start + size_hint(x.numel()) for start, x in zip(starts, (a, b), strict=True)]
+    return max(starts) < min(ends) and StorageWeakRef(a.untyped_storage()) == StorageWeakRef(
+        b.untyped_storage()
+    )
+
+
 def _with_distinct_outputs(op: Any) -> Callable[..., Any]:
     def check(*args: Any, **outputs: Any) -> Any:
-        if any(out is x for out in outputs.values() for x in args):
-            _refuse(op, "unsupported operation: `out` is also an input")
+        if any(_overlap(out, x) for out in outputs.values() for x in args):
+            _refuse(op, "unsupported operation: `out` overlaps an input")
         return NotImplemented
 
     return check
@@ -153,5 +165,6 @@ OUT_CHECKS: dict[Any, Callable[..., Any]] = {
     aten.take.out: _with_distinct_outputs(aten.take.out),
     aten.kthvalue.values: _with_distinct_outputs(aten.kthvalue.values),
     aten.aminmax.out: _with_outputs_of(aten.aminmax.out, lambda dtype: dtype),
+    aten.multinomial.out: _with_outputs_of(aten.multinomial.out, lambda _: torch.int64),
     aten.complex.out: _with_outputs_of(aten.complex.out, torch.dtype.to_complex),
 }

@@ -60,7 +60,7 @@ def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
         elif (name := torch_private.family(op).__name__) in _NORMS:
             theirs[op] = functools.partial(_with_wide_statistics, theirs[op])
             if "batch_norm" in name:
-                theirs[op] = functools.partial(_in_nearest_format, theirs[op])
+                theirs[op] = functools.partial(_in_any_layout, "with_update" in name, theirs[op])
         elif op in _WRAPPERS:
             theirs[op] = functools.partial(_WRAPPERS[op], theirs[op])
     theirs = {
@@ -98,12 +98,26 @@ def _with_wide_statistics(norm: Callable[..., Any], x: Tensor, *args: Any, **kwa
     return result.to(x.dtype), *statistics
 
 
-def _in_nearest_format(norm: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Eager on the CPU gives a contiguous or channels-last result, which torch does not predict."""
-    result, *statistics = norm(x, *args, **kwargs)
-    if x.is_cpu and not torch_private.has_a_format(x):
-        result = result.contiguous(memory_format=torch_private.nearest_format(x))
-    return result, *statistics
+def _in_any_layout(trains: bool, norm: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """Eager on the CPU has its own kernel for layouts that are not contiguous or channels-last.
+
+    It takes the statistics in float64, and gives one of those two, which torch does not predict.
+    """
+    if not x.is_cpu or torch_private.has_a_format(x):
+        return norm(x, *args)
+    if x.dtype is torch.float32 and (trains or any(arg is True for arg in args)):
+        statistics = [
+            y.float() if y.is_floating_point() else y for y in norm(x.double(), *args)[1:]
+        ]
+        mean, scale, weight, bias = (
+            None if y is None else y.view(-1, *[1] * (x.dim() - 2))
+            for y in (*statistics[:2], *args[:2])
+        )
+        result = (x - mean) * (scale if weight is None else scale * weight)
+        result = result if bias is None else result + bias
+    else:
+        result, *statistics = norm(x, *args)
+    return result.contiguous(memory_format=torch_private.nearest_format(x)), *statistics
 
 
 def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:

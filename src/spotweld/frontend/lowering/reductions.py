@@ -84,8 +84,9 @@ def _mean(c: Context, x: Node, dim: Dims) -> Term:
 
 
 def _for_moments(c: Context, x: Node) -> Node:
-    """Eager on the CPU takes a float32's in float64, whose squares fit. Its norms do not."""
-    is_wide = c.device == "cpu" and x.dtype is DType.F32 and "norm" not in c.builder.origin.op
+    """Eager on the CPU takes them in float64, where any square fits. Its norms do not."""
+    may_overflow = x.dtype in (DType.F32, DType.BF16)
+    is_wide = c.device == "cpu" and may_overflow and "norm" not in c.builder.origin.op
     return c.builder.cast(x, DType.F64 if is_wide else c.dtype.compute)
 
 
