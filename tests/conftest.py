@@ -42,6 +42,15 @@ def fresh_state(request):
         yield
 
 
+@pytest.fixture
+def narrow_moments(monkeypatch):
+    """`var` of CPU tensors in float32, as on a GPU and inside a norm."""
+    monkeypatch.setattr(
+        "spotweld.frontend.lowering.reductions._for_moments",
+        lambda c, x: c.builder.cast(x, c.dtype.compute),
+    )
+
+
 def _platform(name):
     if name == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

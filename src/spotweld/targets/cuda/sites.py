@@ -14,6 +14,7 @@ from spotweld.ir.index import Axis
 from spotweld.ir.kernel import (
     Access,
     Bind,
+    Fault,
     Guard,
     Indexed,
     Level,
@@ -330,7 +331,8 @@ class Sites:
         """One scalar. Unless `ok` holds, it touches no memory and raises no fault."""
         operands = [known[arg] for arg in value.args]
         if isinstance(value, Guard):
-            self.code(f"if ({ok} && !{operands[1]}) sw::fail_on_{value.fault.name.lower()}();")
+            kind = "probability" if value.fault is Fault.PROBABILITY else "index"
+            self.code(f"if ({ok} && !{operands[1]}) sw::fail_on_{kind}();")
             text = operands[0]
         elif isinstance(value, Bind):
             text = operands[0]
