@@ -10,7 +10,6 @@ from support import agree
 
 import spotweld
 
-
 pytestmark = pytest.mark.usefixtures("narrow_moments")
 WIDTHS = pytest.mark.parametrize("simd", [128, 256, 512])
 EAGER_TO_SPLIT = {"cpu.grain": 1, "cpu.threads": 3}

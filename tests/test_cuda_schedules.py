@@ -12,7 +12,6 @@ from support import INF, NAN, agree
 from spotweld.frontend.backend import Backend, backend
 from spotweld.targets.cuda.form import Method, Schedule
 
-
 pytestmark = pytest.mark.usefixtures("narrow_moments")
 BF16, F32 = torch.bfloat16, torch.float32
 
