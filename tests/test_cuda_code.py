@@ -13,7 +13,7 @@ from workload import Bench
 from spotweld.frontend.backend import Backend
 from spotweld.frontend.torch_private import dynamo
 from spotweld.targets.cuda import nvrtc
-from spotweld.targets.cuda.form import Gpu
+from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.cuda.target import CudaTarget
 
 H100 = Gpu("H100", 90, 132, 227 << 10)
@@ -111,9 +111,16 @@ def test_positions_are_64_bits_only_when_they_must_be():
         assert f"using I = {kind};" in text
 
 
+def schedules(*args, **kwargs):
+    return [schedule for variant in planned(*args, **kwargs) for schedule, _ in variant.parts]
+
+
 def methods(*args, **kwargs):
-    choices = (choice for variant in planned(*args, **kwargs) for choice in variant.choices)
-    return [(s.method.value, max(s.column_parts, s.row_parts) > 1) for _, s, _ in choices]
+    """Each kernel's scheduler, and whether blocks share a row or a column."""
+    return [
+        (scheduler.NAME, any(vars(config).get(n, 1) > 1 for n in ("column_parts", "row_parts")))
+        for _, scheduler, config in schedules(*args, **kwargs)
+    ]
 
 
 @pytest.mark.option("fusion.persistent")
@@ -186,8 +193,8 @@ def test_a_scatter_adds_vectors_where_the_gpu_can(gpu, is_wide):
     ids=["far apart", "in rows of odd length"],
 )
 def test_single_loads_feed_wide_stores_unless_they_lie_side_by_side(fn, width, vector):
-    (variant,) = planned(fn, (torch.empty(4, 64, 128, width, dtype=BF16),))
-    assert [schedule.vector for _, schedule, _ in variant.choices] == [vector]
+    (schedule,) = schedules(fn, (torch.empty(4, 64, 128, width, dtype=BF16),))
+    assert schedule.config.vector == vector
 
 
 def test_alternating_columns_are_read_in_vectors():
@@ -198,8 +205,8 @@ def test_alternating_columns_are_read_in_vectors():
             .slice_scatter(odd, 1, 1, None, 2)
         )
 
-    (variant,) = planned(interleaved, (torch.empty(4096, 128), torch.empty(4096, 128)))
-    assert [schedule.vector for _, schedule, _ in variant.choices] == [4]
+    (schedule,) = schedules(interleaved, (torch.empty(4096, 128), torch.empty(4096, 128)))
+    assert schedule.config.vector == 4
 
 
 @pytest.mark.parametrize("gpu", [HOPPER, AMPERE], ids=["sm_90", "sm_80"])

@@ -1,7 +1,7 @@
-"""Every method of every CUDA scheduler gives eager's answers, at awkward sizes and alignments."""
+"""Every CUDA scheduler gives eager's answers, at awkward sizes and alignments."""
 
 import random
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from programs import generate
 from support import INF, NAN, agree
 
 from spotweld.frontend.backend import Backend, backend
-from spotweld.targets.cuda.form import Method, Schedule
+from spotweld.targets.cuda.schedulers.registry import SCHEDULERS
 
 pytestmark = pytest.mark.usefixtures("narrow_moments")
 BF16, F32 = torch.bfloat16, torch.float32
@@ -20,8 +20,7 @@ class Forcing:
     """A target that gives one schedule to each kernel that can take it."""
 
     def __init__(self, platform, method, **parameters):
-        schedule = replace(Schedule(Method(method), 4, 2, 64), **parameters)
-        self.choice = asdict(schedule) | {"method": method}
+        self.choice = {"method": method, "vector": 4, "unroll": 2, "threads_x": 64, **parameters}
         self.inner = backend if platform.backend == "spotweld" else platform.backend
         self.platform = replace(platform, backend=Backend(self.choose))
         self.taken = 0
@@ -50,7 +49,7 @@ class Gambling(Forcing):
 
     def pick(self, space):
         ranges = {
-            "method": [method.value for method in Method],
+            "method": [scheduler.NAME for scheduler in SCHEDULERS],
             "vector": (1, 2, 4, 8),
             "unroll": (1, 2, 3, 4),
             "threads_x": (1, 4, 32, 64, 96, 128),

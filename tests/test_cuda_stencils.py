@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from shim import Shim
 from support import EXACT, agree
-from test_cuda_code import planned
+from test_cuda_code import schedules
 from test_cuda_schedules import Forcing, Gambling
 
 BF16 = torch.bfloat16
@@ -91,5 +91,5 @@ def test_a_causal_convolution_trains_in_vectors():
         return torch.ops.aten.convolution_backward(whole, x, weight, *settings)[:2]
 
     args = (torch.empty(s, dtype=BF16) for s in ((4, 256, 1024), (4, 256, 1024), (256, 1, 4)))
-    choices = [c for variant in planned(weight_gradient, tuple(args)) for c in variant.choices]
-    assert {schedule.vector for problem, schedule, _ in choices if problem.rows > 1} == {8}
+    found = schedules(weight_gradient, tuple(args))
+    assert {config.vector for problem, _, config in found if problem.rows > 1} == {8}

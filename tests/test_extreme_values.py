@@ -17,7 +17,8 @@ from spotweld.ir.kernel import Kernel
 from spotweld.ir.plan import Launch
 from spotweld.passes import concats, reductions, rounding
 from spotweld.passes import products as norms
-from spotweld.targets.cuda import online, precision
+from spotweld.targets.cuda import online_softmax
+from spotweld.targets.cuda.codegen import precision
 
 ROUNDS = 4  # for each kind of value
 
@@ -129,7 +130,8 @@ CASES = {
         kinds=("huge", "large", "tied", "masked"),
     ),
     "online softmax": Case(
-        (online, "with_online_sums"), lambda x: (x.softmax(1), x.log_softmax(1)), [(3, 1203)],
+        (online_softmax, "with_online_sums"), lambda x: (x.softmax(1), x.log_softmax(1)),
+        [(3, 1203)],
         {"fusion.persistent": False}, is_for_gpus=True,
     ),
     "relaxed functions": Case(

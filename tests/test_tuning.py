@@ -11,7 +11,7 @@ import spotweld
 from spotweld.autotune import records
 from spotweld.autotune.kernels import recorded_choice
 from spotweld.autotune.trials import Trials
-from spotweld.targets.cuda.target import CudaSearchSpace
+from spotweld.targets.cuda.search_space import CudaSearchSpace
 
 
 def scale(x):

@@ -15,7 +15,7 @@ from spotweld.cache.building import CachingBuilder
 from spotweld.frontend.backend import Backend
 from spotweld.targets.cpu.toolchain import compile_library, find_compiler, load_library
 from spotweld.targets.cuda import nvrtc
-from spotweld.targets.cuda.form import Gpu
+from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.cuda.target import CudaTarget
 
 HERE = Path(__file__).parent
@@ -61,7 +61,7 @@ def precompiled(prelude):
 
 def extents(variant, words):
     """The first byte, and the one past the last, of each buffer that the kernels were given."""
-    for problem, _, first in variant.choices:
+    for (problem, _, _), first in variant.parts:
         for at, slot in enumerate(problem.kernel.buffers, first):
             yield words[at]
             yield words[at] + max(slot.span.evaluate(problem.sizes), 0) * slot.dtype.size

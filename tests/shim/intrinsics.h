@@ -150,9 +150,9 @@ SW_FN u64 describe_swizzled(const void* start, u32 panel_bytes) {
   return u64(panel_bytes) << 32 | ((const char*)start - shared_memory());
 }
 SW_FN void show_to_warpgroups() {}
-SW_FN void begin_warpgroup_products() {}
-SW_FN void end_warpgroup_products() {}
-SW_FN void wait_for_warpgroup_products() {}
+SW_FN void begin_wgmma() {}
+SW_FN void end_wgmma() {}
+SW_FN void wait_for_wgmma() {}
 SW_FN void pin_register(f32&) {}
 template <class T> SW_FN f32 described(u64 descriptor, bool across, int side, int k) {
   const u32 start = descriptor, panel_bytes = descriptor >> 32;

@@ -28,7 +28,8 @@ int cuDevicePrimaryCtxRetain(int64_t* context, int device) { return *context = 1
 int cuModuleGetFunction(void** function, void* module) { return *function = module, 0; }
 int cuDeviceGetName(char* name) { return strcpy(name, "Stand-in"), 0; }
 int cuDeviceGetAttribute(int* value, int which) {
-  *value = which == 75 ? major : which == 76 ? 0 : which == 16 ? 132 : 227 << 10;
+  *value = which == 75 ? major : which == 76 ? 0 : which == 16 ? 132
+      : which == 82 ? 65536 : which == 39 ? 2048 : 227 << 10;
   return 0;
 }
 int cuGetErrorString(int error, const char** text) { return *text = "refused", 0; }

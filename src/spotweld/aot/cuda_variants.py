@@ -11,14 +11,15 @@ from functools import partial
 
 from spotweld.aot.formulas import Range, Ranges, remainder, with_values
 from spotweld.aot.records import Numbering, Record
-from spotweld.aot.size_classes import ClassProblem, Units
+from spotweld.aot.size_classes import SizeClass, Units
 from spotweld.ir.index import Apply, Expr, Symbol, as_expr
 from spotweld.ir.kernel import Kernel
 from spotweld.ir.plan import Launch
-from spotweld.targets.cuda.form import Emitted
-from spotweld.targets.cuda.heuristics import Scheduler
-from spotweld.targets.cuda.packing import Piece, pack_launches
-from spotweld.targets.cuda.problem import Template
+from spotweld.targets.cuda.codegen.kernel_config import Emitted
+from spotweld.targets.cuda.horizontal_fusion import Piece, fuse_launches
+from spotweld.targets.cuda.problem import Problem
+from spotweld.targets.cuda.schedulers.base import launch_values
+from spotweld.targets.cuda.schedulers.registry import default_schedules
 from spotweld.targets.cuda.target import CudaTarget, CudaVariant
 from spotweld.targets.debugging import kernel_name
 from spotweld.targets.interface import Sizes
@@ -75,7 +76,6 @@ class CudaTabulator:
     def _variants(
         self, kernel: Kernel, place: _Place, ranges: Ranges, numbers: Numbering
     ) -> Iterator[Record]:
-        template = Template.of(kernel, self.target.options.numerics)
         own = {symbol: ranges[symbol] for symbol in kernel.symbols}
         made: dict[object, Record] = {}
 
@@ -86,52 +86,49 @@ class CudaTabulator:
             return made[key]
 
         def variant(limits: Sizes, units: Units, is_open: bool) -> Record:
-            problem = ClassProblem(template, limits, units, is_open)
+            problem = self._problem(kernel, limits, units, is_open)
             pieces = self._pieces(problem)
             if all(own.cluster == 1 for emitted, _ in pieces for own in emitted.passes):
                 return record(pieces, limits)
-            plain = self._pieces(problem, allows_clusters=False)
+            plain = self._pieces(replace(problem, gpu=replace(problem.gpu, allows_clusters=False)))
             return record(pieces, limits) | {"without_clusters": record(plain, limits)}
 
-        ladders = _ladders(own)
+        ladders, extents = _ladders(own), self.target.template(kernel).kernel.extents
         points = sorted(itertools.product(*ladders.values()), key=math.prod)
-        for units in self._units(template, ladders):
+        for units in self._units(kernel, ladders):
             divides = [-remainder(s.expr, unit) for s, unit in units.items() if unit > 1]
             for limits in (dict(zip(ladders, point, strict=True)) for point in points):
                 # A row may grow as a symbol shrinks.
-                fits = [n.evaluate(limits) - n for n in template.kernel.extents if not _grows(n)]
+                fits = [n.evaluate(limits) - n for n in extents if not _grows(n)]
                 when = [*divides, *(limit - s.expr for s, limit in limits.items()), *fits]
                 yield {"when": list(map(numbers.size, when)), **variant(limits, units, False)}
             is_covered = all(r.high is not None for r in own.values())
-            if not (is_covered and all(map(_grows, template.kernel.extents))):
+            if not (is_covered and all(map(_grows, extents))):
                 beyond = variant({s: ladder[-1] for s, ladder in ladders.items()}, units, True)
                 yield {"when": list(map(numbers.size, divides)), **beyond}
 
-    def _units(self, template: Template, ladders: dict[Symbol, list[int]]) -> list[Units]:
+    def _units(self, kernel: Kernel, ladders: dict[Symbol, list[int]]) -> list[Units]:
         """From the most demanding to the least, without those that allow no wider accesses."""
         top = {symbol: ladder[-1] for symbol, ladder in ladders.items()}
         found: dict[object, Units] = {}
         choices = [(1, _UNIT) if limit >= _UNIT else (1,) for limit in top.values()]
         for chosen in sorted(itertools.product(*choices), key=math.prod):
             units = dict(zip(top, chosen, strict=True))
-            pieces = self._pieces(ClassProblem(template, top, units, False))
+            pieces = self._pieces(self._problem(kernel, top, units, False))
             found.setdefault(tuple(id(emitted) for emitted, _ in pieces), units)
         return list(reversed(found.values()))
 
-    def _pieces(
-        self, problem: ClassProblem, allows_clusters: bool = True
-    ) -> list[tuple[Emitted, Sizes]]:
+    def _problem(self, kernel: Kernel, limits: Sizes, units: Units, is_open: bool) -> Problem:
+        known = SizeClass(limits, [0] * len(kernel.buffers), units, is_open)
+        problem = self.target.problem(kernel, known)
+        if is_open and problem.kernel.extents[2].constant is None:
+            # No chip holds a row of any length.
+            return replace(problem, options=replace(problem.options, persistent=False))
+        return problem
+
+    def _pieces(self, problem: Problem) -> list[tuple[Emitted, Sizes]]:
         """Each with its schedule's values of the symbols in the launch's shape."""
-        options = self.target.options.fusion
-        if problem.is_open and problem.kernel.extents[2].constant is None:
-            options = replace(options, persistent=False)  # no chip holds a row of any length
-        pieces: list[tuple[Emitted, Sizes]] = []
-        gpu = replace(self.target.device.gpu, allows_clusters=allows_clusters)
-        for part, schedule in Scheduler(gpu, options, packed=False)(problem):
-            assert isinstance(part, ClassProblem)
-            emitted, values = part.emit(part.for_the_class(schedule))
-            pieces.append((emitted, {s: n for s, n in values.items() if s not in problem.sizes}))
-        return pieces
+        return [(own.lower(), launch_values(own.config)) for own in default_schedules(problem)]
 
     def _record(
         self,
@@ -142,15 +139,14 @@ class CudaTabulator:
         numbers: Numbering,
     ) -> Record:
         """Each pass is a grid, whose constants are its place in the workspace and its recipe."""
-        device, grids, workspace = self.target.device, [], as_expr(0)
+        grids, workspace = [], as_expr(0)
         for emitted, values in pieces:
             scheduled = partial(with_values, values={s: as_expr(n) for s, n in values.items()})
             for function in emitted.passes:
                 alone = Emitted((replace(function, blocks=as_expr(1)),), as_expr(0))
                 piece = Piece(alone, {**limits, **values}, place.first)
-                (grid,), _ = pack_launches([piece], place.count)
-                source = f"#define spotweld_kernel {kernel_name([kernel])}\n{grid.source}"
-                build = self.target.build(device.build_key(source), partial(device.compile, source))
+                (grid,), _ = fuse_launches([piece], place.count)
+                build = self.target.compile(grid.source, kernel_name([kernel]))
                 shape = {n: numbers.size(scheduled(getattr(function, n))) for n in _LAUNCH_SHAPE}
                 recipe = [(workspace, False), *((scheduled(e), d) for e, d in function.recipe)]
                 constants = numbers.recipe(recipe)

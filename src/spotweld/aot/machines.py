@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +13,7 @@ from spotweld.aot.records import Record, Tabulator
 from spotweld.cache.building import CachingBuilder
 from spotweld.errors import OptionError
 from spotweld.options import Options
-
-# By architecture: the multiprocessors of a typical GPU, and the KiB that a block may share.
-_GPUS = {
-    80: (108, 163), 86: (84, 99), 87: (16, 163), 89: (128, 99), 90: (132, 227), 100: (148, 227),
-    103: (148, 227), 110: (20, 227), 120: (170, 99), 121: (48, 99),
-}  # fmt: skip
+from spotweld.targets.cuda.arch import TYPICAL_GPUS, Gpu
 
 
 @dataclass(frozen=True)
@@ -30,18 +24,21 @@ class Machine:
 
 
 def machine_for(tensors_device: torch.device, options: Options) -> Machine:
-    name, arch = options.aot.target, options.build.arch
-    if name is None and arch is None and tensors_device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(tensors_device)
-        arch = 10 * major + minor
+    name, arch, present = options.aot.target, options.build.arch, None
+    if tensors_device.type == "cuda" and name != "cpu":
+        from spotweld.targets.cuda.driver import gpu_at
+
+        present = gpu_at(tensors_device.index)
+        arch = arch or present.arch
     name = name or (f"sm_{arch}" if arch else "cpu")
     if name == "cpu":
         return _processor(options)
-    found = re.fullmatch(r"sm_(\d+)", name)
-    if not found or int(found[1]) not in _GPUS:
-        known = ", ".join(f"sm_{number}" for number in _GPUS)
-        raise OptionError(f"aot.target must be cpu or one of {known}, not {name!r}")
-    return _gpu(int(found[1]), tensors_device, options)
+    if name not in TYPICAL_GPUS:
+        raise OptionError(
+            f"aot.target must be cpu or one of {', '.join(TYPICAL_GPUS)}, not {name!r}"
+        )
+    typical = TYPICAL_GPUS[name]
+    return _gpu(present if present and present.arch == typical.arch else typical, options)
 
 
 def _processor(options: Options) -> Machine:
@@ -58,7 +55,7 @@ def _processor(options: Options) -> Machine:
 class _AbsentGpu:
     """A Device that compiles, and runs nothing."""
 
-    def __init__(self, gpu: Any, options: Options) -> None:
+    def __init__(self, gpu: Gpu, options: Options) -> None:
         from spotweld.targets.cuda.compiler import Compiler
 
         compiler = Compiler(gpu.arch, options.updated({"build.arch": gpu.arch}))
@@ -71,18 +68,11 @@ class _AbsentGpu:
         raise AssertionError("export runs no kernel")
 
 
-def _gpu(arch: int, tensors_device: torch.device, options: Options) -> Machine:
+def _gpu(gpu: Gpu, options: Options) -> Machine:
     from spotweld.aot.cuda_variants import CudaTabulator
-    from spotweld.targets.cuda.form import Gpu
     from spotweld.targets.cuda.target import CudaTarget
 
-    multiprocessors, shared_kib = _GPUS[arch]
-    if tensors_device.type == "cuda":
-        present = torch.cuda.get_device_properties(tensors_device)
-        if 10 * present.major + present.minor == arch:
-            multiprocessors = present.multi_processor_count
-    gpu = Gpu(f"sm_{arch}", arch, multiprocessors, shared_kib << 10)
     target = CudaTarget(_AbsentGpu(gpu, options), CachingBuilder(options), options)
     record: Record = {"device": "cuda", "host": platform.machine()}
-    record |= {"arch": arch, "shared_bytes": gpu.shared_bytes}
+    record |= {"arch": gpu.arch, "shared_bytes": gpu.shared_bytes}
     return Machine(torch.device("cuda", 0), record, CudaTabulator(target))

@@ -73,9 +73,12 @@ class KernelExecutor:
         latest = self._ready("is_programmatic_dependent_launch_enabled").latest
         launchers = latest.executable.launchers if latest and latest.executable else []
         devices = {torch.device(launcher.device) for launcher in launchers}
-        return any(
-            d.type == "cuda" and torch.cuda.get_device_capability(d)[0] >= 9 for d in devices
-        )
+        gpus = [device.index for device in devices if device.type == "cuda"]
+        if not gpus:
+            return False
+        from spotweld.targets.cuda.driver import gpu_at  # a CPU machine may have no CUDA bindings
+
+        return any(gpu_at(index).has_dependent_launch for index in gpus)
 
     def _ready(self, user: str) -> Programs:
         if self._compiled is None:

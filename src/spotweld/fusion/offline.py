@@ -20,10 +20,9 @@ from spotweld.ir.plan import Launch
 from spotweld.options import Options
 from spotweld.runtime.devices import target_for
 from spotweld.targets.cuda import nvrtc
-from spotweld.targets.cuda.form import Gpu
+from spotweld.targets.cuda.arch import TYPICAL_GPUS, Gpu
 from spotweld.targets.cuda.target import CudaTarget
 
-_H100 = Gpu("H100", arch=90, multiprocessors=132, shared_bytes=227 << 10)
 _SYMBOLIC_SIZE = 1024
 
 
@@ -46,7 +45,7 @@ class _Unbuilt:
 def _text_target(device: torch.device, options: Options) -> CudaTarget:
     """For that GPU or, with any other device, for an H100."""
     real: Any = target_for(device, options) if device.type == "cuda" else None
-    unbuilt: Any = _Unbuilt(real.device.gpu if real else _H100)
+    unbuilt: Any = _Unbuilt(real.device.gpu if real else TYPICAL_GPUS["sm_90"])
     return CudaTarget(unbuilt, unbuilt, options)
 
 

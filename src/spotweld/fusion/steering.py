@@ -15,11 +15,11 @@ from spotweld.ir.kernel import Kernel, Level, Reduction, Value, Write
 from spotweld.ir.plan import Invoke, Launch, Plan
 from spotweld.options import Options
 from spotweld.targets.cuda import nvrtc
+from spotweld.targets.cuda.schedulers.base import LADDERS
 from spotweld.targets.cuda.target import CudaTarget
 from spotweld.targets.interface import Choice, SearchSpace, Sizes, Target, Variant
 
-_REGISTER_LIMITS = (128, 96, 80, 64, 56, 48, 40, 32)
-_UNROLLS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
+_REGISTER_LIMITS = sorted(filter(None, LADDERS["max_registers"]), reverse=True)
 
 
 def kernels_of(plan: Plan) -> list[Kernel]:
@@ -161,7 +161,7 @@ class SteeredTarget:
                 f"on this device the kernel's parameters are {sorted(known)}, so it cannot have"
                 f" {wanted}"
             )
-        free = {"unroll": _UNROLLS, "threads_y": (1,), "vector": (1,)}
+        free = {"unroll": LADDERS["unroll"], "threads_y": (1,), "vector": (1,)}
         free = {name: v for name, v in free.items() if name in known and name not in required}
         for start in (space.default, *space.others):
             for values in itertools.product(*([start[name], *v] for name, v in free.items())):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from spotweld.errors import BuildError
 from spotweld.options import Options
 from spotweld.targets.cuda import nvrtc
+from spotweld.targets.cuda.arch import needs_ptx
 from spotweld.targets.debugging import keep, located
 
 _DEBUG_FLAGS = {"off": [], "lines": ["--generate-line-info"], "full": ["--device-debug"]}
@@ -29,8 +30,7 @@ class Compiler:
         if self.arch > gpu_arch:
             raise BuildError(f"build.arch is {self.arch}, which this sm_{gpu_arch} GPU cannot run")
         self.flags = nvrtc.flags_for(self.arch) + _DEBUG_FLAGS[self.build.debug_info]
-        # Machine code runs on its own generation only. The driver translates PTX for later ones.
-        self.is_virtual = self.arch // 10 != gpu_arch // 10
+        self.is_virtual = needs_ptx(self.arch, gpu_arch)
 
     def _text(self, source: str) -> str:
         text = nvrtc.prelude() + source

@@ -14,8 +14,8 @@ from spotweld.errors import BuildError, SpotweldError
 from spotweld.native import Memory
 from spotweld.native.loading import engine
 from spotweld.options import Options
+from spotweld.targets.cuda.arch import OLDEST_ARCH, Gpu
 from spotweld.targets.cuda.compiler import Compiler, entry_name
-from spotweld.targets.cuda.form import Gpu
 from spotweld.targets.cuda.target import CudaVariant
 
 _SHARED_WITHOUT_ASKING = 48 << 10
@@ -43,10 +43,14 @@ def _open(index: int) -> tuple[Gpu, Any]:
         arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        registers=attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
+        resident_threads=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
     )
-    if gpu.arch < 80:
-        raise BuildError(f"{gpu.name} is sm_{gpu.arch}; spotweld needs sm_80 or later")
     return gpu, _checked(cu.cuDevicePrimaryCtxRetain(device))
+
+
+def gpu_at(index: int) -> Gpu:
+    return _open(index)[0]
 
 
 @contextmanager
@@ -75,6 +79,10 @@ class Driver:
     def __init__(self, index: int, memory: Memory, options: Options | None = None) -> None:
         self.index, self.memory = index, memory
         real, self.context = _open(index)
+        if real.arch < OLDEST_ARCH:
+            raise BuildError(
+                f"{real.name} is sm_{real.arch}; spotweld needs sm_{OLDEST_ARCH} or later"
+            )
         compiler = Compiler(real.arch, options or Options())
         self.gpu = replace(real, arch=compiler.arch, is_later=compiler.is_virtual)
         self.build_key, self.compile = compiler.build_key, compiler.compile
@@ -94,6 +102,6 @@ class Driver:
                     _checked(cu.cuFuncSetAttribute(function, limit, self.gpu.shared_bytes))
             shape = grid.blocks, grid.threads, grid.shared_bytes, grid.cluster
             grids.append((int(function), *shape, grid.constants))
-        place = int(self.context), self.gpu.arch >= 90, self.memory
+        place = int(self.context), self.gpu.has_dependent_launch, self.memory
         fallback = cache(lambda: self.load(variant.without_clusters()))
         return engine().cuda_kernel(variant.words, grids, variant.workspace_bytes, *place, fallback)

@@ -58,7 +58,7 @@ template <int Bytes> SW_FN void store_words(void* to, const u32* from, u32 wante
 
 SW_FN void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
 
-// From global to shared memory, in 4, 8 or 16 bytes, without passing through registers.
+// cp.async: from global to shared memory, in 4, 8 or 16 bytes, without passing through registers.
 template <int Bytes> SW_FN void copy_async(void* to, const void* from) {
   const u32 address = u32(__cvta_generic_to_shared(to));
   if constexpr (Bytes == 16)
@@ -78,7 +78,7 @@ template <int Pending> SW_FN void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory");
 }
 
-// Tensor cores, a warp at a time. Each lane names one line of four matrices of 8 by 8 halves.
+// mma.sync, a warp at a time. Each lane names one line of four matrices of 8 by 8 halves.
 #define SW_LOAD_MATRICES(kind) \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" kind ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) \
@@ -96,15 +96,15 @@ template <class T> SW_FN void multiply(f32* sums, const u32* a, u32 b0, u32 b1) 
   else SW_MULTIPLY("f16.f16");
 }
 
-// Tensor cores, four warps at a time: 64 by 128 sums. Only sm_90a has these.
+// wgmma, four warps at a time: 64 by 128 sums. Only sm_90a has these.
 SW_FN u64 describe_swizzled(const void* start, u32 panel_bytes) {
   const u32 address = u32(__cvta_generic_to_shared(start)) & 0x3ffff;
   return u64(1) << 62 | u64(1024 / 16) << 32 | (panel_bytes / 16 << 16 | address / 16);
 }
 SW_FN void show_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-SW_FN void begin_warpgroup_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-SW_FN void end_warpgroup_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-SW_FN void wait_for_warpgroup_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+SW_FN void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+SW_FN void end_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+SW_FN void wait_for_wgmma() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 // The compiler does not know that the sums change until they are waited for.
 SW_FN void pin_register(f32& x) { asm volatile("" : "+f"(x) :: "memory"); }
 #define SW_16(x, n) SW_4(x, n), SW_4(x, n + 4), SW_4(x, n + 8), SW_4(x, n + 12)

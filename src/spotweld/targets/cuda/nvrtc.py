@@ -9,11 +9,12 @@ from functools import cache
 from typing import Any
 
 from spotweld.errors import BuildError
+from spotweld.targets.cuda.arch import WGMMA_ARCH
 from spotweld.targets.printer import read_header
 
 _HEADERS = (
     ("cuda", "platform.h"), ("", "scalar.h"), ("", "reducers.h"), ("cuda", "relaxed.h"),
-    ("cuda", "memory.h"), ("cuda", "collectives.h"), ("cuda", "tensor.h"),
+    ("cuda", "memory.h"), ("cuda", "collectives.h"), ("cuda", "gemm.h"),
 )  # fmt: skip
 
 
@@ -79,8 +80,8 @@ def _serve_parent() -> None:
 
 def _compile(source: str, flags: list[str]) -> tuple[bytes, bytes, str]:
     nvrtc = _bindings()
-    if "sw::show_to_warpgroups" in source:  # instructions that no later generation has
-        flags = [f"{flag}a" if flag.endswith("=sm_90") else flag for flag in flags]
+    if "sw::show_to_warpgroups" in source:  # wgmma
+        flags = [f"{flag}a" if flag.endswith(f"=sm_{WGMMA_ARCH}") else flag for flag in flags]
     status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     if status:
         raise BuildError(f"NVRTC could not take a kernel: {status.name}")

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from spotweld.ir.kernel import Kernel
 from spotweld.options import Options
-from spotweld.targets.cuda import space
-from spotweld.targets.cuda.form import Gpu, Method, Schedule
-from spotweld.targets.cuda.heuristics import Scheduler
-from spotweld.targets.cuda.packing import Piece, pack_launches
+from spotweld.targets.cuda.arch import Gpu
+from spotweld.targets.cuda.horizontal_fusion import Piece, fuse_launches
+from spotweld.targets.cuda.known_sizes import ExactSizes, KnownSizes
 from spotweld.targets.cuda.problem import Problem, Template
+from spotweld.targets.cuda.schedulers.base import launch_values
+from spotweld.targets.cuda.schedulers.registry import Schedule, default_schedules
+from spotweld.targets.cuda.search_space import CudaSearchSpace
 from spotweld.targets.debugging import kernel_name
-from spotweld.targets.interface import Builder, Choice, Sizes
+from spotweld.targets.interface import Build, Builder, Sizes
 from spotweld.targets.printer import dynamic_format
 
 
@@ -38,78 +40,66 @@ class CudaTarget:
         self.device, self.build, self.options = device, build, options
         self._templates: dict[Kernel, Template] = {}
 
-    def _problem(self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]) -> Problem:
+    def template(self, kernel: Kernel) -> Template:
         if kernel not in self._templates:
             self._templates[kernel] = Template.of(kernel, self.options.numerics)
-        return Problem(self._templates[kernel], sizes, residues)
+        return self._templates[kernel]
+
+    def problem(self, kernel: Kernel, known: KnownSizes, shares_launch: bool = False) -> Problem:
+        gpu, options = self.device.gpu, self.options.fusion
+        return Problem(self.template(kernel), known, gpu, options, shares_launch)
 
     def specialize(
         self, kernels: Sequence[Kernel], sizes: Sizes, residues: Sequence[Sequence[int]]
     ) -> CudaVariant:
-        schedule = Scheduler(self.device.gpu, self.options.fusion, packed=len(kernels) > 1)
-        choices, words = [], 0
+        parts, words = [], ""
         for kernel, own in zip(kernels, residues, strict=True):
-            choices += [(*choice, words) for choice in schedule(self._problem(kernel, sizes, own))]
-            words += len(dynamic_format(kernel))
-        return CudaVariant(self, "".join(map(dynamic_format, kernels)), choices)
+            problem = self.problem(kernel, ExactSizes(sizes, own), len(kernels) > 1)
+            parts += [(schedule, len(words)) for schedule in default_schedules(problem)]
+            words += dynamic_format(kernel)
+        return CudaVariant(self, words, parts)
 
     def search_space(
         self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
-    ) -> CudaSearchSpace | None:
-        problem = self._problem(kernel, sizes, residues)
-        defaults = Scheduler(self.device.gpu, self.options.fusion, packed=False)(problem)
-        return CudaSearchSpace(self, *defaults[0]) if defaults[0][0] is problem else None
+    ) -> CudaSearchSpace[CudaVariant] | None:
+        return self.space_of(self.problem(kernel, ExactSizes(sizes, residues)))
 
-
-def _as_choice(schedule: Schedule) -> Choice:
-    return asdict(schedule) | {"method": schedule.method.value}
-
-
-class CudaSearchSpace:
-    def __init__(self, target: CudaTarget, problem: Problem, default: Schedule) -> None:
-        self.target, self.problem, self.gpu = target, problem, target.device.gpu
-        self.machine = f"{self.gpu.name} sm_{self.gpu.arch} x{self.gpu.multiprocessors}"
-        self.default = _as_choice(default)
-        self.others = list(map(_as_choice, space.other_methods(problem, default, self.gpu)))
-
-    def _schedule(self, choice: Choice) -> Schedule:
-        fields: dict[str, Any] = {**choice, "method": Method(choice["method"])}
-        return Schedule(**fields)
-
-    def moves(self, choice: Choice, radius: int) -> dict[str, list[dict[str, int]]]:
-        return space.moves(self._schedule(choice), radius)
-
-    def fit(self, choice: Choice) -> Choice | None:
-        if choice["method"] not in [method.value for method in Method]:
+    def space_of(self, problem: Problem) -> CudaSearchSpace[CudaVariant] | None:
+        """None for a kernel that runs as two."""
+        usual, words = default_schedules(problem)[0], dynamic_format(problem.kernel)
+        if usual.problem is not problem:
             return None
-        options = self.target.options.fusion
-        fitted = space.fitted(self.problem, self._schedule(choice), self.gpu, options)
-        return _as_choice(fitted) if fitted else None
+        return CudaSearchSpace(usual, lambda schedule: CudaVariant(self, words, [(schedule, 0)]))
 
-    def variant(self, choice: Choice) -> CudaVariant:
-        words = dynamic_format(self.problem.kernel)
-        return CudaVariant(self.target, words, [(self.problem, self._schedule(choice), 0)])
+    def compile(self, text: str, name: str) -> Build:
+        source = f"#define spotweld_kernel {name}\n{text}"
+        return self.build(self.device.build_key(source), partial(self.device.compile, source))
 
 
 class CudaVariant:
+    """Each of `parts` has the place of its kernel's first word among `words`."""
+
     def __init__(
-        self, target: CudaTarget, words: str, choices: Sequence[tuple[Problem, Schedule, int]]
+        self, target: CudaTarget, words: str, parts: Sequence[tuple[Schedule, int]]
     ) -> None:
-        self.target, self.device, self.words, self.choices = target, target.device, words, choices
-        pieces = [Piece(*problem.emit(schedule), first) for problem, schedule, first in choices]
-        self.grids, self.workspace_bytes = pack_launches(pieces, len(words))
-        self.sources = [grid.source for grid in self.grids]
-        name = kernel_name(problem.kernel for problem, _, _ in choices)
-        self.binaries = [
-            target.build(self.device.build_key(source), partial(self.device.compile, source))
-            for source in (f"#define spotweld_kernel {name}\n{text}" for text in self.sources)
+        self.target, self.device, self.words, self.parts = target, target.device, words, parts
+        pieces = [
+            Piece(own.lower(), {**own.problem.sizes, **launch_values(own.config)}, first)
+            for own, first in parts
         ]
+        self.grids, self.workspace_bytes = fuse_launches(pieces, len(words))
+        self.sources = [grid.source for grid in self.grids]
+        name = kernel_name(own.problem.kernel for own, _ in parts)
+        self.binaries = [target.compile(text, name) for text in self.sources]
 
     def without_clusters(self) -> CudaVariant:
-        gpu = replace(self.device.gpu, allows_clusters=False)
-        schedule = Scheduler(gpu, self.target.options.fusion, packed=len(self.choices) > 1)
-        choices = [(*new, first) for problem, _, first in self.choices for new in schedule(problem)]
-        return CudaVariant(self.target, self.words, choices)
+        gpu, is_shared = replace(self.device.gpu, allows_clusters=False), len(self.parts) > 1
+        parts = [
+            (new, first)
+            for old, first in self.parts
+            for new in default_schedules(replace(old.problem, gpu=gpu, shares_launch=is_shared))
+        ]
+        return CudaVariant(self.target, self.words, parts)
 
     def spilled_bytes(self) -> int:
         return max((self.device.spilled_bytes(b.result()) for b in self.binaries), default=0)

@@ -27,10 +27,10 @@ from spotweld.ir.kernel import (
     Write,
 )
 from spotweld.ir.ops import identity
-from spotweld.targets.cuda.function import UNROLLED, Function
-from spotweld.targets.cuda.lanes import FlatKernel, LaneFacts, Spread
-from spotweld.targets.cuda.precision import namespaces
-from spotweld.targets.cuda.windows import Piece, assemblies
+from spotweld.targets.cuda.codegen.function import UNROLLED, Function
+from spotweld.targets.cuda.codegen.precision import namespaces
+from spotweld.targets.cuda.codegen.windows import Piece, assemblies
+from spotweld.targets.cuda.vectorization import FlatKernel, Spread, VectorFacts
 from spotweld.targets.printer import fold_type, literal, reducer
 
 Known = dict[Value, str]  # the text of each value that is at hand
@@ -82,14 +82,14 @@ def _steps(todo: Sequence[Value], batch: Batch) -> list[_Step]:
     return steps
 
 
-class Sites:
-    def __init__(self, function: Function, flat: FlatKernel, facts: LaneFacts) -> None:
+class VectorCodegen:
+    def __init__(self, function: Function, flat: FlatKernel, facts: VectorFacts) -> None:
         self.function, self.flat, self.kernel = function, flat, flat.kernel
         self.vector, self.moving_levels = facts.vector, facts.moving_levels
         self.code, self.printer = function.code, function.printer
         self.spread = dict(zip(self.kernel.body, facts.spreads, strict=True))
         self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
-        self.namespaces = namespaces(self.kernel, function.form.numerics)
+        self.namespaces = namespaces(self.kernel, function.config.numerics)
         self.unaligned = {self.kernel.body[place] for place in facts.unaligned}
         windows = {self.kernel.body[place]: window for place, window in facts.windows}
         self.windows = assemblies(flat, windows, self.spread, self.vector)

@@ -7,37 +7,36 @@ from dataclasses import replace
 
 from spotweld.ir.index import ZERO, Axis
 from spotweld.ir.kernel import Bind, Guard, Kernel, Load, Value, Write, stride_along
-from spotweld.targets.cuda.form import Emitted, Form
-from spotweld.targets.cuda.function import Function, ceil_div
-from spotweld.targets.cuda.lanes import FlatKernel
-from spotweld.targets.cuda.sites import Batch, Known, Sites
+from spotweld.targets.cuda.codegen.function import Function, ceil_div
+from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig
+from spotweld.targets.cuda.codegen.vector_codegen import Batch, Known, VectorCodegen
+from spotweld.targets.cuda.vectorization import FlatKernel, VectorFacts
 
 TILE_SIDE = 64
 _TILE_BUDGET = 12  # bytes of shared memory for each element of a tile
 
 
-def emit_tile(flat: FlatKernel, form: Form) -> Emitted:
-    kernel, function = flat.kernel, Function(flat.kernel, form)
-    sites, code, size = Sites(function, flat, form.lanes), function.code, function.size
-    columns, vector = kernel.extents[2], form.lanes.vector
-    span = form.threads_x * form.unroll * vector
+def emit_tile(flat: FlatKernel, config: KernelConfig) -> Emitted:
+    kernel, function = flat.kernel, Function(flat.kernel, config)
+    codegen, code, size = VectorCodegen(function, flat, config.lanes), function.code, function.size
+    columns, vector = kernel.extents[2], config.lanes.vector
+    span = config.threads_x * config.unroll * vector
     known: Known = {}
-    sites.scalars(kernel.writes, known, kernel.columns, "true")
+    codegen.scalars(kernel.writes, known, kernel.columns, "true")
     blocks = ceil_div(columns, span)
     code(f"const I start = I{function.from_the_end('block', blocks)} * {size(span)};")
 
     def place() -> None:
-        code(
-            f"const I first = start + (u * {size(form.threads_x)} + sw::thread_index()) * {vector};"
-        )
+        site = f"u * {size(config.threads_x)} + sw::thread_index()"
+        code(f"const I first = start + ({site}) * {vector};")
         code(f"const bool ok = first < {size(columns)};")
 
-    batch = Batch(form.unroll, place, goals=kernel.writes)
-    if form.lanes.ragged:
+    batch = Batch(config.unroll, place, goals=kernel.writes)
+    if config.lanes.ragged:
         with code.block(f"if (start + {size(span)} > {size(columns)})"):
-            sites.run(replace(batch, ragged=True), dict(known))
+            codegen.run(replace(batch, ragged=True), dict(known))
             code("return;")
-    sites.run_loads_first(batch, known)
+    codegen.run_loads_first(batch, known)
     return Emitted((function.finish(blocks),), ZERO)
 
 
@@ -101,36 +100,41 @@ def as_tiles(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
     return tiled, replace(tiled, rows=tiled.columns, columns=tiled.rows)
 
 
-def emit_transpose(flat: FlatKernel, swapped: FlatKernel, form: Form) -> Emitted:
-    kernel, function = flat.kernel, Function(flat.kernel, form)
+def emit_transpose(
+    flat: FlatKernel, swapped: FlatKernel, config: KernelConfig, crosswise: VectorFacts
+) -> Emitted:
+    """`crosswise` has the facts of `swapped`, whose vectors run along the tiles' other axis."""
+    kernel, function = flat.kernel, Function(flat.kernel, config)
     code, size = function.code, function.size
     batch, rows, columns = kernel.extents
     down, across = ceil_div(rows, TILE_SIDE), ceil_div(columns, TILE_SIDE)
-    threads = form.threads_x.hint
+    threads = config.threads_x.hint
     function.split("block", across, "band", "tile_x")
     function.split("band", down, "plane", "tile_y")
     function.coordinates(flat.batch, "plane")
     passed = _passed_across(kernel, kernel.rows[0])
-    assert form.crosswise is not None
-    reading, writing = Sites(function, swapped, form.crosswise), Sites(function, flat, form.lanes)
+    reading, writing = (
+        VectorCodegen(function, swapped, crosswise),
+        VectorCodegen(function, flat, config.lanes),
+    )
     tiles: dict[Value, str] = {value: f"tile_{reading.names[value]}" for value in passed}
     for value, name in tiles.items():
         # The odd pitch spreads a column of the tile over the banks.
         nbytes = TILE_SIDE * (TILE_SIDE + 1) * value.dtype.size
         function.shared_array(name, str(value.dtype), nbytes)
 
-    def batch_of(sites: Sites, slow: str, fast: str, ragged: bool) -> Batch:
-        _, height, width = sites.kernel.extents
-        per_line = TILE_SIDE // sites.vector
+    def batch_of(codegen: VectorCodegen, slow: str, fast: str, ragged: bool) -> Batch:
+        _, height, width = codegen.kernel.extents
+        per_line = TILE_SIDE // codegen.vector
 
         def place() -> None:
             code(
                 f"const int site = u * {threads} + sw::thread_index();",
-                f"const int y = site / {per_line}, x = site % {per_line} * {sites.vector};",
+                f"const int y = site / {per_line}, x = site % {per_line} * {codegen.vector};",
                 f"const I line = I({slow}) * {TILE_SIDE} + y, first = I({fast}) * {TILE_SIDE} + x;",
                 f"const bool ok = line < {size(height)} && first < {size(width)};",
             )
-            function.coordinates(sites.flat.rows, "line")
+            function.coordinates(codegen.flat.rows, "line")
 
         return Batch(TILE_SIDE * per_line // threads, place, ragged)
 
@@ -139,12 +143,12 @@ def emit_transpose(flat: FlatKernel, swapped: FlatKernel, form: Form) -> Emitted
 
     known: Known = {}
     writing.scalars(kernel.writes, known, kernel.rows + kernel.columns, "true")
-    main = replace(batch_of(writing, "tile_y", "tile_x", form.lanes.ragged), goals=kernel.writes)
+    main = replace(batch_of(writing, "tile_y", "tile_x", config.lanes.ragged), goals=kernel.writes)
     known |= {v: f"{name}[(x + l) * {TILE_SIDE + 1} + y]" for v, name in tiles.items()}
     direct = [v for v in writing.needs(main, known) if isinstance(v, Load) and not v.args]
     if direct:
         writing.run(replace(main, goals=direct, keep=direct), known)
-    staging = batch_of(reading, "tile_x", "tile_y", form.crosswise.ragged)
+    staging = batch_of(reading, "tile_x", "tile_y", crosswise.ragged)
     with code.block():
         function.coordinates(swapped.batch, "plane")
         reading.run_loads_first(replace(staging, goals=passed, each_lane=put), {})

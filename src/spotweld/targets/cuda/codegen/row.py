@@ -8,7 +8,7 @@ memory, or is read again.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from spotweld.ir.index import ONE, ZERO, Expr
 from spotweld.ir.kernel import (
@@ -21,15 +21,27 @@ from spotweld.ir.kernel import (
     Reduction,
     Value,
 )
-from spotweld.targets.cuda.column import ColumnTotals
-from spotweld.targets.cuda.form import Emitted, Form, Method, Pass
-from spotweld.targets.cuda.function import UNROLLED, Arena, Function, ceil_div
-from spotweld.targets.cuda.lanes import FlatKernel, Spread
-from spotweld.targets.cuda.sites import Batch, Known, Sites
+from spotweld.targets.cuda.codegen.column import ColumnTotals
+from spotweld.targets.cuda.codegen.function import UNROLLED, Arena, Function, ceil_div
+from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig, Pass
+from spotweld.targets.cuda.codegen.vector_codegen import Batch, Known, VectorCodegen
+from spotweld.targets.cuda.vectorization import FlatKernel, Spread
 from spotweld.targets.printer import reducer, reducer_size
 
 Collective = Reduction | Prefix
 _FEW_LOADS = 4
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """How a team lies on its row, and where it keeps the row between passes."""
+
+    abreast: bool = False  # neighbouring threads take neighbouring rows
+    within_warp: bool = False  # a row has at most 32 threads
+    in_registers: bool = False
+    in_shared_memory: bool = False
+    whole_sites: int = 0  # how many of a thread's first sites are sure to lie inside the row
+    prefetch: bool = False
 
 
 def pass_roots(kernel: Kernel, phase: int) -> tuple[list[Value], list[Collective]]:
@@ -68,20 +80,22 @@ def is_bulk(kernel: Kernel, access: Access) -> bool:
     return by_row and not axes.isdisjoint(kernel.columns[-1:])
 
 
-def emit_row(flat: FlatKernel, form: Form) -> Emitted:
+def emit_row(flat: FlatKernel, config: KernelConfig, layout: RowLayout) -> Emitted:
     kernel, workspace = flat.kernel, Arena()
-    totals = ColumnTotals(flat, form, workspace)
+    totals = ColumnTotals(flat, config, workspace)
     phases = range(max(kernel.phases.values()) + 1)
-    if not form.split:
-        passes = [_RowWriter(flat, form, totals, {}).write(phases)]
+    if not config.split:
+        passes = [_RowWriter(flat, config, layout, totals, {}).write(phases)]
     else:
         # A scan needs the total before each warp, a reduction only each block's.
-        warps = form.threads_x // 32
+        warps = config.threads_x // 32
         partials = {}
         for value in _collectives(kernel):
-            count = form.column_parts * (warps if isinstance(value, Prefix) else 1)
+            count = config.column_parts * (warps if isinstance(value, Prefix) else 1)
             partials[value] = workspace.take(kernel.extents[1] * count * reducer_size(value)), count
-        passes = [_RowWriter(flat, form, totals, partials).write([phase]) for phase in phases]
+        passes = [
+            _RowWriter(flat, config, layout, totals, partials).write([phase]) for phase in phases
+        ]
     if totals.values:
         passes.append(totals.second_stage())
     return Emitted(tuple(passes), workspace.size)
@@ -91,72 +105,77 @@ class _RowWriter:
     def __init__(
         self,
         flat: FlatKernel,
-        form: Form,
+        config: KernelConfig,
+        layout: RowLayout,
         totals: ColumnTotals,
         partials: dict[Collective, tuple[Expr, Expr]],
     ) -> None:
-        self.flat, self.kernel, self.form = flat, flat.kernel, form
-        self.totals, self.partials = totals, partials
-        self.function = Function(self.kernel, form)
-        self.sites = Sites(self.function, flat, form.lanes)
-        self.code, self.size, self.names = self.function.code, self.function.size, self.sites.names
-        self.vector, self.ragged = form.lanes.vector, form.lanes.ragged
+        self.flat, self.kernel, self.config = flat, flat.kernel, config
+        self.layout, self.totals, self.partials = layout, totals, partials
+        self.function = Function(self.kernel, config)
+        self.codegen = VectorCodegen(self.function, flat, config.lanes)
+        self.code, self.size, self.names = (
+            self.function.code,
+            self.function.size,
+            self.codegen.names,
+        )
+        self.vector, self.ragged = config.lanes.vector, config.lanes.ragged
         self.scans = any(isinstance(value, Prefix) for value in self.kernel.body)
-        self.threads = form.threads_x * form.threads_y
-        self.team = form.threads_x * form.column_parts
-        slack = self.vector - 1 if form.lanes.anchor is not None else 0
+        self.threads = config.threads_x * config.threads_y
+        self.team = config.threads_x * config.column_parts
+        slack = self.vector - 1 if config.lanes.anchor is not None else 0
         self.steps = ceil_div(ceil_div(self.kernel.extents[2] + slack, self.vector), self.team)
         self.known: Known = {}
         self.staged: dict[Value, str] = {}
         self.column_sums: dict[Value, str] = {}
-        self.awaits_cluster = form.clustered
+        self.awaits_cluster = config.clustered
 
     def write(self, phases: Sequence[int]) -> Pass:
-        kernel, form, code, size = self.kernel, self.form, self.code, self.size
+        kernel, config, code, size = self.kernel, self.config, self.code, self.size
         batch, rows, _ = kernel.extents
         # The launch after the last pass over a split row may only have results to write.
-        parts = form.column_parts if any(any(pass_roots(kernel, n)) for n in phases) else ONE
-        if form.abreast:
+        parts = config.column_parts if any(any(pass_roots(kernel, n)) for n in phases) else ONE
+        if self.layout.abreast:
             # The bound changes nothing, but tells the compiler which sites lie inside the row.
             thread = f"sw::min(u32(sw::thread_index()), u32({size(self.threads - 1)}))"
-            self.function.split(f"int({thread})", form.threads_y, "x", "y")
+            self.function.split(f"int({thread})", config.threads_y, "x", "y")
         else:
-            self.function.split("sw::thread_index()", form.threads_x, "y", "x")
+            self.function.split("sw::thread_index()", config.threads_x, "y", "x")
         self.function.split("block", parts, "group", "part")
         self._spread_team()
         if self.awaits_cluster:
             code("sw::cluster_started();")
         if not self.totals.values:
-            groups = ceil_div(rows, form.threads_y)
+            groups = ceil_div(rows, config.threads_y)
             group = self.function.from_the_end("group", groups)
-            code(f"const I row = I{group} * {size(form.threads_y)} + y;", "const int turn = 0;")
+            code(f"const I row = I{group} * {size(config.threads_y)} + y;", "const int turn = 0;")
             self._row(phases)
         else:
             self._rows_with_column_totals(phases)
-            groups = batch * form.row_parts
+            groups = batch * config.row_parts
         return self.function.finish(groups * parts)
 
     def _spread_team(self) -> None:
         """Define `own` and `pitch`: the thread's k-th vector is `own + k * pitch`."""
-        form, code, size = self.form, self.code, self.size
-        code(f"const int member = part * {size(form.threads_x)} + x;")
-        width = 1 if form.abreast else 32
-        self.sites.scan_width = size(form.threads_x) if form.within_warp else str(width)
-        if self.scans and not form.within_warp:
+        config, code, size = self.config, self.code, self.size
+        code(f"const int member = part * {size(config.threads_x)} + x;")
+        width = 1 if self.layout.abreast else 32
+        self.codegen.scan_width = size(config.threads_x) if self.layout.within_warp else str(width)
+        if self.scans and not self.layout.within_warp:
             # Each warp takes one stretch of the row, so that a scan needs no barrier within it.
-            steps = form.unroll if form.method is Method.REGISTERS else size(self.steps)
+            steps = config.unroll if self.layout.in_registers else size(self.steps)
             own = f"I(member / {width}) * {width} * {steps} + member % {width}"
             code(f"const I own = {own}, pitch = {width};")
         else:
             code("int own = member;", f"const I pitch = {size(self.team)};")
-            if form.whole_sites:
+            if self.layout.whole_sites:
                 # Knowing its range, the compiler would work out each site's address on its own.
                 code("SW_KEEP_WIDE(own);")
 
     def _rows_with_column_totals(self, phases: Sequence[int]) -> None:
-        form, code, size = self.form, self.code, self.size
+        config, code, size = self.config, self.code, self.size
         batch, rows, columns = self.kernel.extents
-        self.function.split("group", form.row_parts, "plane", "row_part")
+        self.function.split("group", config.row_parts, "plane", "row_part")
         self.function.coordinates(self.flat.batch, "plane")
         line = f"row_part * {size(batch)} + plane"
 
@@ -164,27 +183,30 @@ class _RowWriter:
             code(f"const I first = (own + {step} * pitch) * {self.vector};")
             code(f"const bool ok = y == 0 && first < {size(columns)};")
 
-        if form.method is Method.REGISTERS:
-            self.totals.declare(self.sites, form.unroll)
+        if self.layout.in_registers:
+            self.totals.declare(self.codegen, config.unroll)
             self.column_sums = {v: f"down_{self.names[v]}[u]" for v in self.totals.values}
         else:
             # No row is too long for this: each thread adds straight into its partial results.
-            self.column_sums = self.totals.slots(self.sites, line)
+            self.column_sums = self.totals.slots(self.codegen, line)
             with code.block(f"for (I k = 0; k < {size(self.steps)}; ++k)"):
                 place("k")
                 code(*(f"if (ok) {slot} = {slot}.empty();" for slot in self.column_sums.values()))
         self._await_cluster()
         # Rows take turns at two sets of slots, so a fast warp cannot overwrite a slow one's.
         code("int turn = 0;", '_Pragma("unroll 1")')
-        start, step = f"I(row_part) * {size(form.threads_y)}", size(form.row_parts * form.threads_y)
+        start, step = (
+            f"I(row_part) * {size(config.threads_y)}",
+            size(config.row_parts * config.threads_y),
+        )
         with code.block(f"for (I top = {start}; top < {size(rows)}; top += {step}, turn ^= 1)"):
-            if form.prefetch:
+            if self.layout.prefetch:
                 self._prefetch(f"top + y + {step}")
             code("const I row = top + y;")
             self._row(phases)
-        if form.method is Method.REGISTERS:
-            self.totals.merge_block(self.sites, form.unroll, form.threads_x, form.threads_y)
-            self.totals.save(self.sites, form.unroll, place, line)
+        if self.layout.in_registers:
+            self.totals.merge_block(self.codegen, config.unroll, config.threads_x, config.threads_y)
+            self.totals.save(self.codegen, config.unroll, place, line)
 
     def _prefetch(self, row: str) -> None:
         """The block's own loads wait for its barriers, so start the next row's towards L2."""
@@ -192,13 +214,13 @@ class _RowWriter:
         loads = [
             v for v in kernel.body if isinstance(v, Load) and not v.args and is_bulk(kernel, v)
         ]
-        with code.block(UNROLLED.format("u", self.form.unroll)):
+        with code.block(UNROLLED.format("u", self.config.unroll)):
             code(f"const I row = {row}, shift = 0;")
             self._define_live()
             self.function.coordinates(self.flat.rows, "row")
             self._place()
             self.function.coordinates(self.flat.columns, "first")
-            code(*(f"if (ok) sw::prefetch({self.sites.address(load, {})});" for load in loads))
+            code(*(f"if (ok) sw::prefetch({self.codegen.address(load, {})});" for load in loads))
 
     def _row(self, phases: Sequence[int]) -> None:
         kernel = self.kernel
@@ -210,27 +232,27 @@ class _RowWriter:
             self.function.workspace_array(name, reducer(value), start)
             if kernel.phases[value] <= phases[0]:
                 self._collect(value, f"{name} + i64(row) * {self.size(count)}", self.size(count))
-        if self.form.method is Method.REGISTERS:
+        if self.layout.in_registers:
             self._load_into_registers()
-        elif self.form.method is Method.SHARED:
+        elif self.layout.in_shared_memory:
             self._load_into_shared_memory()
         for phase in phases:
             self._pass(phase)
 
     def _define_live(self) -> None:
-        kernel, form, rows = self.kernel, self.form, self.kernel.extents[1]
+        kernel, config, rows = self.kernel, self.config, self.kernel.extents[1]
         # Without a predicate, ptxas saves registers by starting many loads one after the other.
         loads = (v for v in kernel.body if isinstance(v, Load) and kernel.columns)
         wide = sum(kernel.columns[-1] in kernel.varies_with[load] for load in loads)
         has_few = wide <= _FEW_LOADS or not reread_loads(kernel)
-        is_sure = has_few and not self.totals.values and rows % form.threads_y == 0
+        is_sure = has_few and not self.totals.values and rows % config.threads_y == 0
         self.code(f"const bool live = {'true' if is_sure else f'row < {self.size(rows)}'};")
 
     def _define_shift(self) -> None:
-        if self.form.lanes.anchor is None:
+        if self.config.lanes.anchor is None:
             self.code("const I shift = 0;")
             return
-        anchor = self.kernel.body[self.form.lanes.anchor]
+        anchor = self.kernel.body[self.config.lanes.anchor]
         assert isinstance(anchor, Access)
         start = anchor.index.substitute(dict.fromkeys(self.kernel.columns, ZERO))
         elements = f"u64(p{anchor.slot}) % 16 / sizeof(*p{anchor.slot})"
@@ -241,47 +263,47 @@ class _RowWriter:
     def _place(self, step: str = "u", bounded: bool = False) -> None:
         self.code(f"const I first = (own + ({step}) * pitch) * {self.vector} - shift;")
         inside = f"first < {self.size(self.kernel.extents[2])}"
-        if self.form.whole_sites:
-            inside = f"({step} < {self.form.whole_sites} || {inside})"
+        if self.layout.whole_sites:
+            inside = f"({step} < {self.layout.whole_sites} || {inside})"
         inside += f" && {step} < {self.size(self.steps)}" if bounded else ""
         self.code(f"const bool ok = live && {inside};")
 
     def _load_into_registers(self) -> None:
         kernel = self.kernel
         needed = set(self._needed_from(0))
-        early = (load for load in self.sites.early_loads(kernel.body) if load in needed)
+        early = (load for load in self.codegen.early_loads(kernel.body) if load in needed)
         loads = [load for load in early if isinstance(load, Load) and is_bulk(kernel, load)]
-        if self.form.prefetch and not self.totals.values:
-            # A product has too few waves of blocks to hide the wait for a later load.
-            loads = [v for v in self.sites.early_loads(kernel.body) if isinstance(v, Load)]
-        self.sites.scalars(loads, self.known, kernel.columns, "live")
+        if self.layout.prefetch and not self.totals.values:
+            # A GEMV has too few waves of blocks to hide the wait for a later load.
+            loads = [v for v in self.codegen.early_loads(kernel.body) if isinstance(v, Load)]
+        self.codegen.scalars(loads, self.known, kernel.columns, "live")
         loads = [load for load in loads if load not in self.known]
-        self.sites.run(
-            Batch(self.form.unroll, self._place, self.ragged, loads, keep=loads), self.known
+        self.codegen.run(
+            Batch(self.config.unroll, self._place, self.ragged, loads, keep=loads), self.known
         )
 
     def _load_into_shared_memory(self) -> None:
         code, size = self.code, self.size
         whole = (Spread.PACKED,) if self.vector > 1 else (Spread.UNIFORM,)
-        loads = [v for v in reread_loads(self.kernel) if self.sites.spread[v] in whole]
-        loads = [load for load in loads if not load.args and load not in self.sites.windows]
+        loads = [v for v in reread_loads(self.kernel) if self.codegen.spread[v] in whole]
+        loads = [load for load in loads if not load.args and load not in self.codegen.windows]
         slot = f"{size(self.threads)} + sw::thread_index()"
         for load in loads:
             bytes_ = max(self.vector * self.kernel.buffers[load.slot].dtype.size, 4)
             name = f"held_{self.names[load]}"
             self.function.shared_array(
-                name, self.sites.pack_type(load), self.steps * self.threads * bytes_
+                name, self.codegen.pack_type(load), self.steps * self.threads * bytes_
             )
             self.staged[load] = f"{name}[sw::min(I(k + u), I({size(self.steps)} - 1)) * {slot}]"
         code('_Pragma("unroll 4")')
         with code.block(f"for (I k = 0; k < {size(self.steps)}; ++k)"):
             self._place("k")
             self.function.coordinates(self.flat.columns, "first")
-            code(f"const u32 lanes = {self.sites.lane_mask(self.ragged)};")
+            code(f"const u32 lanes = {self.codegen.lane_mask(self.ragged)};")
             for load in loads:
-                source = f"{self.sites.address(load, self.known)}, lanes, true"
+                source = f"{self.codegen.address(load, self.known)}, lanes, true"
                 if self.ragged:
-                    source = self.sites.partial_access(load, self.known)
+                    source = self.codegen.partial_access(load, self.known)
                 code(f"sw::stage<{self.vector}>(held_{self.names[load]} + k * {slot}, {source});")
         # Each thread reads back only what it copied, so there is no barrier.
         code("sw::wait_for_copies();")
@@ -295,15 +317,15 @@ class _RowWriter:
         return [*needed, *roots, *(arg for value in needed for arg in value.args)]
 
     def _pass(self, phase: int) -> None:
-        kernel, code, sites = self.kernel, self.code, self.sites
+        kernel, code, codegen = self.kernel, self.code, self.codegen
         goals, sums = pass_roots(kernel, phase)
-        if self.form.within_warp:
+        if self.layout.within_warp:
             sums = [value for value in sums if not isinstance(value, Prefix)]
         writes = [w for w in kernel.writes if w.level is Level.ROW and kernel.phases[w] == phase]
         inputs = [arg for value in sums for arg in value.args]
-        sites.scalars([*goals, *inputs, *writes], self.known, kernel.columns, "live")
+        codegen.scalars([*goals, *inputs, *writes], self.known, kernel.columns, "live")
         for write in writes:
-            sites.write_scalar(write, self.known, "live && member == 0")
+            codegen.write_scalar(write, self.known, "live && member == 0")
         if not goals and not sums:
             return
         along = [value for value in sums if value not in self.totals.values]
@@ -313,23 +335,23 @@ class _RowWriter:
         targets |= {value: f"along_{self.names[value]}" for value in along}
         code(*(f"auto {targets[value]} = {reducer(value)}::empty();" for value in along))
         batch = Batch(
-            self.form.unroll, self._place, self.ragged, goals, targets, staged=self.staged
+            self.config.unroll, self._place, self.ragged, goals, targets, staged=self.staged
         )
-        todo = sites.needs(batch, self.known)
+        todo = codegen.needs(batch, self.known)
         carries = [
             f"auto carry_{self.names[v]} = "
-            + (f"{reducer(v)}::empty();" if self.form.within_warp else f"before_{self.names[v]};")
+            + (f"{reducer(v)}::empty();" if self.layout.within_warp else f"before_{self.names[v]};")
             for v in todo
             if isinstance(v, Prefix)
         ]
-        if self.form.method is Method.REGISTERS:
+        if self.layout.in_registers:
             code(*carries)
             # Positions, and loads that the caches hold, are cheaper to redo than to keep.
             computed = [value for value in todo if value.args or not isinstance(value, Indexed)]
             keep = set(self._needed_from(phase + 1, [*self.known, *computed])).intersection(
                 computed
             )
-            run = sites.run_loads_first if goals else sites.run
+            run = codegen.run_loads_first if goals else codegen.run
             run(replace(batch, keep=keep), self.known)
         else:
             with code.block():
@@ -339,12 +361,12 @@ class _RowWriter:
 
     def _loop(self, batch: Batch, in_step: bool) -> None:
         """With `in_step`, a warp's threads meet at each site, and so must take the same path."""
-        code, size, unroll = self.code, self.size, self.form.unroll
+        code, size, unroll = self.code, self.size, self.config.unroll
         batch = replace(batch, place=lambda: self._place("k + u", bounded=self.scans))
         code('_Pragma("unroll 1")')
         with code.block(f"for (I k = 0; k < {size(self.steps)}; k += {unroll})"):
             if not self.ragged or in_step:
-                self.sites.run_loads_first(batch, self.known)
+                self.codegen.run_loads_first(batch, self.known)
                 return
             code("bool meets_end = false;")
             with code.block(f"SW_UNROLL for (int u = 0; u < {unroll}; ++u)"):
@@ -352,9 +374,9 @@ class _RowWriter:
                 last = f"{size(self.kernel.extents[2])} - {self.vector}"
                 code(f"meets_end |= ok && (first < 0 || first > {last});")
             with code.block("if (meets_end)"):
-                self.sites.run_loads_first(batch, self.known)
+                self.codegen.run_loads_first(batch, self.known)
             with code.block("else"):
-                self.sites.run_loads_first(replace(batch, ragged=False), self.known)
+                self.codegen.run_loads_first(replace(batch, ragged=False), self.known)
 
     # Collectives
 
@@ -365,50 +387,50 @@ class _RowWriter:
             self.awaits_cluster = False
 
     def _merge_team(self, values: list[Collective]) -> None:
-        form, code, size = self.form, self.code, self.size
-        if form.within_warp:
+        config, code, size = self.config, self.code, self.size
+        if self.layout.within_warp:
             for value in values:
-                total = f"sw::across_lanes(along_{self.names[value]}, {size(form.threads_x)})"
+                total = f"sw::across_lanes(along_{self.names[value]}, {size(config.threads_x)})"
                 self._define(value, total)
             return
-        if form.abreast:
+        if self.layout.abreast:
             self._merge_abreast(values)
             return
-        warps = form.threads_x // 32 * form.cluster
-        own = "x / 32" if form.split else "member / 32"
+        warps = config.threads_x // 32 * config.cluster
+        own = "x / 32" if config.split else "member / 32"
         self._await_cluster()
         for value in values:
             name = self.names[value]
-            if form.split and isinstance(value, Prefix):
+            if config.split and isinstance(value, Prefix):
                 slot = f"parts_{name} + i64(row) * {size(self.partials[value][1])} + member / 32"
                 code(f"sw::publish(along_{name}, {slot});")
                 continue
-            count = 2 * form.threads_y * warps
+            count = 2 * config.threads_y * warps
             self.function.shared_array(f"every_{name}", reducer(value), count * reducer_size(value))
             code(f"auto* const slots_{name} = every_{name} + (2 * y + turn) * {size(warps)};")
-            if form.clustered:
-                blocks = size(form.cluster)
+            if config.clustered:
+                blocks = size(config.cluster)
                 code(f"sw::publish_to_cluster(along_{name}, slots_{name} + {own}, {blocks});")
             else:
                 code(f"sw::publish(along_{name}, slots_{name} + {own});")
         if values:
             code(
                 "sw::cluster_arrive(), sw::cluster_wait();"
-                if form.clustered
+                if config.clustered
                 else "sw::sync_block();"
             )
         for value in values:
             name = self.names[value]
-            if not form.split:
+            if not config.split:
                 self._collect(value, f"slots_{name}", size(warps))
             elif isinstance(value, Reduction):
                 code(f"const auto block_{name} = sw::collect(slots_{name}, {size(warps)});")
-                slot = f"i64(row) * {size(form.column_parts)} + part"
+                slot = f"i64(row) * {size(config.column_parts)} + part"
                 code(f"if (x == 0) parts_{name}[{slot}] = block_{name};")
 
     def _merge_abreast(self, values: list[Collective]) -> None:
         """Each member of a team is in another warp."""
-        code, height = self.code, self.size(self.form.threads_y)
+        code, height = self.code, self.size(self.config.threads_y)
         for value in values:
             name = self.names[value]
             self.function.shared_array(
@@ -418,7 +440,7 @@ class _RowWriter:
         code(*["sw::sync_block();"] * bool(values))
         for value in values:
             name, is_scan = self.names[value], isinstance(value, Prefix)
-            count = "x" if is_scan else self.size(self.form.threads_x)
+            count = "x" if is_scan else self.size(self.config.threads_x)
             total = f"sw::collect_alone(slots_{name} + y, {count}, {height})"
             if is_scan:
                 code(f"const auto before_{name} = {total};")

@@ -10,12 +10,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from spotweld.targets.cuda.form import Emitted, Pass
+from spotweld.targets.cuda.codegen.kernel_config import Emitted, Pass
 from spotweld.targets.interface import Sizes
 from spotweld.targets.printer import evaluate_recipe, pack_words
 
 _PARAMETERS = "const sw::Word* p, const sw::Word* s, char* workspace, int block"
-_ROW = 5  # words for each part in a pack's table
+_ROW = 5  # words for each part in a fused launch's table
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class _Part:
     blocks: int
 
 
-def pack_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Grid], int]:
+def fuse_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Grid], int]:
     """The launches, in order, and the bytes of workspace that they share."""
     workspace = 0
     launches: dict[tuple[int, int, int], list[_Part]] = defaultdict(list)

@@ -1,8 +1,8 @@
-// Tiles of matrix products: their factors in shared memory, and their sums in registers.
+// Tiles of a GEMM: its operands in shared memory, and its accumulators in registers.
 
 namespace sw {
 
-// A ring of tiles of a factor. With Across, its lines and not its columns are summed over.
+// A ring of tiles of an operand. With Across, its lines and not its columns are summed over.
 // Lines are cut into panels of 128 bytes whose vectors are swizzled. Shorter lines are padded.
 template <class T, int Lines, int Width, bool Across, bool Swizzled> struct Stages {
   static constexpr bool across = Across;
@@ -16,7 +16,7 @@ template <class T, int Lines, int Width, bool Across, bool Swizzled> struct Stag
         : (stage * Lines + line) * (Width / 8 + 1) + column / 8;
     return (Pack<T, 8>*)memory + vector;
   }
-  // 16 by 16 elements, spread over a warp as `multiply` takes its left factor.
+  // 16 by 16 elements, spread over a warp as `multiply` takes its left operand.
   SW_FN void fragment(u32 (&words)[4], int stage, int side, int k) const {
     const u32 lane = thread_index() % 32u;
     if constexpr (Across) load_matrices<true>(words, at(stage, k + lane / 16 * 8 + lane % 8, side + (lane & 8)));
@@ -43,18 +43,18 @@ template <int Rows, int Columns> struct Sums {
     }
   }
 
-  // Four warps at once take a whole stage, in the background until `finish`.
+  // With wgmma, a warpgroup takes a whole stage, in the background until `finish`.
   template <class A, class B> SW_FN void start(A a, B b, int stage, int y) {
     pin();
-    begin_warpgroup_products();
+    begin_wgmma();
     SW_UNROLL for (int k = 0; k < A::depth; k += 16) {
       SW_UNROLL for (int x = 0; x < Columns; x += 128)
         multiply_in_warpgroup<typename A::Half, A::across, B::across>(
             blocks[0][x / 8], a.descriptor(stage, y / 64 * 64, k), b.descriptor(stage, x, k));
     }
-    end_warpgroup_products();
+    end_wgmma();
   }
-  SW_FN void finish() { wait_for_warpgroup_products(), pin(); }
+  SW_FN void finish() { wait_for_wgmma(), pin(); }
   SW_FN void pin() {
     SW_UNROLL for (int n = 0; n < Columns / 2; ++n) pin_register(blocks[0][n / 4][n % 4]);
   }

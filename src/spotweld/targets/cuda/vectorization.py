@@ -7,7 +7,6 @@ the same answers here, so it needs to prove nothing about divisibility itself.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -28,6 +27,7 @@ from spotweld.ir.kernel import (
     Value,
     Write,
 )
+from spotweld.targets.cuda.known_sizes import KnownSizes
 from spotweld.targets.interface import Sizes
 
 _LONGEST_STEP = 3  # from lane to lane in a window, which registers must hold
@@ -86,7 +86,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LaneFacts:
+class VectorFacts:
     vector: int
     spreads: tuple[Spread, ...]  # of each value in the body
     moving_levels: int  # how many of the flat column's quotients differ between lanes
@@ -131,27 +131,22 @@ class _Lanes(NamedTuple):
         return _Lanes((0,) * len(self.offsets), 1)
 
 
-class LaneAnalysis:
+class VectorAnalysis:
     """With `anchor`, each row's vectors start where that access is aligned, not at column zero."""
 
     def __init__(
-        self,
-        flat: FlatKernel,
-        sizes: Sizes,
-        residues: Sequence[int],
-        vector: int,
-        anchor: Access | None = None,
+        self, flat: FlatKernel, known: KnownSizes, vector: int, anchor: Access | None = None
     ) -> None:
-        self.flat, self.sizes, self.residues = flat, sizes, residues
+        self.flat, self.known, self.residues = flat, known, known.residues
         self.vector, self.anchor = vector, anchor
-        self.ragged = bool(anchor or self._extent(flat.kernel.extents[2]) % vector)
+        self.ragged = bool(anchor or self.known.stand_in(flat.kernel.extents[2]) % vector)
         self.uniform = _Lanes((0,) * vector, 1)
         self.atoms: dict[Atom, _Lanes | None] = {}
         columns, inner = flat.columns, 1
         column = _Lanes(tuple(range(vector)), 1 if anchor else vector)
         for axis, count in zip(reversed(columns.axes), reversed(columns.counts), strict=True):
             self.atoms[count] = column.divided("floordiv", inner)
-            inner *= self._extent(axis.extent)
+            inner *= self.known.stand_in(axis.extent)
         for k, axis in enumerate(columns.axes):
             self.atoms[axis] = self._of(columns.axis_value(k).by_axes())
         self.spreads: dict[Value, Spread] = {}
@@ -162,15 +157,11 @@ class LaneAnalysis:
             if isinstance(value, Bind) and spread is not Spread.UNIFORM:
                 self.atoms[value.axis] = None
 
-    def _extent(self, size: Expr) -> int:
-        """Sizes enter here and in `_of` only. aot/size_classes.py overrides both."""
-        return size.evaluate(self.sizes)
-
-    def facts(self) -> LaneFacts:
+    def facts(self) -> VectorFacts:
         places = {value: place for place, value in enumerate(self.flat.kernel.body)}
         quotients = map(self.atoms.get, self.flat.columns.counts[:-1])
         tests = (v for v, s in self.spreads.items() if isinstance(v, Test) and s is Spread.LANES)
-        return LaneFacts(
+        return VectorFacts(
             vector=self.vector,
             spreads=tuple(self.spreads.values()),
             moving_levels=sum(lanes is None or not lanes.is_uniform for lanes in quotients),
@@ -231,7 +222,7 @@ class LaneAnalysis:
         reach = max(lanes.offsets) - min(lanes.offsets)
         widest = min(1 << reach.bit_length(), 16 // buffer.dtype.size)
         # The buffer ends on a chunk, so each lies wholly inside it or outside.
-        chunk = math.gcd(widest, lanes.period, self._extent(buffer.span))
+        chunk = math.gcd(widest, lanes.period, self.known.stand_in(buffer.span))
         count = len({offset // chunk for offset in lanes.offsets})
         is_narrow = lanes.is_consecutive and chunk < widest  # a shorter vector does better
         if is_narrow or count >= len(set(lanes.offsets)) or reach >= _LONGEST_STEP * self.vector:
@@ -256,11 +247,7 @@ class LaneAnalysis:
         """Whether an access steps through memory with the flat column, in any row."""
         columns = self.flat.columns
         moving = {*columns.axes, *columns.counts[:-1]}
-        terms = {
-            atoms: factor
-            for atoms, size in self.flat.terms[access].items()
-            if (factor := size.evaluate(self.sizes))
-        }
+        terms = self.known.coefficients(self.flat.terms[access])
         return (
             terms.get(columns.counts[-1:]) == 1
             and not access.args[isinstance(access, Write) :]
@@ -269,13 +256,12 @@ class LaneAnalysis:
 
     def _of(self, terms: dict[Monomial, Expr]) -> _Lanes | None:
         offsets, period = (0,) * self.vector, 0
-        for atoms, size in terms.items():
-            if factor := size.evaluate(self.sizes):
-                lanes = self._of_product(atoms)
-                if lanes is None:
-                    return None
-                offsets = tuple(a + factor * b for a, b in zip(offsets, lanes.offsets, strict=True))
-                period = math.gcd(period, factor * lanes.period)
+        for atoms, factor in self.known.coefficients(terms).items():
+            lanes = self._of_product(atoms)
+            if lanes is None:
+                return None
+            offsets = tuple(a + factor * b for a, b in zip(offsets, lanes.offsets, strict=True))
+            period = math.gcd(period, factor * lanes.period)
         return _Lanes(offsets, period)
 
     def _of_product(self, atoms: Monomial) -> _Lanes | None:

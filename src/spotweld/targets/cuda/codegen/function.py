@@ -6,8 +6,8 @@ import re
 
 from spotweld.ir.index import ONE, ZERO, Expr, as_expr
 from spotweld.ir.kernel import Kernel
-from spotweld.targets.cuda.form import Form, Pass
-from spotweld.targets.cuda.lanes import Digits
+from spotweld.targets.cuda.codegen.kernel_config import KernelConfig, Pass
+from spotweld.targets.cuda.vectorization import Digits
 from spotweld.targets.printer import Code, Printer
 
 UNROLLED = "SW_UNROLL for (int {0} = 0; {0} < {1}; ++{0})"
@@ -50,9 +50,9 @@ class Arena:
 class Function:
     """Its parameters are `p` and `s` (see Printer), `workspace`, and `block`, counted from zero."""
 
-    def __init__(self, kernel: Kernel, form: Form) -> None:
-        self.form = form
-        self.printer, self.code, self.shared = _Printer(kernel, form.wide), Code(), Arena()
+    def __init__(self, kernel: Kernel, config: KernelConfig) -> None:
+        self.config = config
+        self.printer, self.code, self.shared = _Printer(kernel, config.wide), Code(), Arena()
         self.size = self.printer.size
 
     def split(self, value: str, divisor: Expr, quotient: str, rest: str, kind: str = "int") -> None:
@@ -93,12 +93,12 @@ class Function:
         self.code(f"auto* const {name} = ({kind}*)(workspace + {offset});")
 
     def finish(self, blocks: Expr, threads: int | None = None) -> Pass:
-        """With `threads`, the launch has nothing in common with the form's."""
-        form, recipe = self.form, self.printer.recipe
+        """With `threads`, the launch has nothing in common with the config's."""
+        config, recipe = self.config, self.printer.recipe
         body = "\n".join([*self.printer.declarations(), *self.code.lines])
         if threads:
             return Pass(body, recipe, blocks, as_expr(threads), self.shared.size, threads)
-        limits = form.max_threads, form.max_registers, form.cluster
+        limits = config.max_threads, config.max_registers, config.cluster
         return Pass(
-            body, recipe, blocks, form.threads_x * form.threads_y, self.shared.size, *limits
+            body, recipe, blocks, config.threads_x * config.threads_y, self.shared.size, *limits
         )

@@ -11,14 +11,14 @@ from spotweld.ir.index import ZERO, Axis, Expr
 from spotweld.ir.kernel import Kernel, Level, Load, Prefix, at_points
 
 
-class Sides(NamedTuple):
-    """The row axes of a product of a matrix with a few vectors."""
+class GemvAxes(NamedTuple):
+    """The row axes of a GEMV, which may have a few vectors."""
 
     matrix: Axis  # moves through the matrix, and leaves a vector where it is
     vectors: Axis | None  # the other way round
 
 
-def sides_of(kernel: Kernel) -> Sides | None:
+def gemv_axes(kernel: Kernel) -> GemvAxes | None:
     """None unless a kernel only reduces rows, and one of its operands serves many of them."""
     if any(write.level is not Level.ROW for write in kernel.writes) or kernel.segment:
         return None
@@ -31,10 +31,10 @@ def sides_of(kernel: Kernel) -> Sides | None:
     own = axes[max(loads, key=kernel.footprint)]
     matrix = [a for a in kernel.rows if a in own and any(a not in axes[v] for v in loads)]
     vectors = [a for a in kernel.rows if a not in own and a.extent.constant]
-    return Sides(matrix[-1], vectors[-1] if vectors else None) if matrix else None
+    return GemvAxes(matrix[-1], vectors[-1] if vectors else None) if matrix else None
 
 
-def jammed(kernel: Kernel, factors: Mapping[Axis, int]) -> Kernel:
+def unroll_and_jam(kernel: Kernel, factors: Mapping[Axis, int]) -> Kernel:
     """A kernel whose point does the work of `factor` points along each axis, which it divides."""
     shorter = {axis: Axis(axis.extent // factor) for axis, factor in factors.items()}
     starts = {a: ZERO if new.extent == 1 else new.expr * factors[a] for a, new in shorter.items()}

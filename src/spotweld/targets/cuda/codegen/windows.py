@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from spotweld.ir.index import Expr
 from spotweld.ir.kernel import Load, Value
-from spotweld.targets.cuda.lanes import FlatKernel, Spread, Window
+from spotweld.targets.cuda.vectorization import FlatKernel, Spread, Window
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""Finds the kernels that tensor cores can run: sums of products of halves, then anything."""
+"""Finds the kernels that are GEMMs of 16-bit operands, with any prologue and epilogue."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from spotweld.ir.kernel import (
     Write,
     stride_along,
 )
-from spotweld.targets.cuda.lanes import FlatKernel
+from spotweld.targets.cuda.vectorization import FlatKernel
 
 _HALVES = frozenset({DType.BF16, DType.F16})
 Axes = tuple[Axis, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Factor:
-    """One operand, as a kernel whose columns run along its memory."""
+class Operand:
+    """A or B with its prologue, as a kernel whose columns run along its memory."""
 
     flat: FlatKernel
     value: Value
@@ -36,15 +36,15 @@ class Factor:
 
 
 @dataclass(frozen=True, eq=False)
-class Matmul:
+class Gemm:
     half: DType
     depth: Expr
-    factors: tuple[Factor, ...]
-    result: FlatKernel  # the work on the sums, at each row and column of the result
-    sums: Mapping[Value, tuple[int, int]]  # of `result`, with the left and right factor of each
+    operands: tuple[Operand, ...]
+    result: FlatKernel  # the epilogue, at each row and column of the result
+    sums: Mapping[Value, tuple[int, int]]  # of `result`, with the left and right operand of each
 
 
-def as_matmul(kernel: Kernel) -> Matmul | None:
+def match_gemm(kernel: Kernel) -> Gemm | None:
     level, summed = Level.ROW, kernel.columns
     if kernel.schedule == "column":
         level, summed = Level.COLUMN, kernel.rows
@@ -65,17 +65,17 @@ def as_matmul(kernel: Kernel) -> Matmul | None:
     sides = _sides(kernel, summed, *pairs[0])
     if sides is None:
         return None
-    factors = [_factor(kernel, value, summed, *sides) for value in values]
-    if not all(factors):
+    operands = [_operand(kernel, value, summed, *sides) for value in values]
+    if not all(operands):
         return None
-    found = tuple(filter(None, factors))
+    found = tuple(filter(None, operands))
     places = [sorted(map(values.index, pair), key=lambda n: not found[n].is_left) for pair in pairs]
     if any(found[left].is_left == found[right].is_left for left, right in places):
         return None
     result, stand_ins = _result(kernel, *sides)
-    products = {stand_ins[v]: (n[0], n[1]) for v, n in zip(sums, places, strict=True)}
+    operands_of = {stand_ins[v]: (n[0], n[1]) for v, n in zip(sums, places, strict=True)}
     depth = product(axis.extent for axis in summed)
-    return Matmul(min(halves, key=str), depth, found, FlatKernel(result), products)
+    return Gemm(min(halves, key=str), depth, found, FlatKernel(result), operands_of)
 
 
 def _exact_halves(kernel: Kernel, value: Value) -> frozenset[DType]:
@@ -111,9 +111,9 @@ def _sides(kernel: Kernel, summed: Axes, a: Value, b: Value) -> tuple[Axes, Axes
     return (batch, rows, columns) if step(rows[-1]) > step(columns[-1]) else (batch, columns, rows)
 
 
-def _factor(
+def _operand(
     kernel: Kernel, value: Value, summed: Axes, batch: Axes, rows: Axes, columns: Axes
-) -> Factor | None:
+) -> Operand | None:
     is_left = kernel.varies_with[value].isdisjoint(columns)
     if not is_left and not kernel.varies_with[value].isdisjoint(rows):
         return None
@@ -122,7 +122,7 @@ def _factor(
     is_across = largest is not None and stride_along(largest.index, own[-1]) == 1
     slow, fast = (summed, own) if is_across else (own, summed)
     part = replace(kernel, batch=batch, rows=slow, columns=fast, body=body)
-    return Factor(FlatKernel(part), value, is_left, is_across)
+    return Operand(FlatKernel(part), value, is_left, is_across)
 
 
 def _result(

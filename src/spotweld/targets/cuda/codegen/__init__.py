@@ -1,0 +1,1 @@
+"""The emitters, which print a Kernel as CUDA C++."""

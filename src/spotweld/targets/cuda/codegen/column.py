@@ -1,0 +1,168 @@
+"""Emits column reductions, in one launch or in two deterministic stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from spotweld.ir.index import Expr, as_expr
+from spotweld.ir.kernel import Level, Value
+from spotweld.targets.cuda.codegen.function import UNROLLED, Arena, Function, ceil_div
+from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig, Pass
+from spotweld.targets.cuda.codegen.vector_codegen import Batch, Known, VectorCodegen
+from spotweld.targets.cuda.vectorization import FlatKernel, Spread, VectorFacts
+from spotweld.targets.printer import reducer, reducer_size
+
+_FINISH_X, _FINISH_Y = 8, 32
+
+
+class ColumnTotals:
+    """The accumulators of a kernel's column reductions, and their way to the results."""
+
+    def __init__(self, flat: FlatKernel, config: KernelConfig, workspace: Arena) -> None:
+        self.flat, self.kernel, self.config = flat, flat.kernel, config
+        self.values = self.kernel.reductions(Level.COLUMN)
+        self.writes = [write for write in self.kernel.writes if write.level is Level.COLUMN]
+        self.vector = config.lanes.vector
+        self.vectors = ceil_div(self.kernel.extents[2], self.vector)
+        self.in_two_stages = config.split or self.kernel.schedule == "row"
+        count = config.row_parts * self.kernel.extents[0] * self.vectors * self.vector
+        self.starts = {
+            value: workspace.take(count * reducer_size(value) * self.in_two_stages)
+            for value in self.values
+        }
+
+    def declare(self, codegen: VectorCodegen, count: int) -> None:
+        for value in self.values:
+            name, kind = codegen.names[value], f"sw::Totals<{reducer(value)}, {codegen.vector}>"
+            codegen.code(f"{kind} down_{name}[{count}];")
+            codegen.code(f"{UNROLLED.format('u', count)} down_{name}[u] = {kind}::empty();")
+
+    def merge_block(self, codegen: VectorCodegen, count: int, width: Expr, height: Expr) -> None:
+        function, size = codegen.function, codegen.function.size
+        largest = max(map(reducer_size, self.values))
+        function.shared_array("scratch", "char", height // 2 * width * codegen.vector * largest)
+        for value in self.values:
+            arguments = (
+                f"down_{codegen.names[value]}[u], x, y, {size(width)}, {size(height)}, scratch"
+            )
+            codegen.code(f"{UNROLLED.format('u', count)} sw::down_block({arguments});")
+
+    def save(
+        self, codegen: VectorCodegen, count: int, place: Callable[[], None], line: str
+    ) -> None:
+        """Leave this block's totals as line `line` of the partial results."""
+        slots = self.slots(codegen, line)
+        with codegen.code.block(UNROLLED.format("u", count)):
+            place()
+            codegen.code(
+                *(f"if (ok) {slots[v]} = down_{codegen.names[v]}[u];" for v in self.values)
+            )
+
+    def slots(self, codegen: VectorCodegen, line: str) -> dict[Value, str]:
+        """Where the partial results of the vector at column `first` lie."""
+        function = codegen.function
+        for value, start in self.starts.items():
+            kind = f"sw::Totals<{reducer(value)}, {self.vector}>"
+            function.workspace_array(f"parts_{codegen.names[value]}", kind, start)
+        slot = f"i64({line}) * {function.size(self.vectors)} + first / {self.vector}"
+        return {value: f"parts_{codegen.names[value]}[{slot}]" for value in self.values}
+
+    def write_results(
+        self, codegen: VectorCodegen, place: Callable[[], None], ragged: bool
+    ) -> None:
+        lane = "l" if codegen.vector > 1 else "0"
+        known: Known = {v: f"down_{codegen.names[v]}[0].lane[{lane}].result()" for v in self.values}
+        with codegen.code.block():
+            codegen.run(Batch(1, place, ragged, self.writes), known)
+
+    def second_stage(self) -> Pass:
+        """Merges the lines of partial results, and computes what follows from them."""
+        batch, _, columns = self.kernel.extents
+        merged = replace(self.kernel, batch=(), columns=self.kernel.batch + self.kernel.columns)
+        function = Function(merged, self.config)
+        facts = VectorFacts(
+            1, (Spread.UNIFORM,) * len(merged.body), 0, frozenset(), frozenset(), ragged=False
+        )
+        codegen, code, size = (
+            VectorCodegen(function, FlatKernel(merged), facts),
+            function.code,
+            function.size,
+        )
+        pitch = self.vectors * self.vector
+        function.split("sw::thread_index()", as_expr(_FINISH_X), "y", "x")
+        code(f"const I column = I(block) * {_FINISH_X} + x;")
+        plane = function.printer.divide("column", columns)
+        code(f"const I slot = column + {plane} * {size(pitch - columns)};")
+        self.declare(codegen, 1)
+        for value, start in self.starts.items():
+            function.workspace_array(
+                f"parts_{codegen.names[value]}", f"const {reducer(value)}", start
+            )
+        parts = size(self.config.row_parts)
+        with code.block(f"if (column < {size(batch * columns)})"):
+            code('_Pragma("unroll 8")')
+            with code.block(f"for (int part = y; part < {parts}; part += {_FINISH_Y})"):
+                for name in map(codegen.names.get, self.values):
+                    part = f"parts_{name}[i64(part) * {size(batch * pitch)} + slot]"
+                    code(f"down_{name}[0].lane[0].merge({part});")
+        self.merge_block(codegen, 1, as_expr(_FINISH_X), as_expr(_FINISH_Y))
+
+        def place() -> None:
+            code(
+                "const I first = column;",
+                f"const bool ok = y == 0 && first < {size(batch * columns)};",
+            )
+
+        self.write_results(codegen, place, ragged=False)
+        return function.finish(ceil_div(batch * columns, _FINISH_X), _FINISH_X * _FINISH_Y)
+
+
+def emit_column(flat: FlatKernel, config: KernelConfig) -> Emitted:
+    kernel, function, workspace = flat.kernel, Function(flat.kernel, config), Arena()
+    codegen, code, size = VectorCodegen(function, flat, config.lanes), function.code, function.size
+    totals = ColumnTotals(flat, config, workspace)
+    _, rows, columns = kernel.extents
+    tiles, ragged = ceil_div(totals.vectors, config.threads_x), config.lanes.ragged
+    band = config.threads_y * config.unroll
+    function.split("sw::thread_index()", config.threads_x, "y", "x")
+    function.split("block", tiles, "part", "tile")
+    code(f"const I column = (I(tile) * {size(config.threads_x)} + x) * {codegen.vector};")
+
+    def place(condition: str) -> None:
+        code("const I first = column;", f"const bool ok = first < {size(columns)} && {condition};")
+
+    def place_in_row() -> None:
+        code(f"const I row = top + u * {size(config.threads_y)};")
+        place(f"row < {size(rows)}")
+        function.coordinates(flat.rows, "row")
+
+    sums: dict[Value, str] = {v: f"down_{codegen.names[v]}[0].lane[l]" for v in totals.values}
+    writes = [write for write in kernel.writes if write.level is Level.ELEMENT]
+    batch = Batch(config.unroll, place_in_row, ragged, writes, sums)
+    known: Known = {}
+    codegen.scalars(codegen.needs(batch, known), known, kernel.axes, "true")
+    todo = codegen.needs(batch, known)
+    steady = {value for value in todo if kernel.varies_with[value].isdisjoint(kernel.rows)}
+    used = {
+        x for value in [*todo, *sums] if value not in steady or value in sums for x in value.args
+    }
+    if kept := [value for value in todo if value in steady and value in used]:
+        codegen.run(Batch(1, lambda: place(f"0 < {size(rows)}"), ragged, kept, keep=kept), known)
+        known |= {value: known[value].replace("[u]", "[0]") for value in kept}
+    totals.declare(codegen, 1)
+    part = "(part)" if totals.values else function.from_the_end("part", config.row_parts)
+    top, step = f"I{part} * {size(band)} + y", size(band * config.row_parts)
+    code('_Pragma("unroll 1")')
+    with code.block(f"for (I top = {top}; top < {size(rows)}; top += {step})"):
+        codegen.run_loads_first(batch, known)
+    if totals.values:
+        totals.merge_block(codegen, 1, config.threads_x, config.threads_y)
+        if config.split:
+            totals.save(codegen, 1, lambda: place("y == 0"), "part")
+        else:
+            totals.write_results(codegen, lambda: place("y == 0"), ragged)
+    passes = [function.finish(tiles * config.row_parts)]
+    if totals.values and config.split:
+        passes.append(totals.second_stage())
+    return Emitted(tuple(passes), workspace.size)

@@ -1,0 +1,157 @@
+"""Persistent row kernels that hold the row in registers: of part of a warp, up to a cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from spotweld.ir.kernel import Level, Load, Random
+from spotweld.targets.cuda.arch import MAX_BLOCK_THREADS
+from spotweld.targets.cuda.codegen.kernel_config import Emitted
+from spotweld.targets.cuda.codegen.row import RowLayout, reread_loads
+from spotweld.targets.cuda.problem import Problem
+from spotweld.targets.cuda.schedulers import rows
+from spotweld.targets.cuda.schedulers.base import THREADS, BaseConfig, ceil_div, power_of_two_above
+
+NAME = "registers"
+neighbours = rows.neighbours
+# With symbolic sizes, fewer choices mean fewer builds.
+_ELEMENT_UNROLLS, _VECTOR_UNROLLS = (4, 8, 12, 16, 24, 32), (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(rows.RowConfig):
+    row_parts: int = 1  # blocks that share a column sum
+    prefetch: bool = False  # ask early: for the next row or, in a GEMV, for every operand
+
+
+def accepts(problem: Problem) -> bool:
+    return problem.kernel.schedule == "row"
+
+
+def default(problem: Problem) -> Config | None:
+    if rows.has_column_sums(problem):
+        return _with_column_sums(problem)
+    if problem.has_rows_abreast:
+        return _abreast(problem)
+    if gemv := rows.gemv(problem):
+        config, is_held = gemv
+        has_one_vector = rows.gemv_divisors(problem)[1] == 1
+        return Config(**vars(config), prefetch=has_one_vector) if is_held else None
+    vector, peel, most = rows.vectorized(problem)
+    if problem.vectors_in_row(vector, peel) <= rows.widest_team(problem) * most:
+        may_hold = problem.options.persistent or not reread_loads(problem.kernel)
+        return _in_a_block(problem, vector, peel, most) if may_hold else None
+    return _in_a_cluster(problem, vector, peel)
+
+
+def _in_a_block(problem: Problem, vector: int, peel: bool, most: int) -> Config:
+    vectors = problem.vectors_in_row(vector, peel)
+    least = ceil_div(vectors, rows.widest_team(problem))
+    most = max(min(most, problem.rows * vectors // problem.gpu.wave), least)
+    ladder = range(33) if problem.is_fixed else _VECTOR_UNROLLS if vector > 1 else _ELEMENT_UNROLLS
+    unrolls = [n for n in ladder if least <= n <= most]
+
+    # A narrower team would waste memory transactions.
+    narrowest = 16 if vector > 1 else 8 if vectors <= 48 else 16 if vectors <= 128 else 32
+    narrowest = max(min(vectors, narrowest), problem.kernel.segment // vector)
+
+    def config(unroll: int) -> Config:
+        width = rows.team_size(max(ceil_div(vectors, unroll), narrowest))
+        width = power_of_two_above(width) if problem.shares_launch else width
+        # Blocks start at a limited rate, so each must have enough to do.
+        is_light = width < 32 or (width == 32 and vector == 1 and unroll <= 8)
+        height = max((THREADS if problem.shares_launch or is_light else THREADS // 2) // width, 1)
+        return Config(vector=vector, unroll=unroll, threads_x=width, threads_y=height, peel=peel)
+
+    def cost(c: Config) -> float:
+        """In vectors: each thread has its overhead, and more if it waits for other warps."""
+        return c.threads_x * (c.unroll + (1.5 if vector > 1 else 4) * (1 + (c.threads_x > 32) / 2))
+
+    return min(map(config, unrolls or [power_of_two_above(least)]), key=cost)
+
+
+def _in_a_cluster(problem: Problem, vector: int, peel: bool) -> Config | None:
+    """With a multiprocessor to itself, a block has registers enough for its part of a long row."""
+    blocks, _ = rows.cluster_for(problem, vector, peel) or (1, 0)
+    if blocks == 1 or max(problem.rows, 1) * blocks > problem.gpu.multiprocessors:
+        return None
+    config = Config(vector=vector, unroll=32 // vector, column_parts=blocks, peel=peel)
+    config = _covering(problem, config)
+    fits = config.threads_x <= 768 and vector > 1 and problem.bytes_per_column <= 4
+    return config if fits else None
+
+
+def _abreast(problem: Problem) -> Config | None:
+    columns, most = max(problem.columns, 1), max(64 // problem.bytes_per_column, 4)
+    width = power_of_two_above(ceil_div(columns, min(most, 32)))
+    if width > 16 or not problem.options.persistent:
+        return None
+    unroll, height = ceil_div(columns, width), max(THREADS // width, 32)
+    unroll = unroll if problem.is_fixed else power_of_two_above(unroll)
+    config = Config(unroll=unroll, threads_x=width, threads_y=height, abreast=True)
+    # Two large blocks share a multiprocessor, if all that a thread loads fits the registers.
+    words = sum(ceil_div(a.dtype.size, 4) for a in problem.traffic if isinstance(a, Load))
+    return replace(config, max_registers=64) if width == 16 and words * unroll <= 48 else config
+
+
+def _with_column_sums(problem: Problem) -> Config | None:
+    kernel, gpu = problem.kernel, problem.gpu
+    vector, _ = problem.best_vector(may_peel=False)
+    vectors = problem.vectors_in_row(vector)
+    unroll = min(max(8 // vector, 1), power_of_two_above(vectors))
+    blocks = min(power_of_two_above(ceil_div(vectors, MAX_BLOCK_THREADS * unroll)), gpu.max_cluster)
+    if vectors > MAX_BLOCK_THREADS * unroll * blocks or not problem.options.persistent:
+        return None
+    if blocks > 1 and rows.is_separable(problem):
+        return None  # a cluster's barrier for each row costs more than reading twice
+    unroll *= 2 if vectors > 512 * unroll * blocks else 1
+    width = rows.team_size(ceil_div(vectors, unroll * blocks))
+    height = max(THREADS // width, 1) if blocks == 1 else 1
+    # Accumulators and the row's own values need about this many registers.
+    registers = 32 + unroll * vector * (len(kernel.reductions(Level.COLUMN)) + 2)
+    registers += 16 * any(isinstance(value, Random) for value in kernel.body)
+    registers = next((n for n in (64, 80, 96) if registers <= n), 128)
+    resident = gpu.occupancy(registers) // (width * height)
+    parts = gpu.multiprocessors * max(resident, 1) // (blocks * max(problem.batch, 1))
+    return Config(
+        vector=vector, unroll=unroll, threads_x=width, threads_y=height, column_parts=blocks,
+        row_parts=max(min(parts, ceil_div(problem.rows, height)), 1),
+        max_registers=registers if resident else 0, prefetch=True,
+    )  # fmt: skip
+
+
+def starting_points(problem: Problem, usual: BaseConfig) -> Iterator[Config]:
+    if plain := rows.plain_start(problem, usual, Config):
+        yield from (replace(plain, unroll=4, column_parts=blocks) for blocks in (1, 2, 4, 8))
+
+
+def _covering(problem: Problem, config: Config) -> Config:
+    vectors = problem.vectors_in_row(config.vector, config.peel)
+    width = ceil_div(vectors, config.unroll * config.column_parts)
+    return rows.in_whole_warps(problem, replace(config, threads_x=width))
+
+
+def fit(problem: Problem, config: Config) -> Config | None:
+    if config.prefetch and not (rows.has_column_sums(problem) or problem.template.gemv):
+        return None
+    fits = rows.may_hold(problem, config) and rows.is_valid(problem, config, config.row_parts)
+    return _covering(problem, config) if fits else None
+
+
+def _whole_sites(problem: Problem, config: Config) -> int:
+    """A thread has seven predicate registers, too few to test each of many single elements."""
+    team, length = config.threads_x * config.column_parts, problem.kernel.extents[2].constant
+    if config.vector > 1 or config.abreast or team > 32 or not problem.known.is_exact:
+        return 0
+    if length is not None or rows.has_column_sums(problem):
+        return 0
+    below = max((n for n in _ELEMENT_UNROLLS if n < config.unroll), default=0)
+    return below if below * team <= problem.columns else 0
+
+
+def lower(problem: Problem, config: Config) -> Emitted:
+    whole = _whole_sites(problem, config)
+    layout = RowLayout(in_registers=True, whole_sites=whole, prefetch=config.prefetch)
+    constant = ["threads_x"] if config.threads_x == 32 or whole else []
+    return rows.lower(problem, config, layout, constant)

@@ -1,0 +1,38 @@
+"""The schedulers, and the choice among them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from spotweld.targets.cuda.codegen.kernel_config import Emitted
+from spotweld.targets.cuda.problem import Problem
+from spotweld.targets.cuda.schedulers import (
+    column,
+    gemm,
+    registers,
+    shared,
+    streamed,
+    tile,
+    transpose,
+)
+from spotweld.targets.cuda.schedulers.base import BaseConfig, Scheduler
+
+# The first that accepts a kernel and has a default for it gets it.
+SCHEDULERS: list[Scheduler] = [gemm, transpose, tile, registers, shared, streamed, column]
+
+
+class Schedule(NamedTuple):
+    problem: Problem
+    scheduler: Scheduler
+    config: BaseConfig
+
+    def lower(self) -> Emitted:
+        return self.scheduler.lower(self.problem, self.config)
+
+
+def default_schedules(problem: Problem) -> list[Schedule]:
+    """One or, where row and column reductions are better off apart, one for each."""
+    for scheduler in SCHEDULERS:
+        if scheduler.accepts(problem) and (config := scheduler.default(problem)):
+            return [Schedule(problem, scheduler, config)]
+    return [own for half in problem.template.halves for own in default_schedules(problem.on(half))]

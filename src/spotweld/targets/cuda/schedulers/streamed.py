@@ -1,0 +1,102 @@
+"""Row kernels that read the row again in each pass, and pointwise kernels a row at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from spotweld.targets.cuda.codegen.kernel_config import Emitted
+from spotweld.targets.cuda.codegen.row import RowLayout
+from spotweld.targets.cuda.problem import Problem
+from spotweld.targets.cuda.schedulers import rows
+from spotweld.targets.cuda.schedulers.base import (
+    THREADS,
+    BaseConfig,
+    ceil_div,
+    power_of_two_below,
+    unroll_for,
+)
+
+NAME = "streamed"
+neighbours = rows.neighbours
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(rows.RowConfig):
+    """Any number of blocks may share a row. Each pass is then a launch of its own."""
+
+    row_parts: int = 1  # blocks that share a column sum
+
+
+def accepts(problem: Problem) -> bool:
+    kind = problem.kernel.schedule
+    return kind == "row" or (kind == "tile" and problem.template.by_rows is not None)
+
+
+def _by_rows(problem: Problem) -> Problem:
+    view = problem.template.by_rows if problem.kernel.schedule == "tile" else None
+    return problem.on(view or problem.template)
+
+
+def default(problem: Problem) -> Config | None:
+    gpu = problem.gpu
+    if problem.kernel.schedule == "tile":
+        return pointwise(problem)
+    if rows.has_column_sums(problem):
+        vector, _ = problem.best_vector(may_peel=False)
+        parts = max(min(2 * gpu.multiprocessors // max(problem.batch, 1), problem.rows), 1)
+        together = Config(vector=vector, unroll=2, threads_x=512, row_parts=parts)
+        return None if rows.is_separable(problem) else together
+    if problem.has_rows_abreast:
+        width = min(power_of_two_below(gpu.wave // problem.rows), 32)
+        return Config(unroll=8, threads_x=width, threads_y=max(THREADS // width, 32), abreast=True)
+    if gemv := rows.gemv(problem):
+        return Config(**vars(gemv[0]))
+    vector, peel, most = rows.vectorized(problem)
+    vectors, widest = problem.vectors_in_row(vector, peel), rows.widest_team(problem)
+    config = Config(vector=vector, unroll=min(power_of_two_below(most), 8), peel=peel)
+    parts = min(gpu.wave // THREADS // max(problem.rows, 1), vectors // (THREADS * config.unroll))
+    if parts > 1 and vectors > 8 * widest and problem.options.split_reductions:
+        return replace(config, column_parts=parts)
+    width = min(THREADS if problem.rows * THREADS >= gpu.wave else widest, vectors)
+    return rows.in_whole_warps(problem, replace(config, threads_x=width))
+
+
+def pointwise(problem: Problem) -> Config | None:
+    """For long rows that allow more wide accesses if each is aligned on its own."""
+    narrow = problem.narrow_accesses(problem.widest_vector)
+    if not narrow or not accepts(problem) or (by_rows := _by_rows(problem)).columns < 1024:
+        return None
+    (flat, _), (vector, peel) = problem.best_vector(False), by_rows.best_vector(may_peel=True)
+    if vector < flat or len(by_rows.narrow_accesses(vector, peel)) >= len(narrow):
+        return None
+    vectors, unroll = by_rows.vectors_in_row(vector, peel), unroll_for(by_rows, vector, 32)
+    parts = ceil_div(vectors, THREADS * unroll)
+    width = rows.team_size(ceil_div(vectors, parts * unroll))
+    config = Config(
+        vector=vector, unroll=unroll, threads_x=width, threads_y=max(THREADS // width, 1),
+        column_parts=parts, peel=peel,
+    )  # fmt: skip
+    return rows.in_whole_warps(by_rows, config)
+
+
+def starting_points(problem: Problem, usual: BaseConfig) -> Iterator[Config]:
+    if plain := rows.plain_start(problem, usual, Config):
+        parts = ceil_div(4 * problem.gpu.multiprocessors, max(problem.rows, 1))
+        yield replace(plain, unroll=4, column_parts=parts)
+
+
+def fit(problem: Problem, config: Config) -> Config | None:
+    problem = _by_rows(problem)
+    config = rows.in_whole_warps(problem, config)
+    may_split = problem.options.split_reductions or problem.kernel.schedule == "tile"
+    if config.column_parts > 1 and not may_split:
+        return None
+    if rows.has_column_sums(problem) and config.threads_y * config.column_parts > 1:
+        return None
+    return config if rows.is_valid(problem, config, config.row_parts) else None
+
+
+def lower(problem: Problem, config: Config) -> Emitted:
+    split = config.column_parts > 1 or problem.kernel.schedule == "tile"
+    return rows.lower(_by_rows(problem), config, RowLayout(), split=split)

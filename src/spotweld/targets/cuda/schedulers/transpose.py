@@ -1,0 +1,42 @@
+"""Pointwise kernels with a transposed input, in square tiles through shared memory."""
+
+from __future__ import annotations
+
+from spotweld.targets.cuda.codegen.kernel_config import Emitted
+from spotweld.targets.cuda.codegen.tile import TILE_SIDE, emit_transpose
+from spotweld.targets.cuda.problem import Problem
+from spotweld.targets.cuda.schedulers.base import BaseConfig, kernel_config, moves
+
+NAME = "transpose"
+neighbours = moves
+
+
+class Config(BaseConfig):
+    """The tile's size is fixed, so the block's settles how many vectors a thread takes."""
+
+
+def accepts(problem: Problem) -> bool:
+    return problem.template.tiles is not None
+
+
+def default(problem: Problem) -> Config | None:
+    assert problem.template.tiles is not None
+    sides = problem.template.tiles[0].kernel.extents[1:]
+    fills_tiles = all(4 * side.evaluate(problem.sizes) >= TILE_SIDE for side in sides)
+    return Config(vector=problem.widest_vector) if fills_tiles else None
+
+
+def starting_points(problem: Problem, usual: BaseConfig) -> list[Config]:
+    return []
+
+
+def fit(problem: Problem, config: Config) -> Config | None:
+    return config if config.threads_x in (128, 256, 512) else None
+
+
+def lower(problem: Problem, config: Config) -> Emitted:
+    tiles = problem.template.tiles
+    assert tiles is not None
+    lanes, crosswise = (problem.tile_lanes(flat, config.vector) for flat in tiles)
+    own = kernel_config(problem, config, lanes)
+    return problem.template.emit(emit_transpose, *tiles, own, crosswise)
