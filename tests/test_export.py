@@ -361,8 +361,8 @@ class Resampler(nn.Module):
 
 def test_fractions_of_sizes_from_an_example_of_size_one(tmp_path):
     shapes = (({0: Dim("batch", max=4), 2: Dim.AUTO},),)
-    given = {"dynamic_shapes": shapes, "options": {"tune.kernels": True}}
-    with pytest.warns(UserWarning, match=r"do not apply to a package: tune\.kernels$"):
+    given = {"dynamic_shapes": shapes, "options": {"tune.radius": 2}}
+    with pytest.warns(UserWarning, match=r"do not apply to a package: tune\.radius$"):
         spotweld.export(Resampler(), (torch.ones(1, 2, 4),), tmp_path, **given)
     for x in (torch.randn(1, 2, 3), torch.randn(4, 2, 9)):
         assert_close(spotweld.load(tmp_path)(x), Resampler()(x))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spotweld.aot.formulas import (
     THREADS,
@@ -16,14 +17,17 @@ from spotweld.aot.formulas import (
     with_values,
 )
 from spotweld.aot.records import Numbering, Record, without_folders
+from spotweld.aot.size_classes import limit_ladders
+from spotweld.autotune.kernels import recorded_choice, wants_tuning
 from spotweld.ir.index import ONE, ZERO, Expr, Symbol
-from spotweld.ir.kernel import Kernel, Level, Prefix
+from spotweld.ir.kernel import Kernel, Level
 from spotweld.ir.plan import Launch
 from spotweld.targets.cpu import form as shares
 from spotweld.targets.cpu import prelude, toolchain
 from spotweld.targets.cpu.emit import emit
 from spotweld.targets.cpu.form import Form
 from spotweld.targets.cpu.target import CpuTarget
+from spotweld.targets.interface import Sizes
 from spotweld.targets.printer import dynamic_format
 
 _SHORTEST_SPLIT = 1 << 16  # of a row that several threads share
@@ -43,11 +47,31 @@ class CpuTabulator:
     def __call__(self, launch: Launch, ranges: Ranges, numbers: Numbering) -> list[list[Record]]:
         tables, first_word = [], 0
         for kernel in (part.kernel for part in launch.parts):
-            form = Form(kernel, self.target.isa.vector_bytes)
             own = {"first_word": first_word, "faults": _fault_texts(kernel)}
-            tables.append([own | self._record(form, s, numbers) for s in self._ways(form, ranges)])
+            tuned = self._tuned(kernel, ranges, numbers) if len(launch.parts) == 1 else ()
+            tables.append([own | v for v in (*tuned, *self._variants(kernel, [], ranges, numbers))])
             first_word += len(dynamic_format(kernel))
         return tables
+
+    def _tuned(self, kernel: Kernel, ranges: Ranges, numbers: Numbering) -> Iterator[Record]:
+        """Variants for the example and for each class of sizes, if it has a tuning record."""
+        target, aligned = self.target, [0] * len(kernel.buffers)
+        for when, examples in _classes(kernel, ranges) if wants_tuning(target.options) else ():
+            for sizes in examples:
+                space = target.search_space(kernel, sizes, aligned)
+                if space and (
+                    choice := recorded_choice(space, kernel, sizes, aligned, target.options)
+                ):
+                    tuned = CpuTabulator(target.under(space.options(choice)))
+                    yield from tuned._variants(kernel, when, ranges, numbers)
+                    break
+
+    def _variants(
+        self, kernel: Kernel, when: list[Expr], ranges: Ranges, numbers: Numbering
+    ) -> Iterator[Record]:
+        form = Form(kernel, self.target.isa.vector_bytes)
+        for sharing in self._ways(form, ranges):
+            yield self._record(form, replace(sharing, when=[*when, *sharing.when]), numbers)
 
     def _record(self, form: Form, sharing: _Sharing, numbers: Numbering) -> Record:
         program, values = emit(form, sharing.splits_rows), sharing.values
@@ -68,7 +92,7 @@ class CpuTabulator:
         """`Form.share`, without its searches."""
         kernel, options = form.kernel, self.target.options
         batch, rows, columns = kernel.extents
-        workers = ONE
+        workers, may_be_long = ONE, bounds(columns, ranges)[1] >= _SHORTEST_SPLIT
         if not form.is_serial:
             threads = least(THREADS.expr, options.cpu.threads or THREADS.expr)
             work = batch * rows * columns * form.weight
@@ -84,17 +108,24 @@ class CpuTabulator:
             values[shares.COLUMN_PARTS] = workers
         elif kernel.reductions(Level.COLUMN):
             values |= _column_shares(form, workers)
-        elif options.fusion.split_reductions and _may_split(kernel, ranges):
+        elif options.fusion.split_reductions and form.can_split_rows and may_be_long:
             split = {shares.ROW_PARTS: rows, shares.COLUMN_PARTS: quotient(workers, rows)}
             when = [rows - 1, workers - 2 * rows, columns - _SHORTEST_SPLIT]
             yield _Sharing(when, values | split, splits_rows=True)
         yield _Sharing([], values)
 
 
-def _may_split(kernel: Kernel, ranges: Ranges) -> bool:
-    if kernel.segment or any(isinstance(value, Prefix) for value in kernel.body):
-        return False
-    return bounds(kernel.extents[2], ranges)[1] >= _SHORTEST_SPLIT
+def _classes(kernel: Kernel, ranges: Ranges) -> Iterator[tuple[list[Expr], list[Sizes]]]:
+    """The conditions for the example and for each class, and the sizes whose records may serve."""
+    hints = {symbol: symbol.hint for symbol in kernel.symbols}
+    yield [n * (s.expr - hint) for s, hint in hints.items() for n in (1, -1)], [hints]
+    ladders = limit_ladders({symbol: ranges[symbol] for symbol in hints})
+    steps = (itertools.pairwise([0, *ladder]) for ladder in ladders.values())
+    for point in itertools.product(*steps) if hints else ():
+        own = dict(zip(hints, point, strict=True))
+        when = [n for s, (low, high) in own.items() for n in (s.expr - low - 1, high - s.expr)]
+        # Multiples of 8 have records of their own.
+        yield when, [{s: max(high - n, low + 1) for s, (low, high) in own.items()} for n in (0, 1)]
 
 
 def _column_shares(form: Form, workers: Expr) -> dict[Symbol, Expr]:

@@ -9,25 +9,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from spotweld.aot.formulas import Range, Ranges, remainder, with_values
+from spotweld.aot.formulas import Ranges, remainder, with_values
 from spotweld.aot.records import Numbering, Record
-from spotweld.aot.size_classes import SizeClass, Units
+from spotweld.aot.size_classes import SizeClass, Units, limit_ladders
+from spotweld.autotune.kernels import recorded_choice, wants_tuning
 from spotweld.ir.index import Apply, Expr, Symbol, as_expr
 from spotweld.ir.kernel import Kernel
 from spotweld.ir.plan import Launch
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.horizontal_fusion import Piece, fuse_launches
+from spotweld.targets.cuda.known_sizes import ExactSizes
 from spotweld.targets.cuda.problem import Problem
 from spotweld.targets.cuda.schedulers.base import launch_values
-from spotweld.targets.cuda.schedulers.registry import default_schedules
+from spotweld.targets.cuda.schedulers.registry import Schedule, default_schedules
 from spotweld.targets.cuda.target import CudaTarget, CudaVariant
 from spotweld.targets.debugging import kernel_name
 from spotweld.targets.interface import Sizes
 from spotweld.targets.printer import dynamic_format
 
 _UNIT = 8  # elements in the widest vector
-_MOST_LIMITS = 32  # sets of limits, for each set of units
-_FARTHEST = 256  # times the example, up to which an unbounded size has variants of its own
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,25 @@ class CudaTabulator:
 
     def _packed(self, kernels: Sequence[Kernel], numbers: Numbering) -> Record:
         sizes = {symbol: symbol.hint for kernel in kernels for symbol in kernel.symbols}
-        variant = self.target.specialize(kernels, sizes, [[0] * len(k.buffers) for k in kernels])
+        aligned = [[0] * len(kernel.buffers) for kernel in kernels]
+        problem = self.target.problem(kernels[0], ExactSizes(sizes, aligned[0]))
+        if len(kernels) == 1 and (tuned := self._recorded(kernels[0], problem, sizes)):
+            variant = CudaVariant(self.target, dynamic_format(kernels[0]), [(tuned, 0)])
+        else:
+            variant = self.target.specialize(kernels, sizes, aligned)
         record = self._at_the_example(variant, numbers)
         if any(grid.cluster > 1 for grid in variant.grids):
             record["without_clusters"] = self._at_the_example(variant.without_clusters(), numbers)
         return record
+
+    def _recorded(self, kernel: Kernel, problem: Problem, sizes: Sizes) -> Schedule | None:
+        """The tuning record for these sizes, if it fits all those that the problem stands for."""
+        options = self.target.options
+        if problem.known.is_open or not wants_tuning(options):
+            return None
+        space = self.target.space_of(problem)
+        choice = space and recorded_choice(space, kernel, sizes, problem.known.residues, options)
+        return space.schedule(choice) if space and choice else None
 
     def _at_the_example(self, variant: CudaVariant, numbers: Numbering) -> Record:
         grids = []
@@ -85,15 +99,22 @@ class CudaTabulator:
                 made[key] = self._record(kernel, pieces, limits, place, numbers)
             return made[key]
 
+        def scheduled(problem: Problem, sizes: Sizes) -> list[tuple[Emitted, Sizes]]:
+            tuned = self._recorded(kernel, problem, sizes)
+            return _pieces([tuned] if tuned else default_schedules(problem))
+
         def variant(limits: Sizes, units: Units, is_open: bool) -> Record:
             problem = self._problem(kernel, limits, units, is_open)
-            pieces = self._pieces(problem)
+            # A size that need not be a multiple of the unit has another record than the limit.
+            typical = {s: n - (units[s] == 1 and n > 2) for s, n in limits.items()}
+            pieces = scheduled(problem, typical)
             if all(own.cluster == 1 for emitted, _ in pieces for own in emitted.passes):
                 return record(pieces, limits)
-            plain = self._pieces(replace(problem, gpu=replace(problem.gpu, allows_clusters=False)))
+            gpu = replace(problem.gpu, allows_clusters=False)
+            plain = scheduled(replace(problem, gpu=gpu), typical)
             return record(pieces, limits) | {"without_clusters": record(plain, limits)}
 
-        ladders, extents = _ladders(own), self.target.template(kernel).kernel.extents
+        ladders, extents = limit_ladders(own), self.target.template(kernel).kernel.extents
         points = sorted(itertools.product(*ladders.values()), key=math.prod)
         for units in self._units(kernel, ladders):
             divides = [-remainder(s.expr, unit) for s, unit in units.items() if unit > 1]
@@ -114,7 +135,7 @@ class CudaTabulator:
         choices = [(1, _UNIT) if limit >= _UNIT else (1,) for limit in top.values()]
         for chosen in sorted(itertools.product(*choices), key=math.prod):
             units = dict(zip(top, chosen, strict=True))
-            pieces = self._pieces(self._problem(kernel, top, units, False))
+            pieces = _pieces(default_schedules(self._problem(kernel, top, units, False)))
             found.setdefault(tuple(id(emitted) for emitted, _ in pieces), units)
         return list(reversed(found.values()))
 
@@ -125,10 +146,6 @@ class CudaTabulator:
             # No chip holds a row of any length.
             return replace(problem, options=replace(problem.options, persistent=False))
         return problem
-
-    def _pieces(self, problem: Problem) -> list[tuple[Emitted, Sizes]]:
-        """Each with its schedule's values of the symbols in the launch's shape."""
-        return [(own.lower(), launch_values(own.config)) for own in default_schedules(problem)]
 
     def _record(
         self,
@@ -158,6 +175,11 @@ class CudaTabulator:
 _LAUNCH_SHAPE = "blocks", "threads", "shared_bytes", "cluster"
 
 
+def _pieces(schedules: list[Schedule]) -> list[tuple[Emitted, Sizes]]:
+    """Each text, with the values of the symbols in its launches' shapes."""
+    return [(schedule.lower(), launch_values(schedule.config)) for schedule in schedules]
+
+
 def _grows(size: Expr) -> bool:
     """Whether it is sure not to shrink as any symbol grows."""
     return all(
@@ -170,16 +192,3 @@ def _grows(size: Expr) -> bool:
 def _keeps_order(atom: Apply) -> bool:
     right = atom.right.constant is not None if atom.op == "floordiv" else _grows(atom.right)
     return atom.op != "mod" and right and _grows(atom.left)
-
-
-def _ladders(ranges: dict[Symbol, Range]) -> dict[Symbol, list[int]]:
-    """Each symbol's limits: powers of two, thinned until their combinations are few."""
-    ladders = {}
-    for symbol, own in ranges.items():
-        top = own.high or max(symbol.hint, 16) * _FARTHEST
-        powers = (1 << n for n in range(top.bit_length()))
-        ladders[symbol] = [*(n for n in powers if own.low <= n < top), top]
-    while math.prod(map(len, ladders.values())) > _MOST_LIMITS:
-        longest = max(ladders, key=lambda symbol: len(ladders[symbol]))
-        ladders[longest] = ladders[longest][::-2][::-1]
-    return ladders

@@ -96,7 +96,11 @@ def _traced(
 
 def _warn_of_idle_options(options: Options) -> None:
     usual = Options().as_dict()
-    changed = (name for name, value in options.as_dict().items() if value != usual[name])
+    changed = [name for name, value in options.as_dict().items() if value != usual[name]]
+    if options.tune.kernels or options.tune.descent or options.cache.tuning == "retime":
+        reason = "export times no kernel: it can only use the tuning records of torch.compile"
+        warnings.warn(reason, stacklevel=3)
+    changed = [name for name in changed if name not in ("tune.kernels", "tune.descent")]
     if idle := [name for name in changed if name.startswith(_ONLY_IN_PYTHON)]:
         warnings.warn(f"these options do not apply to a package: {', '.join(idle)}", stacklevel=3)
 

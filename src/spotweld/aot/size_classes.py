@@ -1,4 +1,4 @@
-"""A CUDA kernel over a class of sizes: each symbol is a multiple of a unit, up to a limit.
+"""Classes of sizes that share a kernel: each symbol is a multiple of a unit, up to a limit.
 
 The schedule is the one for the limits. The text assumes only what holds throughout the class.
 """
@@ -9,12 +9,28 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from spotweld.aot.formulas import Ranges
 from spotweld.ir.index import Apply, Atom, Axis, Expr, Monomial, Symbol, as_expr
 from spotweld.targets.interface import Sizes
 
 Units = Mapping[Symbol, int]
+_MOST_LIMITS = 32  # sets of limits, for each set of units
+_FARTHEST = 256  # times the example, up to which an unbounded size has variants of its own
 _LARGE_PRIME = 2**61 - 1
 _UNKNOWN = Axis(as_expr(_LARGE_PRIME), "unknown")  # any integer that all lanes share
+
+
+def limit_ladders(ranges: Ranges) -> dict[Symbol, list[int]]:
+    """Each symbol's limits: powers of two, thinned until their combinations are few."""
+    ladders = {}
+    for symbol, own in ranges.items():
+        top = own.high or max(symbol.hint, 16) * _FARTHEST
+        powers = (1 << n for n in range(top.bit_length()))
+        ladders[symbol] = [*(n for n in powers if own.low <= n < top), top]
+    while math.prod(map(len, ladders.values())) > _MOST_LIMITS:
+        longest = max(ladders, key=lambda symbol: len(ladders[symbol]))
+        ladders[longest] = ladders[longest][::-2][::-1]
+    return ladders
 
 
 def known_factor(expr: Expr, units: Units) -> int:

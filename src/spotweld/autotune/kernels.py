@@ -48,11 +48,11 @@ def _key(space: SearchSpace, kernel: Kernel, sizes: Sizes, residues: Sequence[in
 def recorded_choice(
     space: SearchSpace, kernel: Kernel, sizes: Sizes, residues: Sequence[int], options: Options
 ) -> Choice | None:
-    """For export, which times nothing: the fitted record, under "read" and "require".
+    """For export, which times nothing: the fitted record, if the JIT would read it.
 
     A miss is never an error, since a package also serves sizes that no tuning has met.
     """
-    if not always_reads(options):
+    if not wants_tuning(options):
         return None
     return recorded(_key(space, kernel, sizes, residues), space.default, space.fit, options)
 

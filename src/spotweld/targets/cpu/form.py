@@ -223,12 +223,13 @@ class Form:
             row_parts += 1
         return max(min(row_parts, rows), 1), column_parts
 
+    @property
+    def can_split_rows(self) -> bool:
+        return not self.kernel.segment and not any(isinstance(v, Prefix) for v in self.kernel.body)
+
     def _gains_by_splitting(self, rows: int, columns: int, workers: int) -> bool:
-        kernel = self.kernel
-        if kernel.segment or any(isinstance(value, Prefix) for value in kernel.body):
-            return False
         uneven = -(-rows // workers) * workers > rows * _WORST_IMBALANCE
-        return uneven and (rows == 1 or columns >= _SHORTEST_PART * workers)
+        return self.can_split_rows and uneven and (rows == 1 or columns >= _SHORTEST_PART * workers)
 
 
 def if_small(step: Expr | None) -> int | None:

@@ -46,6 +46,11 @@ class CpuTarget:
     ) -> _SearchSpace | None:
         return _SearchSpace(self, kernel, sizes) if kernel.columns else None
 
+    def under(self, options: Options) -> CpuTarget:
+        if options is self.options:
+            return self
+        return CpuTarget(self.capability, self.thread_count, self.build, options)
+
     def compile(self, text: str, flags: list[str]) -> Build:
         build = self.options.build
         compiler, flags = build.cxx, [*flags, f"-O{build.opt_level}"]
@@ -121,11 +126,13 @@ class _SearchSpace:
             return None
         return {"simd": simd, "workers": min(int(workers), self.threads)}
 
+    def options(self, choice: Choice) -> Options:
+        """Those under which the default is this choice."""
+        if choice == self.default:
+            return self.target.options
+        # As a grain, the choice still holds when the number of threads changes.
+        grain = max(self.part.work // int(choice["workers"]), 1)
+        return self.target.options.updated({"cpu.simd": choice["simd"], "cpu.grain": grain})
+
     def variant(self, choice: Choice) -> _Variant:
-        target = self.target
-        if choice != self.default:
-            # As a grain, the choice still holds when the number of threads changes.
-            grain = max(self.part.work // int(choice["workers"]), 1)
-            options = target.options.updated({"cpu.simd": choice["simd"], "cpu.grain": grain})
-            target = CpuTarget(target.capability, target.thread_count, target.build, options)
-        return _Variant(target, [self.kernel], self.sizes)
+        return _Variant(self.target.under(self.options(choice)), [self.kernel], self.sizes)
