@@ -20,10 +20,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from spotweld.frontend.decompositions import decompositions
 from spotweld.frontend.translate import translate
+from spotweld.ir.rewriter import rewrite
 from spotweld.options import resolve
 from spotweld.passes import overlap
 from spotweld.passes.pipeline import plan_graph
-from spotweld.passes.rewriting import rewrite
 
 ROUNDS = 11
 

@@ -11,6 +11,9 @@ from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.watching import Watcher, watching
 from spotweld.ir.graph import CallKind
 from spotweld.ir.plan import Invoke, Launch
+from spotweld.ops.attention import FusedAttention
+from spotweld.ops.conv import Convolution
+from spotweld.ops.gemm import Gemm
 
 EVERYWHERE = {
     f"rewrite.{name}": True
@@ -38,11 +41,24 @@ def _placing(x):
     return nodes.hint(*x.shape) and [nodes.hint(step) for step in (*steps, x.storage_offset())]
 
 
+def _name(target):
+    if isinstance(target, Gemm):
+        has_epilogue = target.activation != "none" or target.has_c
+        plain = "addmm" if target.has_bias else "mm"
+        return (
+            "sibling gemms" if target.siblings > 1 else "gemm epilogue" if has_epilogue else plain
+        )
+    if isinstance(target, Convolution):
+        return "convolution epilogue" if target.has_relu else "convolution"
+    return "attention" if isinstance(target, FusedAttention) else target.__name__.partition(".")[0]
+
+
 class Seen(Watcher):
     """What the graphs that are compiled in the block became."""
 
     def __init__(self):
         self.rewrites, self.calls, self.launches, self.modules = Counter(), Counter(), 0, []
+        self.steps, self.graphs = [], []  # the calls, and the Graphs that were planned
 
     def compiled(self, compilation, run):
         stale = list(_stale_views(compilation.module))
@@ -50,13 +66,11 @@ class Seen(Watcher):
         steps = compilation.executable.plan.steps
         calls = [step.call for step in steps if isinstance(step, Invoke)]
         self.rewrites.update(rewrite.op for rewrite in compilation.rewrites)
-        self.calls.update(
-            call.target.__name__.partition(".")[0]
-            for call in calls
-            if call.kind is not CallKind.HOST
-        )
+        self.calls.update(_name(call.target) for call in calls if call.kind is not CallKind.HOST)
+        self.steps += [step for step in steps if isinstance(step, Invoke)]
         self.launches += sum(isinstance(step, Launch) for step in steps)
         self.modules.append(compilation.module)
+        self.graphs.append(compilation.made["lowering"])
         return run
 
 

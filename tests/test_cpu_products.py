@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from spotweld.runtime import cpu_products
+from spotweld.runtime import cpu_gemm
 
 # Around the sizes of a tile, a group, a block and a layer of depth.
 SIZES = [
@@ -24,9 +24,9 @@ SIZES = [
 def multiplied(monkeypatch):
     """The sizes of the products that reach the compiled code."""
     records = []
-    pack = cpu_products._PRODUCT.pack
+    pack = cpu_gemm._PRODUCT.pack
     spy = type("Spy", (), {"pack": lambda *words: records.append(words[4]) or pack(*words)})
-    monkeypatch.setattr(cpu_products, "_PRODUCT", spy)
+    monkeypatch.setattr(cpu_gemm, "_PRODUCT", spy)
     return records
 
 
@@ -57,4 +57,4 @@ def test_other_products_stay_with_torch(cpu, multiplied):
     cpu.check(lambda x: x @ x.t(), x, options={"cpu.matmul": False})
     assert not multiplied
     cpu.check(lambda x: x @ x.t(), x, tolerance=(1e-4, 1e-3))
-    assert len(multiplied) == cpu_products.mkl_is_slow()
+    assert len(multiplied) == cpu_gemm.mkl_is_slow()

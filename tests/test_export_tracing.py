@@ -31,6 +31,15 @@ def package_of(model, args, path, shapes=None):
     return spotweld.load(spotweld.export(model, args, path, dynamic_shapes=shapes))
 
 
+def test_an_in_place_foreach_runs_entry_by_entry(tmp_path):
+    def fn(a, b):
+        torch._foreach_add_([a, b], [b, a])
+        return b * 1
+
+    package = package_of(fn, (torch.ones(4), torch.ones(4)), tmp_path / "p")
+    assert package(torch.ones(4), torch.ones(4)).tolist() == [3] * 4
+
+
 WRONG_AT_ONE = {
     "equal": lambda x: x + 0 if x.shape[0] == 1 else x - x.mean(0),
     "greater": lambda x: x * 1.001 if x.shape[1] > 1 else x * 1,

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from support import INF, NAN
 
-from spotweld.frontend import products
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Graph
 from spotweld.ir.kernel import Kernel
 from spotweld.ir.plan import Launch
+from spotweld.ops import attention, gemm
 from spotweld.passes import concats, reductions, rounding
 from spotweld.passes import products as norms
 from spotweld.targets.cuda import online_softmax
@@ -114,7 +114,7 @@ CASES = {
     ),
     "rounding": Case((rounding, "round_where_observed"), _rounded, [(9, 33), (9, 33)]),
     "product": Case(
-        (products, "_product"),
+        (gemm, "sum_of_products"),
         lambda bias, x, w: [torch.addmm(bias, x, w.T, beta=beta) for beta in (0, 2)],
         [(24,), (1, 32), (24, 32)],
         GENERATED,
@@ -126,7 +126,7 @@ CASES = {
         GENERATED,
     ),
     "attention of one query": Case(
-        (products, "_attention"), _decoding, [(1, 2, 1, 8), (1, 2, 9, 8), (1, 2, 9, 8)], GENERATED,
+        (attention, "scores"), _decoding, [(1, 2, 1, 8), (1, 2, 9, 8), (1, 2, 9, 8)], GENERATED,
         kinds=("huge", "large", "tied", "masked"),
     ),
     "online softmax": Case(

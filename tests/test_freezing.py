@@ -12,8 +12,8 @@ from rewriting import seeing
 from support import agree
 from torch import nn
 
-from spotweld.frontend.rewrites.freezing import Preparation
 from spotweld.frontend.torch_private import cpu_libraries
+from spotweld.runtime.frozen_weights import Preparation
 
 FROZEN = {"rewrite.freeze": True}
 
@@ -64,7 +64,7 @@ def test_batch_norm_folds_once_for_each_module_of_a_class(device_platform):
         model.load_state_dict(pairs[0][0].state_dict())
         close(compiled(model, x), model(x))
     assert len(seen.modules) == seen.rewrites["batch norm folded"] == 1
-    assert not [n for n in seen.modules[0].graph.nodes if n.name.startswith("sqrt")]
+    assert "sqrt" not in repr([vars(node) for node in seen.graphs[0].nodes])
 
 
 @torch.no_grad()

@@ -1,16 +1,22 @@
 """The products that the engine gives to cuBLASLt itself."""
 
+import itertools
+
 import pytest
 import torch
+import torch.nn.functional as F
 from support import FLOATS, short_name
 
-from spotweld.frontend import operators
 from spotweld.ir.plan import Invoke
+from spotweld.ops.gemm import ACTIVATIONS, Gemm
 from spotweld.runtime import conforming, program
 from spotweld.runtime.accumulating import accumulate_in_place
-from spotweld.runtime.matmuls import matmul_of
 
 AS_WRITTEN = {"fusion.matmul": False}
+
+
+def is_gemm(step):
+    return isinstance(step, Invoke) and isinstance(step.call.target, Gemm)
 
 
 def layouts(a, b, c, bias):
@@ -56,10 +62,10 @@ def test_which_products_are_taken(cpu):
     plans = cpu.plans()
     cpu.check(layouts, *operands(cpu, 64, 32, 48), options=AS_WRITTEN)
     calls = [step for step in plans[0].steps if isinstance(step, Invoke)]
-    taken = [matmul for matmul in map(matmul_of, calls) if matmul]
-    assert len(calls) > len(taken) >= 12
-    assert {(x.alpha, x.beta) for x in taken if x.c} >= {(3, -2), (1, 0.5)}
-    assert all(x.beta == 1 for x in taken if x.biases)
+    taken = [step.call.target for step in calls]
+    assert len(taken) == 21 and all(isinstance(target, Gemm) for target in taken)
+    assert {(x.alpha, x.beta) for x in taken if x.has_c} >= {(3, -2), (1, 0.5)}
+    assert all(x.beta == 1 for x in taken if x.has_bias)
 
 
 def test_empty_sizes(cuda):
@@ -70,16 +76,14 @@ def test_empty_sizes(cuda):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_name)
-def test_fused_operators(cuda, dtype):
+def test_epilogues_and_siblings(cuda, dtype):
     def fn(a, bs, c, biases):
+        added = [(), (biases[0],), (biases[0], c), (c,)]
+        cases = enumerate(itertools.product(added, ACTIVATIONS.values()), start=2)
         return [
-            *(
-                operators.matmul_epilogue(a, bs[0].T, bias, residual, activation)
-                for bias, residual in [(None, None), (biases[0], None), (biases[0], c), (None, c)]
-                for activation in operators.ACTIVATIONS
-            ),
-            operators.sibling_matmuls(a, [b.T for b in bs], biases),
-            operators.sibling_matmuls(a, [b.T for b in bs[:2]], []),
+            *(activation(sum(terms, (a * n) @ bs[0].T)) for n, (terms, activation) in cases),
+            *(F.linear(a, *layer).sin() for layer in zip(bs, biases, strict=True)),
+            *(F.linear(-a, b).sin() for b in bs[:2]),
         ]
 
     a, b, c, _ = operands(cuda, 64, 32, 48, dtype)
@@ -111,8 +115,8 @@ def test_a_dead_residual_takes_the_product(request, monkeypatch, device):
         return x.view(2, -1), torch.addmm(kept, kept, w)
 
     platform = request.getfixturevalue(device)
-    monkeypatch.setattr(program, "gpu_matmul", matmul_of)  # on the CPU, the engine calls torch
-    monkeypatch.setattr(conforming, "gpu_matmul", matmul_of)
+    for module in (program, conforming):  # on the CPU, the engine then calls torch
+        monkeypatch.setattr(module, "is_gpu_gemm", is_gemm)
     made = platform.executables()
     calls = [[platform.randint(-1, 2, n, 32).float() for n in (rows, 32)] for rows in (40, 66)]
     platform.check_calls(fn, calls, options=AS_WRITTEN)

@@ -1,5 +1,7 @@
 """Products with few rows, and attention with one query, become kernels with their neighbours."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,8 +10,12 @@ from test_cuda_schedules import Forcing
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from spotweld import Options
-from spotweld.frontend import products
+from spotweld.frontend.translate import translate
+from spotweld.ir.graph import Call
 from spotweld.ir.plan import Invoke, Launch
+from spotweld.ir.rewriter import rewrite
+from spotweld.ops.context import Setting
+from spotweld.passes.graph.lower_structured import lower_structured_ops
 
 aten = torch.ops.aten
 BF16, F32 = torch.bfloat16, torch.float32
@@ -128,12 +134,12 @@ def dequantised(x, w):
 
 
 def repeated(q, k):
-    k = k.repeat_interleave(2, 1)
-    return aten._scaled_dot_product_flash_attention(q, k, k)[0]
+    k = k[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+    return aten._scaled_dot_product_flash_attention_for_cpu(q, k, k)[0]
 
 
 def grouped(q, k):
-    return aten._scaled_dot_product_flash_attention(q, k, k)[0]
+    return aten._scaled_dot_product_flash_attention_for_cpu(q, k, k)[0]
 
 
 @pytest.mark.parametrize(
@@ -154,13 +160,15 @@ def grouped(q, k):
         (repeated, [(1, 8, 1, 64), (1, 4, 9999, 64)], BF16, True),
     ],
 )
-def test_what_a_gpu_generates_by_default(monkeypatch, fn, shapes, dtype, generated):
-    monkeypatch.setattr(products, "_gains_on", lambda tensor: True)
+def test_what_a_gpu_generates_by_default(fn, shapes, dtype, generated):
     types = BF16 if dtype is torch.int8 else dtype, dtype
-    args = [torch.empty(s, dtype=t, device="meta") for s, t in zip(shapes, types, strict=True)]
-    monkeypatch.setattr(products, "is_plain", lambda tensor: True)
-    nodes = make_fx(fn, tracing_mode="fake")(*args).graph.nodes
-    assert any(products.is_generated(node, Options()) for node in nodes) == generated
+    args = [torch.empty(s, dtype=t) for s, t in zip(shapes, types, strict=True)]
+    graph = translate(make_fx(lambda *xs: [fn(*xs)], tracing_mode="fake")(*args), Options())
+    on_gpu = rewrite(
+        graph, lambda b, node, inputs: b.add(replace(node, inputs=inputs, device="cuda:0"))
+    )
+    lowered = lower_structured_ops(on_gpu, Setting(Options()))
+    assert any(isinstance(node, Call) for node in lowered.nodes) != generated
 
 
 def test_the_matrix_may_have_any_size(gpu_platform):

@@ -54,7 +54,7 @@ def test_spelled_out_attention_is_one_call(device_platform, form):
     p, is_half = device_platform, device_platform.name == "cuda"
     args = [x.bfloat16() if is_half else x for x in heads(p.randn)]
     seen = checked(p, fn, *args, ragged(p), on="attention", tolerance=is_half and (0.03, 0.03))
-    assert fused_calls(seen) == 1 and not seen.calls["bmm"]
+    assert fused_calls(seen) == 1 and not seen.calls["mm"]
 
 
 def test_spelled_out_attention_gradients(cpu):

@@ -36,12 +36,13 @@ def test_passes_see_both_graphs_before_and_after_our_rewrites(cpu):
     found = {"rewrite.passes": [], "rewrite.late_passes": []}
 
     def record(names, graph):
-        names.append(any("epilogue" in node.name for node in graph.nodes))
+        names.append(sum(node.name.startswith("mm") for node in graph.nodes))
 
     options = {name: functools.partial(record, names) for name, names in found.items()}
     args = (cpu.leaf(12, 16), cpu.leaf(16, 16))
-    checked(cpu, lambda x, w: (x @ w).relu(), *args, on="epilogues", options=options)
-    assert found == {"rewrite.passes": [False, False], "rewrite.late_passes": [True, False]}
+    checked(cpu, lambda x, w: x @ w + x @ w, args[0].detach(), args[1].detach(), options=options)
+    checked(cpu, lambda x, w: (x @ w).relu(), *args, options=options)
+    assert found == {"rewrite.passes": [2, 1, 2], "rewrite.late_passes": [1, 1, 2]}
 
 
 def test_a_pass_need_not_keep_fake_tensors_or_strides(cpu):

@@ -37,7 +37,7 @@ def test_epilogue_leaves_no_kernel(device_platform, tail):
         return TAILS[tail](F.linear(x, w, b), r)
 
     seen = checked(p, fn, *layer(p), p.randn(2, 12, 24), on="epilogues")
-    assert (seen.calls, seen.launches) == ({"matmul_epilogue": 1}, 0)
+    assert (seen.calls, seen.launches) == ({"gemm epilogue": 1}, 0)
 
 
 def test_epilogue_holds_back(device_platform):
@@ -49,10 +49,10 @@ def test_epilogue_holds_back(device_platform):
             F.gelu(y[0]),  # the exact form, which libraries lack
             spelled_gelu(y[1], cubic=0.05),
             y[2].relu() * y[2],  # read twice
-            torch.add(y[3], r, alpha=2),
+            y[3] - r,
             y[4] + wide,
             y[5] + r[:, :1],  # broadcast
-            y[6].transpose(0, 1) + r.transpose(0, 1),
+            y[6].flip(0) + r,
         )
 
     wide = p.randn(2, 12, 24, dtype=torch.float64)
@@ -103,7 +103,7 @@ def attend(x, ws, bs):
 def test_siblings_are_one_call(device_platform, dynamic):
     p = device_platform
     seen = checked(p, attend, *three(p, p.randn), on="batch_ops", dynamic=dynamic)
-    assert seen.calls["sibling_matmuls"] == 1 and not seen.calls["addmm"] and not seen.launches
+    assert seen.calls["sibling gemms"] == 1 and not seen.calls["addmm"] and not seen.launches
 
 
 def test_siblings_hold_back(device_platform):
@@ -124,7 +124,7 @@ def test_siblings_gradients(device_platform):
 
     p = device_platform
     seen = checked(p, fn, *three(p, p.leaf), on="batch_ops", options={"rewrite.epilogues": False})
-    assert seen.calls["sibling_matmuls"]
+    assert seen.calls["sibling gemms"]
 
 
 def test_sibling_norms_and_activations_are_one_launch(gpu_platform):
@@ -145,9 +145,11 @@ def test_padding_aligns_every_row(device_platform, flipped):
     a = p.leaf(13, 19) if flipped else p.leaf(19, 13)
     seen = checked(p, fn, a, p.leaf(10, 13), p.leaf(10), on="pad_matmul")
     assert seen.rewrites["matmul padded"] == 3
-    for node in (node for module in seen.modules for node in module.graph.nodes):
-        if node.name.startswith(("mm", "addmm")):
-            assert all(max(x.meta["val"].stride()) % 4 == 0 for x in (*node.args[-2:], node))
+    for step in seen.steps:
+        assert all(
+            max(n.hint for n in x.strides) % 4 == 0
+            for x in (*step.operands[:2], step.results[0].buffer)
+        )
 
 
 def test_padding_holds_back(cpu):
@@ -171,7 +173,7 @@ def test_transposes_are_absorbed(device_platform):
 
 def test_transposes_hold_back(cpu):
     def fn(a, b):
-        turned = a.transpose(0, 1).contiguous()  # of batch dimensions
+        turned = a.permute(2, 1, 0).contiguous()  # neither rows nor columns are contiguous
         return (turned @ b).transpose(0, 2).contiguous(), (a @ b).view(100, 10).t().contiguous()
 
     seen = checked(cpu, fn, cpu.randn(10, 10, 10), cpu.randn(10, 10, 10))

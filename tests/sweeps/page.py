@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import torch
 
-from spotweld.frontend import library
 from spotweld.frontend.decompositions import decompositions
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.ir.graph import CallKind
+from spotweld.ops import library
 
 _INTRODUCTION = """\
 # Operator table

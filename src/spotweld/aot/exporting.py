@@ -109,13 +109,13 @@ class _Package:
     def __init__(self, traced: Traced, shapes: Shapes, lowered: Lowered, machine: Machine) -> None:
         self.traced, self.shapes, self.lowered, self.machine = traced, shapes, lowered, machine
         for plan in (lowered.calls, lowered.folding):
-            check_exportable(plan, machine)
-        read = {lowered.placeholders[at] for at in read_inputs(lowered.calls)}
+            check_exportable(plan)
+        used = read_inputs(lowered.calls)
+        read = {node for at, node in enumerate(lowered.placeholders) if at in used}
         read.update(lowered.folding_inputs)
         self.weights = [weight for weight in traced.weights if weight.node in read]
         self.places = {x: (Source.INPUT, n) for n, x in enumerate(traced.inputs.values())}
         self.places |= {w.node: (Source.WEIGHT, n) for n, w in enumerate(self.weights)}
-        self.places |= {x: (Source.FOLDED, n) for n, x in enumerate(lowered.folded)}
         self.binaries: dict[Build, int] = {}
         self.symbols, self.ranges = self._symbols(traced.examples)
         # By kernels. The library runs none where an empty size leaves nothing to write.
@@ -125,8 +125,8 @@ class _Package:
         """Where each is read, and its range. Its hint becomes its value in the examples."""
         places, ranges = [], {}
         for received in self.lowered.calls.inputs:
-            node = self.lowered.placeholders[received.path[0]]
             for binding in received.bindings:
+                node = self.lowered.placeholders[received.path[0]]
                 if binding.source != "size":
                     raise ExportError(f"the strides of {node.name} do not follow from its sizes")
                 size = self.shapes.range_of(expression(example(node).shape[binding.dim]))
@@ -178,7 +178,9 @@ class _Package:
         def placed(nodes: Any) -> dict[int, tuple[Source, int]]:
             return {at: self.places[x] for at, x in enumerate(nodes) if x in self.places}
 
-        folded = map(buffer_of, lowered.folding.outputs)
+        folded, first = list(map(buffer_of, lowered.folding.outputs)), len(lowered.placeholders)
+        inputs = placed(lowered.placeholders)
+        inputs |= {first + n: (Source.FOLDED, n) for n in range(len(folded))}
         checks = self.shapes.checks(lowered.sizes)
         program = {
             "symbols": self.symbols,
@@ -190,7 +192,7 @@ class _Package:
             ],
             "allowances": running.matmul_precision() & _ALLOWANCES,
             "folded_bytes": [max(buffer.span.hint, 0) * buffer.dtype.size for buffer in folded],
-            "calls": calls.record(placed(lowered.placeholders), Source.OUTPUT, self.served),
+            "calls": calls.record(inputs, Source.OUTPUT, self.served),
             "folding": folding.record(placed(lowered.folding_inputs), Source.FOLDED, {}),
         }
         return program, sorted(calls.libraries | folding.libraries)

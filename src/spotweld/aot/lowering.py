@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import fx
 
 from spotweld.aot.attention import ATTENTION, use_one_form_of_attention
 from spotweld.aot.fractions import TranslatorWithFractions
-from spotweld.aot.library_calls import drop_empty_calls, use_native_calls
 from spotweld.aot.shapes import Shapes
 from spotweld.aot.tracing import Traced, Weight
 from spotweld.autotune import merges
@@ -19,23 +18,22 @@ from spotweld.errors import ExportError
 from spotweld.frontend import collectives
 from spotweld.frontend.lowering.pointwise import register_late_operators
 from spotweld.frontend.product_races import race_products
-from spotweld.frontend.rewrites import hooks, nodes
+from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.freezing import Preparation, freeze
 from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.frontend.sizes import Sizes
 from spotweld.frontend.torch_private import exporting, graphs
 from spotweld.frontend.torch_types import is_plain
-from spotweld.frontend.translate import Translator, origin_of
+from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import slowest_first
 from spotweld.ir.plan import Plan
 from spotweld.options import Options
+from spotweld.passes.graph.freeze import freeze
+from spotweld.passes.graph.lower_structured import lower_structured_ops
 from spotweld.passes.pipeline import plan_graph
 
 _NOT_FOR_PACKAGES = {
-    "rewrite.freeze": True,
-    "rewrite.pack_weights": False,  # those layouts are of libraries inside torch
     "numerics.eager_rng": False,
     "compile.fallback": True,  # the Plan's own check names every kind of call, with its line
 }
@@ -46,9 +44,8 @@ class Lowered:
     calls: Plan
     folding: Plan
     sizes: Sizes
-    placeholders: list[fx.Node]  # the inputs of `calls`
+    placeholders: list[fx.Node]  # the inputs of `calls`, before the results of `folding`
     folding_inputs: list[fx.Node]
-    folded: list[fx.Node]  # the placeholders that the results of `folding` go to
     outputs: list[torch.Tensor]  # fake
 
 
@@ -70,31 +67,29 @@ def lower(traced: Traced, shapes: Shapes, device: torch.device, options: Options
     module, options = traced.module, rewriter.options
     register_late_operators()
     _finish_graph(traced, Editor(module, options))
-    drop_empty_calls(Editor(module, options))
     use_one_form_of_attention(Editor(module, options))
     _move(module.graph, device)
     race_products(module, options, None)
-    edit = Editor(module, options, [weight.node for weight in traced.weights])
-    rewriter.before_freezing(edit)
-    use_native_calls(edit)
-    hooks.run_aten_passes(edit, options.rewrite.late_passes)
+    setting = rewriter.after_autograd(module)
     if _lift_attributes(traced):
         _move(module.graph, device)
-    _give_own_memory(Editor(module, options))
-    edit = Editor(module, options, [weight.node for weight in traced.weights])
+    _give_own_memory(edit := Editor(module, options))
     inputs = module.graph.find_nodes(op="placeholder")
-    notes = {node.name: node.meta for node in module.graph.nodes}
-    preparation = freeze(edit)
-    placeholders = module.graph.find_nodes(op="placeholder")
-    folded = placeholders[len(inputs) :]
-    sources = [inputs[at] for at in preparation.positions] if preparation else []
-    folding = _folding(preparation, notes, options) if preparation else Plan(0, (), (), ())
     translator = TranslatorWithFractions(module, options)
+    frozen = {weight.node for weight in traced.weights} - edit.overwritten
+    weights = {at for at, node in enumerate(inputs) if node in frozen}
+    setting = replace(setting, has_torch=False, weights=weights)
     with exporting.reaching_down_to(shapes.environment, shapes.lows):
         graph = translator.run()
-    outputs = list(map(example, module.graph.output_node().args[0]))
-    calls = plan_graph(graph, options, judge_for=partial(merges.judge_for, options, None))
-    return Lowered(calls, folding, translator.sizes, placeholders, sources, folded, outputs)
+    graph, folding = freeze(lower_structured_ops(graph, setting), setting)
+    return Lowered(
+        calls=plan_graph(graph, options, judge_for=partial(merges.judge_for, options, None)),
+        folding=plan_graph(folding.graph, options) if folding else Plan(0, (), (), ()),
+        sizes=translator.sizes,
+        placeholders=inputs,
+        folding_inputs=[inputs[at] for at in folding.positions] if folding else [],
+        outputs=list(map(example, module.graph.output_node().args[0])),
+    )
 
 
 def _is_present(device: torch.device, options: Options) -> bool:
@@ -214,10 +209,3 @@ def _spans_alike(view: torch.Tensor, base: Any) -> bool:
     return is_dense and nodes.equal(
         [view.numel(), view.storage_offset()], [base.numel(), base.storage_offset()]
     )
-
-
-def _folding(preparation: Preparation, notes: dict[str, Any], options: Options) -> Plan:
-    """Freezing keeps the names of the nodes that it moves, but not their fake tensors."""
-    for node in preparation.module.graph.nodes:
-        node.meta = notes[node.name] if node.op != "output" else {}
-    return plan_graph(Translator(preparation.module, options).run(), options)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
-from spotweld.aot import cudnn
 from spotweld.aot.formulas import THREADS, Ranges
 from spotweld.aot.lowering import refusal
 from spotweld.aot.machines import Machine
@@ -18,7 +17,6 @@ from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Binding, CallKind
 from spotweld.ir.index import Expr, as_expr, product
 from spotweld.ir.plan import (
-    Allocate,
     Buffer,
     Invoke,
     Launch,
@@ -26,11 +24,13 @@ from spotweld.ir.plan import (
     Receive,
     Step,
     View,
+    as_view,
     buffer_of,
     buffers_used,
 )
-from spotweld.runtime.encoding import LARGEST_PACKED, Encoding, Kind
-from spotweld.runtime.matmuls import matmul_of
+from spotweld.ir.structured import LibraryOp
+from spotweld.ops.cudnn import CudnnGraph, CudnnOp
+from spotweld.runtime.encoding import LARGEST_PACKED, Encoding
 from spotweld.targets.interface import Build
 
 _THREADS_INPUT = Receive(Buffer(DType.OPAQUE, "cpu", (), None), (), (Binding(THREADS, "value"),))
@@ -45,12 +45,9 @@ class Source(IntEnum):
     FOLDED = 3
 
 
-def check_exportable(plan: Plan, machine: Machine) -> None:
+def check_exportable(plan: Plan) -> None:
     for step in plan.work:
-        if isinstance(step, Launch) or matmul_of(step):
-            continue
-        call, is_gpu = step.call, machine.device.type == "cuda"
-        if is_gpu and cudnn.is_for_cudnn(step):
+        if isinstance(step, Launch) or isinstance((call := step.call).target, LibraryOp):
             continue
         reason = "only torch can run it"
         if call.kind is CallKind.HOST:
@@ -71,7 +68,9 @@ def read_inputs(plan: Plan) -> set[int]:
 class Routine:
     def __init__(self, plan: Plan, machine: Machine, binary: Callable[[Build], int]) -> None:
         self.plan, self.machine = plan, machine
-        self.encoding = Encoding(_with_all_allocations(plan), matmul_of)
+        self.encoding = Encoding(
+            replace(plan, inputs=(*plan.inputs, _THREADS_INPUT)), lambda _: True
+        )
         self.numbers = Numbering(self.size, binary)
         self.libraries: set[str] = set()
 
@@ -89,9 +88,7 @@ class Routine:
         places += [[slot(buffer), results, at] for at, buffer in enumerate(returned)]
         launches: dict[Any, tuple[int, Any]] = {}
         graphs: dict[str, int] = {}
-        steps = [
-            self._step(k, step, ranges, launches, graphs) for k, step, _ in self.encoding.steps
-        ]
+        steps = [self._step(step, ranges, launches, graphs) for _, step, _ in self.encoding.steps]
         code = self.encoding.code(self.encoding.allocated - set(returned), LARGEST_PACKED["all"])
         return {
             "code": [word for (word,) in struct.iter_unpack("q", code)],
@@ -101,7 +98,7 @@ class Routine:
             "graphs": list(map(json.loads, graphs)),
         }
 
-    def _step(self, kind: Kind, step: Step, ranges: Ranges, launches: Any, graphs: Any) -> Any:
+    def _step(self, step: Step, ranges: Ranges, launches: Any, graphs: Any) -> Any:
         if isinstance(step, Launch):
             key = tuple(part.kernel for part in step.parts)
             if key not in launches:
@@ -110,16 +107,19 @@ class Routine:
         if not isinstance(step, Invoke):
             return 0
         origin = {"origin": f"{step.call.origin.op} at {without_folders(step.call.origin.line)}"}
-        if kind is Kind.MATMUL:
-            self.libraries.add("cublasLt" if self.machine.device.type == "cuda" else "blas")
+        target: Any = step.call.target
+        is_cublas = target.library == "blas" and self.machine.device.type == "cuda"
+        self.libraries.add("cublasLt" if is_cublas else target.library)
+        if not isinstance(target, CudnnOp):
             return origin
-        self.libraries.add("cudnn")
-        graph, views = cudnn.cudnn_call(step, self.size)
+        graph = CudnnGraph(self.size)
+        target.describe(graph, as_view(step.results[0].buffer), list(map(as_view, step.operands)))
+        views = graph.views
         operands = [
             [self.encoding.slot(view.buffer), self.size(view.offset * view.buffer.dtype.size)]
             for view in views
         ]
-        number = graphs.setdefault(json.dumps(graph), len(graphs))
+        number = graphs.setdefault(json.dumps(graph.record()), len(graphs))
         elements = self.size(product(views[0].shape))  # of the result: cuDNN refuses an empty one
         return origin | {"graph": number, "operands": operands, "elements": elements}
 
@@ -130,13 +130,3 @@ def _own_buffers(outputs: Sequence[Any], allocated: set[Buffer]) -> list[Buffer]
     for view in (out for out in outputs if isinstance(out, View)):
         assert view.offset == 0 and product(view.shape).hint >= view.buffer.span.hint, view
     return buffers
-
-
-def _with_all_allocations(plan: Plan) -> Plan:
-    """In a package, a library writes into memory that it is given."""
-    steps: list[Step] = []
-    for step in plan.steps:
-        if isinstance(step, Invoke) and not matmul_of(step):
-            steps.append(Allocate(cudnn.result_of(step)))
-        steps.append(step)
-    return replace(plan, inputs=(*plan.inputs, _THREADS_INPUT), steps=tuple(steps))

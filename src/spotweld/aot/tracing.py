@@ -18,6 +18,7 @@ from spotweld.aot.attention import ATTENTION
 from spotweld.aot.structure import Node
 from spotweld.errors import ExportError
 from spotweld.frontend.decompositions import decompositions, early_definitions
+from spotweld.frontend.foreach import sequence_foreach_entries
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.frontend.torch_private import exporting, running
 from spotweld.frontend.torch_types import is_plain
@@ -145,6 +146,7 @@ def _named_forward(function: Any) -> Callable[..., Any]:
 
 
 def trace(original: Any) -> Traced:
+    sequence_foreach_entries(original.graph_module)
     guards = exporting.guard_texts(original)
     composite = exporting.composite_operators(original.graph_module)
     table = {op: own for op, own in composite.items() if op not in LOWERINGS}

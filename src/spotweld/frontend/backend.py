@@ -83,7 +83,7 @@ class Backend:
             if torch_private.gradient_positions(aten_graph):
                 run = with_planned_layouts(executable.plan, run)
             run = with_shared_versions(compilation.share_versions(executable.plan), run)
-            run = keeping_marks(rewriter.read_weights, run)
+            run = keeping_marks(compilation.read_weights, run)
             return compilation.preparation.around(run) if compilation.preparation else run
 
         with (

@@ -18,17 +18,25 @@ from spotweld.errors import is_our_fault
 from spotweld.frontend import torch_private
 from spotweld.frontend.lowering.pointwise import register_late_operators
 from spotweld.frontend.product_races import race_products
-from spotweld.frontend.rewrites.freezing import Preparation
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.frontend.torch_private import autograd
 from spotweld.frontend.translate import translate
-from spotweld.ir.graph import Origin
+from spotweld.ir.graph import Graph, Input, Origin, leaves
 from spotweld.ir.plan import Plan, Work
+from spotweld.ops.context import Setting
 from spotweld.options import Options
+from spotweld.passes.graph.freeze import freeze
+from spotweld.passes.graph.lower_structured import lower_structured_ops
 from spotweld.passes.pipeline import plan_graph
 from spotweld.runtime.devices import TargetChooser
 from spotweld.runtime.executor import Executable
+from spotweld.runtime.frozen_weights import Preparation
 from spotweld.runtime.versions import Aliases, saved_aliases
+
+_FOR_ONE_RUN = {
+    "cudagraphs.enabled": False, "streams.extra": 0, "cache.tuning": "off", "tune.kernels": False,
+    "tune.descent": False, "cpu.pool_mb": 0,
+}  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -40,6 +48,7 @@ class Compilation:
     function: str = "graph"  # the name of what the user compiled
     rewrites: list[Origin] = field(default_factory=list)  # each one's name, and the user's line
     preparation: Preparation | None = None  # of the inputs that freezing has added
+    read_weights: list[int] = field(default_factory=list)  # frozen inputs that it still reads
     made: dict[str, Any] = field(default_factory=dict)  # by phase, in order
     seconds: dict[str, float] = field(default_factory=dict)
     _clock: float = 0.0
@@ -77,12 +86,32 @@ class Compilation:
         self._clock = time.perf_counter()
         register_late_operators()
         race_products(self.module, self.options, self._compile_trial)
+        setting = Setting(self.options)
         if self.rewriter:
-            self.rewrites, self.preparation = self.rewriter.after_autograd(self.module)
+            setting = self.rewriter.after_autograd(self.module)
             self._finished("rewriting", self.module)
-        self._finished("lowering", graph := translate(self.module, self.options))
+        self.rewrites = setting.applied
+        graph = lower_structured_ops(translate(self.module, self.options), setting)
+        self._finished("lowering", graph := self._frozen(graph, setting))
         judge_for = partial(merges.judge_for, self.options, self.choose_target)
         return plan_graph(graph, self.options, self._finished, judge_for)
+
+    def _frozen(self, graph: Graph, setting: Setting) -> Graph:
+        graph, folding = freeze(graph, setting)
+        if not setting.weights:
+            return graph
+        weights = {x.position: x for x in graph.nodes if isinstance(x, Input)}
+        read = {*(x for node in graph.nodes for x in node.inputs), *leaves(graph.outputs)}
+        self.read_weights = [at for at in setting.weights if weights[at] in read]
+        if folding:
+            options = self.options.updated(_FOR_ONE_RUN)
+            fold = Executable(plan_graph(folding.graph, options), options, self.choose_target)
+            # On the CPU, torch would crash on a freed weight instead of raising an error.
+            unread = set(folding.positions).difference(self.read_weights)
+            freed = [at for at in unread if weights[at].device != "cpu"]
+            is_discarded = options.rewrite.freeze == "discard"
+            self.preparation = Preparation(fold.run, folding.positions, freed * is_discarded)
+        return graph
 
     def share_versions(self, plan: Plan) -> list[Aliases]:
         """The outputs that need a shared version counter, which AOTAutograd is told to leave."""

@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from spotweld.frontend import checks, dropout, library, margin_losses, resizing, torch_private
+from spotweld.frontend import checks, dropout, margin_losses, resizing, torch_private
 from spotweld.frontend.grid_sample import grid_sample
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.frontend.torch_private import composites
 from spotweld.ir.graph import CallKind
+from spotweld.ops import library
 
 aten = torch.ops.aten
 

@@ -12,8 +12,11 @@ from torch import fx
 from spotweld.autotune import records
 from spotweld.autotune.choosing import Candidates, Key, always_reads, choose
 from spotweld.autotune.gemm import Run, generated_wins
-from spotweld.frontend import products
 from spotweld.frontend.rewrites import nodes
+from spotweld.frontend.translate import GENERATED, translate
+from spotweld.ir.dtypes import HALVES
+from spotweld.ir.structured import Dot
+from spotweld.ops import gemm
 from spotweld.options import Options
 from spotweld.targets.interface import Choice
 
@@ -36,7 +39,7 @@ def race_products(module: fx.GraphModule, options: Options, compile_: Compile | 
     if options.fusion.matmul is not None or not (compile_ or always_reads(options)):
         return
     decided: dict[str, bool] = {}
-    for siblings in _sibling_groups(module.graph, options):
+    for siblings in _sibling_groups(module, options):
         region, result = _with_followers(siblings), nodes.example(siblings[0])
         machine = _machine(result.device)
         name = _record_name(_copied(region), machine)
@@ -46,7 +49,7 @@ def race_products(module: fx.GraphModule, options: Options, compile_: Compile | 
             choice = choose(key, Candidates({"generated": False}, result.device, search), options)
             decided[name] = bool(choice["generated"])
         for node in siblings if decided[name] else ():
-            products.mark_generated(node)
+            node.meta[GENERATED] = True
 
 
 def _machine(device: torch.device) -> str:
@@ -62,15 +65,22 @@ def _is_fixed(node: fx.Node) -> bool:
     )
 
 
-def _sibling_groups(graph: fx.Graph, options: Options) -> Iterator[list[fx.Node]]:
-    """Products of one shape with one left factor become one kernel, and so race as one."""
+def _sibling_groups(module: fx.GraphModule, options: Options) -> Iterator[list[fx.Node]]:
+    """GEMMs of one shape with one left factor become one kernel, and so race as one."""
     groups: dict[tuple[fx.Node, torch.Size], list[fx.Node]] = {}
-    for node in graph.nodes:
-        if products.suits_tensor_cores(node) and not products.is_generated(node, options):
-            result = nodes.example(node)
-            if all(map(_is_fixed, (node, *node.all_input_nodes))) and _machine(result.device):
-                key = nodes.before_reshapes(node.args[-2]), result.shape
-                groups.setdefault(key, []).append(node)
+    values = translate(module, options.updated({"compile.fallback": True})).names
+    for node in (node for node in module.graph.nodes if node.target in gemm.FROM_ATEN):
+        dot, result = values.get(node.name), nodes.example(node)
+        is_open = (
+            isinstance(dot, Dot) and dot.dtype in HALVES and not gemm.is_generated(dot, options)
+        )
+        if (
+            is_open
+            and all(map(_is_fixed, (node, *node.all_input_nodes)))
+            and _machine(result.device)
+        ):
+            key = nodes.before_reshapes(node.args[-2]), result.shape
+            groups.setdefault(key, []).append(node)
     return (group for group in groups.values() if len(group) <= _MOST_SIBLINGS)
 
 
@@ -124,8 +134,8 @@ def _record_name(module: fx.GraphModule, machine: str) -> str:
 def _race(region: list[fx.Node], options: Options, compile_: Compile, title: str) -> Choice:
     library, generated = _copied(region), _copied(region)
     examples = [nodes.example(x) for x in library.graph.find_nodes(op="placeholder")]
-    for node in filter(products.suits_tensor_cores, generated.graph.nodes):
-        products.mark_generated(node)
+    for node in generated.graph.nodes:
+        node.meta[GENERATED] = True
     options = options.updated(_TRIAL_SETTINGS)
     runs = compile_(library, options), compile_(generated, options)
     return {"generated": generated_wins(*runs, examples, title)}

@@ -12,16 +12,7 @@ import torch
 from torch import fx
 
 from spotweld.errors import FallbackError
-from spotweld.frontend import (
-    checks,
-    collectives,
-    dictionaries,
-    eager_rng,
-    library,
-    products,
-    replay,
-    torch_private,
-)
+from spotweld.frontend import checks, collectives, dictionaries, eager_rng, replay, torch_private
 from spotweld.frontend.lowering import LOWERINGS, Context, Layout, Transfer, Unsupported
 from spotweld.frontend.sizes import Sizes
 from spotweld.frontend.torch_types import dtype_of, is_plain
@@ -46,12 +37,15 @@ from spotweld.ir.graph import (
     slowest_first,
 )
 from spotweld.ir.index import Expr
+from spotweld.ops import FROM_ATEN, library, operands
+from spotweld.ops.context import AtenCall
 from spotweld.options import Options
 
 aten = torch.ops.aten
 _NOT_THE_USERS = torch.__path__[0], "<eval_with_key>"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SEED_RANGE = (-(2**63), 2**63 - 1)
+GENERATED = "spotweld_is_generated"  # in the `meta` of a GEMM that tuning gives to our kernels
 
 
 def translate(module: fx.GraphModule, options: Options) -> Graph:
@@ -171,8 +165,8 @@ class Translator:
             return self._scalar(node, example)
         if eager_rng.draws(node.target, self.options):
             return self._call_node(node, CallKind.LIBRARY)
-        if products.is_generated(node, self.options):
-            return products.lower(self, node, self._layout(next(leaves(example))))
+        if node.target in FROM_ATEN and (structured := self._structured(node)):
+            return structured
         lowering = LOWERINGS.get(node.target)
         reason = ""
         if lowering is not None:
@@ -183,6 +177,30 @@ class Translator:
             except Unsupported as refusal:
                 reason = str(refusal)
         return self._call_node(node, library.classify(node.target), reason)
+
+    def _structured(self, node: fx.Node) -> Any:
+        """A structured op stands for the first result. None if it cannot, or others are read."""
+        example = _example(node)
+        first, *others = leaves(example)
+        tensors = (x for x in map(_example, node.all_input_nodes) if isinstance(x, torch.Tensor))
+        is_more_read = others and any(
+            user.target is not operator.getitem or (user.args[1] and user.users)
+            for user in node.users
+        )
+        if is_more_read or not all(map(is_plain, (first, *tensors))):
+            return None
+
+        def operand(source: fx.Node) -> Any:
+            value = self.values[source]
+            if not isinstance(_example(source), torch.Tensor):
+                return value
+            return operands.placed(self.builder, value, self._operand(source, fresh=False))
+
+        layout, strides = self._layout(first), tuple(map(self.sizes, first.stride()))
+        like = AtenCall(node.target, layout.shape, layout.dtype, strides, GENERATED in node.meta)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
+        made = FROM_ATEN[node.target](self.builder, like, *args, **kwargs)
+        return [made, *[None] * len(others)] if made and others else made
 
     def _scalar(self, node: fx.Node, example: Any) -> Any:
         # torch may have rewritten a data-dependent size by what an assert claims of it, so the

@@ -32,21 +32,18 @@ from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import (
     CallKind,
     Constant,
-    External,
     Iota,
     Map,
     Node,
-    Reindex,
     Result,
     Scalar,
     Shape,
     Store,
-    Strided,
-    at,
     dense_strides,
-    positions,
 )
-from spotweld.ir.index import ONE, ZERO, Expr, Symbol, as_expr, dot, minimum, nonnegative
+from spotweld.ir.index import ONE, Expr, Symbol, as_expr, minimum, nonnegative
+from spotweld.ir.structured import Placed
+from spotweld.ops import operands
 from spotweld.options import Options
 
 Problem = Callable[[], str]
@@ -79,14 +76,6 @@ class Value:
 @functools.cache
 def _no_module() -> fx.GraphModule:
     return fx.GraphModule(torch.nn.Module(), fx.Graph())
-
-
-def _without_gradients(function: Callable[..., Any], *args: Any) -> Any:
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        if not torch.is_autocast_enabled("cuda"):
-            return function(*args)
-        with torch.autocast("cuda", enabled=False):
-            return function(*args)
 
 
 class Lowering(Translator):
@@ -288,23 +277,12 @@ class Lowering(Translator):
 
     def in_memory(self, value: Value) -> Node:
         """For a library to read. A view of what is in memory already is not copied."""
-        node = value.node
-        if isinstance(node, External):
-            return node
-        if isinstance(node, Reindex) and not (node.mask or node.lookups):
-            source = node.inputs[0]
-            if isinstance(source, External) and source.strides is not None:
-                place = dot(node.index, source.strides)
-                steps, start = place.strides(), at(place, (ZERO,) * len(node.shape))
-                own = positions(node.shape)
-                strides = tuple(
-                    next((s for a, s in steps.items() if a.expr == i), ZERO) for i in own
-                )
-                if start + dot(own, strides) == place:
-                    return self.builder.derive(
-                        Strided, node, inputs=(source,), strides=strides, offset=start
-                    )
-        return self.stored(value, fresh=False)
+        return operands.in_place(self.builder, value.node) or self.stored(value, fresh=False)
+
+    def placed(self, value: Value) -> Placed:
+        """For a structured op to read."""
+        memory = None if operands.is_view(value.node) else self.in_memory(value)
+        return operands.placed(self.builder, value.node, memory)
 
     def on_host(self, scalar: Value) -> Any:
         """A scalar for a library to read, with no kernel if it is a constant or an argument."""
@@ -322,10 +300,8 @@ class Lowering(Translator):
         results: Sequence[tuple[Shape, DataType]],
     ) -> list[Value]:
         """Calls torch. With several results, `function` returns a tuple."""
-        operands = tuple(self.in_memory(x) if isinstance(x, Value) else x for x in args)
-        call = self.call(
-            functools.partial(_without_gradients, function), CallKind.LIBRARY, operands
-        )
+        given = tuple(self.in_memory(x) if isinstance(x, Value) else x for x in args)
+        call = self.call(function, CallKind.LIBRARY, given)
         return [
             self.result(call, shape, dtype, (i,) if len(results) > 1 else ())
             for i, (shape, dtype) in enumerate(results)

@@ -20,7 +20,7 @@ from spotweld.fusion.reference import run_with_torch
 from spotweld.fusion.specialization import Definition, Specialization, specialize
 from spotweld.fusion.steering import Steering
 from spotweld.fusion.switches import Switches
-from spotweld.ir.plan import Plan
+from spotweld.ir.plan import Invoke, Plan
 from spotweld.options import Options
 from spotweld.options.sources import scope
 from spotweld.passes.pipeline import plan_graph
@@ -136,6 +136,8 @@ class Programs:
             options = self.steering.options(chosen.options)
             executable = Executable(plan, options, partial(self._target_for, chosen.dumps))
             run = executable.run
+            if any(isinstance(step, Invoke) and step.operands for step in plan.steps):
+                run = partial(_as_defined, run)
             if definition.written:
                 run = partial(self._overwriting, run, place, chosen)
         self.all.append(Program(specialization, chosen, executable, run))
@@ -166,6 +168,15 @@ class Programs:
 
 
 _execute_untraced = torch.compiler.disable(Programs.execute)
+
+
+def _as_defined(run: Run, args: list[Any]) -> list[torch.Tensor]:
+    """Keeps autograd and autocast away from the steps that torch runs."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        if not torch.is_autocast_enabled("cuda"):
+            return run(args)
+        with torch.autocast("cuda", enabled=False):
+            return run(args)
 
 
 def _follows_current_gpu(args: Sequence[Any], device: Any) -> bool:

@@ -160,6 +160,11 @@ class GraphBuilder:
         own = positions(shape)
         return self.reindex(x, shape, [own[order.index(dim)] for dim in range(len(order))])
 
+    def transpose(self, x: Node) -> Node:
+        """Swaps the last two dimensions."""
+        *batch, rows, columns = range(len(x.shape))
+        return self.permute(x, (*batch, columns, rows))
+
     def slice(self, x: Node, dim: int, start: Expr, length: Expr, step: Expr = ONE) -> Node:
         shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
         index = list(positions(shape))

@@ -57,3 +57,6 @@ class DType(Enum):
 
     def __str__(self) -> str:
         return self.name.lower()
+
+
+HALVES = (DType.F16, DType.BF16)

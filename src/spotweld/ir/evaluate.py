@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from spotweld.ir import graph
+from spotweld.ir import graph, structured
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Call, Graph, Node, Operand, Shape, map_leaves, positions
 from spotweld.ir.index import Expr
@@ -162,6 +162,15 @@ class _Evaluator:
                 return result
             case graph.Strided():
                 return self._memory(node.inputs[0])[self._offsets(node) + self.resolve(node.offset)]
+            case structured.Placed():
+                return inputs[1]
+            case structured.Dot():
+                added = sum(node.beta * term for term in inputs[2:])
+                return cast(node.alpha * inputs[0] @ inputs[1] + added, node.dtype)
+            case structured.Conv():
+                return cast(_convolve(node.window, self.sizes(node.shape), *inputs), node.dtype)
+            case structured.Attention():
+                return cast(_attend(node, *inputs), node.dtype)
         assert isinstance(node, graph.Update), node
         return inputs[1]
 
@@ -196,6 +205,42 @@ class _Evaluator:
         memory = np.zeros(offsets.max(initial=0) + 1, value.dtype)
         memory[offsets] = value
         return memory
+
+
+def _convolve(
+    window: structured.Window, shape: Sequence[int], x: Array, weight: Array, bias: Array = 0
+) -> Array:
+    """Tap by tap. Each pixel of the smaller side meets one of the other, or the padding."""
+    result: Array = np.zeros((shape[0], *shape[2:], shape[1]), x.dtype)
+    groups = window.groups
+    x, is_transposed = np.moveaxis(x, 1, -1), window.output_padding is not None
+    near, far = (x, result) if is_transposed else (result, x)
+    filters = weight.reshape(groups, -1, *weight.shape[1:])
+    for tap in np.ndindex(*weight.shape[2:]):
+        steps = zip(
+            near.shape[1:], tap, window.stride, window.dilation, window.padding, strict=False
+        )
+        met = [np.arange(n) * step + at * gap - margin for n, at, step, gap, margin in steps]
+        kept = [
+            np.flatnonzero((m >= 0) & (m < n)) for m, n in zip(met, far.shape[1:], strict=False)
+        ]
+        own, other = (slice(None), *np.ix_(*kept)), (slice(None), *np.ix_(*map(np.take, met, kept)))
+        read, written = (own, other) if is_transposed else (other, own)
+        grouped = x[read].reshape(*x[read].shape[:-1], groups, x.shape[-1] // groups)
+        formula = "...gi,gio->...go" if is_transposed else "...gi,goi->...go"
+        terms = np.einsum(formula, grouped, filters[..., *tap])
+        result[written] += terms.reshape(*terms.shape[:-2], shape[1])
+    return np.moveaxis(result + bias, -1, 1)
+
+
+def _attend(node: structured.Attention, q: Array, k: Array, v: Array, bias: Array = 0) -> Array:
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = (
+        q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if node.scale is None else node.scale) + bias
+    )
+    scores = np.where(np.tri(*scores.shape[2:]), scores, -np.inf) if node.is_causal else scores
+    terms = np.exp(scores - (top := scores.max(3, keepdims=True)))
+    return np.where(top == -np.inf, 0, terms / terms.sum(3, keepdims=True)) @ v
 
 
 def _checked(index: tuple[Array, ...], shape: Sequence[int]) -> tuple[Array, ...]:

@@ -70,6 +70,10 @@ class Result(External):
 
     path: tuple[int, ...] = ()
 
+    @property
+    def call(self) -> Any:
+        return self.inputs[0]
+
 
 class CallKind(Enum):
     LIBRARY = "library"  # matmul, convolution, attention and the like

@@ -103,6 +103,12 @@ def buffer_of(operand: Buffer | View) -> Buffer:
     return operand.buffer if isinstance(operand, View) else operand
 
 
+def as_view(operand: Buffer | View) -> View:
+    if isinstance(operand, View):
+        return operand
+    return View(operand, operand.shape, operand.strides or (), ZERO)
+
+
 def buffers_used(step: Step) -> list[Buffer]:
     """The buffers that must exist while a step runs, or that it makes."""
     if isinstance(step, Launch):

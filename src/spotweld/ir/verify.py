@@ -17,6 +17,7 @@ from spotweld.ir.plan import (
     buffer_of,
     buffers_used,
 )
+from spotweld.ir.structured import Placed, Structured
 
 
 class InvalidIR(AssertionError):
@@ -53,9 +54,11 @@ def _node_problem(node: Node) -> str | None:
         known = REDUCTIONS if isinstance(node, graph.Reduce) else FOLDS
         if node.op not in known or node.inputs[0].dtype.is_narrow:
             return "has an unknown operation, or accumulates in a narrow type"
-    if isinstance(node, graph.Call | graph.Strided | graph.Update):
+    if isinstance(node, Structured) and not all(isinstance(x, Placed) for x in node.inputs[:2]):
+        return "needs its operands placed"
+    if isinstance(node, graph.Call | graph.Strided | graph.Update | Placed):
         in_memory = graph.External | graph.Store | graph.Strided | graph.Update
-        if not all(isinstance(x, in_memory) for x in node.inputs):
+        if not all(isinstance(x, in_memory) for x in node.inputs[isinstance(node, Placed) :]):
             return "needs its inputs in memory"
     return None
 

@@ -13,7 +13,7 @@ from spotweld.options.comm import CommOptions
 from spotweld.options.compiling import BuildOptions, CompileOptions, DebugOptions, TraceOptions
 from spotweld.options.definition import Definition, definitions_of
 from spotweld.options.kernels import CpuOptions, FusionOptions, NumericsOptions, TuneOptions
-from spotweld.options.rewriting import RewriteOptions
+from spotweld.options.rewriting import ROUNDING_REWRITES, RewriteOptions
 from spotweld.options.running import CacheOptions, CudaGraphsOptions, MemoryOptions, StreamsOptions
 
 
@@ -57,6 +57,13 @@ class Options:
         copy = replace(self, **{g: replace(getattr(self, g), **new) for g, new in changes.items()})
         object.__setattr__(copy, "_named", frozenset({*self._named, *settings}))
         return copy
+
+    def wants_rewrite(self, name: str, gains: bool = True) -> bool:
+        """Whether to apply `rewrite.<name>` at a place where it is right."""
+        switch = getattr(self.rewrite, name)
+        if switch != "auto":
+            return bool(switch)
+        return gains and not (self.numerics.round_every_op and name in ROUNDING_REWRITES)
 
     def chosen(self) -> dict[str, Any]:
         """The options that were given a value. The others yield to files and variables."""

@@ -11,6 +11,8 @@ from spotweld.options.definition import Group, option
 # "auto" rewrites where that is a gain, and True wherever it is right.
 Switch = Literal["auto"] | bool
 Passes = tuple[Callable[..., Any], ...]
+# These round in other places than eager.
+ROUNDING_REWRITES = ("attention", "fold_batch_norm", "epilogues", "depthwise")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.graph import Concat, Graph, Map, Node, Reindex, at, positions
 from spotweld.ir.index import maximum
-from spotweld.passes.rewriting import rewrite
+from spotweld.ir.rewriter import rewrite
 
 
 def _signed_view(part: Node) -> tuple[Reindex, bool] | None:

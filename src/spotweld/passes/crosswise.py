@@ -22,7 +22,7 @@ from spotweld.ir.graph import (
     dense_strides,
     positions,
 )
-from spotweld.passes.rewriting import rewrite
+from spotweld.ir.rewriter import rewrite
 
 _LARGE = 1 << 20  # elements, from which crosswise reads cost more than a launch
 _FAR = 16  # elements between neighbours, from which they share no sector

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from spotweld.ir.graph import CallKind, Pattern
 from spotweld.ir.index import product
 from spotweld.ir.plan import Buffer, Invoke, View, buffer_of
+from spotweld.ir.structured import LibraryOp
 from spotweld.options import CommOptions
 from spotweld.passes.units import Unit
 
@@ -63,20 +64,18 @@ def transfer_seconds(
 
 def _arithmetic(invoke: Invoke) -> int:
     """Of a library call: a multiply and an add for each term of its sums."""
-    name = invoke.call.origin.op
-    matrices = [x for x in invoke.operands if len(x.shape) > 1]
+    target, matrices = invoke.call.target, [x for x in invoke.operands if len(x.shape) > 1]
     if len(matrices) < 2 or not invoke.results:
         return 0
-    result = _elements(invoke.results[0].buffer)
-    if "attention" in name or "sdpfa" in name:
+    name, result = invoke.call.origin.op, _elements(invoke.results[0].buffer)
+    if isinstance(target, LibraryOp):
+        return 2 * result * target.terms(invoke.operands)
+    if "attention" in name or "sdpfa" in name:  # the passes of training are no structured ops
         keys = matrices[2 % len(matrices)].shape[-2].hint
         return (10 if "backward" in name else 4) * result * keys
     if "convolution" in name:
-        weight = matrices[-1]
-        terms = _elements(weight) // max(weight.shape[0].hint, 1)
-        return 4 * _elements(matrices[0]) * terms if "backward" in name else 2 * result * terms
-    adds_a_matrix_first = len(matrices) > 2 and "add" in name
-    return 2 * result * matrices[adds_a_matrix_first].shape[-1].hint
+        return 4 * _elements(matrices[0]) * product(matrices[-1].shape[1:]).hint
+    return 2 * result * matrices[0].shape[-1].hint
 
 
 def compute_seconds(unit: Unit) -> float:

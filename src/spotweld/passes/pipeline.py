@@ -5,10 +5,12 @@ from collections.abc import Callable
 from spotweld.ir.graph import Graph
 from spotweld.ir.plan import Plan
 from spotweld.ir.verify import verify_graph, verify_plan
+from spotweld.ops.context import Setting
 from spotweld.options import Options
 from spotweld.passes.concats import concats_as_views
 from spotweld.passes.crosswise import copy_crosswise_operands
 from spotweld.passes.donation import donate_to_collectives
+from spotweld.passes.graph.lower_structured import lower_structured_ops
 from spotweld.passes.grouping import Judge, group_stages
 from spotweld.passes.overlap import overlap_collectives
 from spotweld.passes.peaks import lower_peak
@@ -36,6 +38,7 @@ def plan_graph(
 ) -> Plan:
     """`finished` gets the name and the product of each phase. A judge may veto merges."""
     verify_graph(graph)
+    graph = lower_structured_ops(graph, Setting(options))
     graph = round_where_observed(graph, options.numerics.round_every_op)
     graph = concats_as_views(graph)
     graph = simplify_reductions(graph, options.fusion)

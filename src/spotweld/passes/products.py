@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.graph import Constant, Graph, Map, Node, Reduce, Reindex, Shape, at, positions
+from spotweld.ir.rewriter import rewrite
 from spotweld.passes.layouts import Grain, grains
-from spotweld.passes.rewriting import rewrite
 
 _MOST_VECTORS = 2  # more go to tensor cores
 _MOST_ELEMENTS = 1 << 14  # of a vector, since each team of threads normalises all of it again

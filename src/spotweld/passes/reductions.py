@@ -8,9 +8,9 @@ from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Constant, Graph, Iota, Map, Node, Reduce, Reindex, positions
 from spotweld.ir.index import ONE, ZERO, as_expr, nonnegative
 from spotweld.ir.ops import FOLDS
+from spotweld.ir.rewriter import rewrite
 from spotweld.options import FusionOptions
 from spotweld.passes.layouts import grains
-from spotweld.passes.rewriting import rewrite
 
 # Contiguous runs shorter than this waste most of what a memory access brings in.
 _SHORT_RUN = 128

@@ -9,7 +9,7 @@ the backward pass recomputes equals the one that the forward pass compared or sa
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.graph import Concat, Graph, Map, Node, Reduce, Reindex
 from spotweld.ir.ops import PRIMITIVES
-from spotweld.passes.rewriting import rewrite
+from spotweld.ir.rewriter import rewrite
 
 
 def _only_moves(node: Node) -> bool:

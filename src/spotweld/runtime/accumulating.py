@@ -1,14 +1,16 @@
-"""Lets a GPU's product add to its residual in place, where nothing needs that afterwards."""
+"""Lets a GPU's GEMM add to its residual in place, where nothing needs that afterwards."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import cast
 
-from spotweld.ir.plan import Buffer, Invoke, Plan, Work, buffers_used
+from spotweld.ir.plan import Buffer, Invoke, Plan, Work, as_view, buffers_used
+from spotweld.ops.gemm import Gemm
+from spotweld.ops.operands import same_strides
 from spotweld.passes.planning import with_lifetimes
 from spotweld.passes.reuse import at_home, foreign_buffers, with_homes
 from spotweld.runtime import program
-from spotweld.runtime.matmuls import is_dense
 
 
 def accumulate_in_place(plan: Plan) -> Plan:
@@ -19,13 +21,16 @@ def accumulate_in_place(plan: Plan) -> Plan:
     work: list[Work] = []
     for at, step in enumerate(plan.work):
         work.append(moved := with_homes(step, homes))
-        matmul = program.gpu_matmul(step) if isinstance(step, Invoke) else None
-        if matmul is None or matmul.c is None or not isinstance(moved, Invoke):
+        if not (isinstance(step, Invoke) and isinstance(moved, Invoke)):
             continue
-        residual, result = matmul.c.buffer, matmul.result
+        if not (program.is_gpu_gemm(step) and cast(Gemm, step.call.target).has_c):
+            continue
+        c, result = as_view(step.operands[-1]), step.results[0].buffer
+        residual = c.buffer
         is_dead = last_use[residual] == at and residual not in kept
         is_alone = buffers_used(step).count(residual) == 1
-        fills = is_dense(matmul.c) and matmul.c.offset == 0 and residual.span == result.span
+        fills = same_strides(c.shape, c.strides, result.strides or ())
+        fills &= c.offset == 0 and residual.span == result.span
         if is_dead and is_alone and fills and result not in foreign:
             homes[result] = homes.get(residual, residual)
             work[-1] = replace(moved, results=(), overwrites=(homes[result],))

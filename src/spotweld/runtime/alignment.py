@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from spotweld.frontend import library
 from spotweld.ir.index import ZERO
 from spotweld.ir.plan import Buffer, Invoke, View
+from spotweld.ops import library
+from spotweld.ops.attention import FusedAttention
 
 _BYTES = 16
 
@@ -20,7 +21,10 @@ def may_fault(step: Invoke, inputs: Container[Buffer]) -> bool:
         is_off = buffer in inputs or offset * buffer.dtype.size % _BYTES != 0
         return is_off and buffer.device != "cpu"
 
-    return library.is_attention(step.call.target) and any(map(may_be_off, step.operands))
+    is_attention = isinstance(target := step.call.target, FusedAttention) or library.is_attention(
+        target
+    )
+    return is_attention and any(map(may_be_off, step.operands))
 
 
 def call_aligned(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from spotweld.ir.graph import CallKind, Operand
 from spotweld.ir.plan import Buffer, Invoke, Launch, Plan, Receive, View, Work, buffers_used
 from spotweld.passes.planning import with_lifetimes
 from spotweld.runtime.alignment import restrided
-from spotweld.runtime.program import gpu_matmul
+from spotweld.runtime.program import is_gpu_gemm
 
 
 def as_planned(
@@ -46,7 +46,7 @@ def has_planned_layout(step: Invoke, buffer: Buffer) -> bool:
 def read_by_layout(plan: Plan) -> set[Buffer]:
     found: set[Buffer] = set()
     for step in plan.work:
-        if isinstance(step, Launch) or gpu_matmul(step):
+        if isinstance(step, Launch) or is_gpu_gemm(step):
             found.update(buffers_used(step))
         else:
             found.update(x.buffer for x in step.operands if isinstance(x, View))
@@ -60,7 +60,7 @@ def with_conforming(plan: Plan) -> Plan:
     work: list[Work] = []
     for step in plan.work:
         work.append(step)
-        if isinstance(step, Invoke) and not gpu_matmul(step):
+        if isinstance(step, Invoke) and not is_gpu_gemm(step):
             made = [result.buffer for result in step.results if result.buffer in matters]
             if step.call.origin.op == "aten._embedding_bag.default":
                 # It may leave empty the indices that only its own backward pass reads.

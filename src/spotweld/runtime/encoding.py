@@ -9,8 +9,8 @@ from functools import reduce
 
 from spotweld.ir.graph import Shape
 from spotweld.ir.index import ONE, ZERO, Apply, Atom, Expr
-from spotweld.ir.plan import Allocate, Buffer, Invoke, Launch, Plan, Release, Step, View
-from spotweld.runtime.matmuls import ACTIVATIONS, TYPES, Matmul
+from spotweld.ir.plan import Allocate, Buffer, Invoke, Launch, Plan, Release, Step, View, as_view
+from spotweld.ops.gemm import ACTIVATIONS, TYPES, Gemm
 
 _OPS = ("constant", "add", "multiply", "floordiv", "mod", "min", "max")
 LARGEST_PACKED = {"none": -1, "small": 1 << 20, "all": 2**62}  # bytes, by `memory.pool`
@@ -33,7 +33,7 @@ class Word(IntEnum):
 class Encoding:
     """Numbers a plan's sizes and buffers. Its sizes must all follow from its inputs."""
 
-    def __init__(self, plan: Plan, as_matmul: Callable[[Invoke], Matmul | None]) -> None:
+    def __init__(self, plan: Plan, is_native: Callable[[Invoke], bool]) -> None:
         self.symbols = [binding.symbol for received in plan.inputs for binding in received.bindings]
         self.slots: dict[Buffer, int] = {}
         self.addressed: set[Buffer] = set()  # whose pointers the engine needs
@@ -47,11 +47,13 @@ class Encoding:
                 self.steps.append((Kind.RELEASE, step, list(map(self.slot, step.buffers))))
             elif isinstance(step, Launch):
                 self.steps.append((Kind.LAUNCH, step, self._launch(step)))
-            elif matmul := as_matmul(step):
-                if not matmul.is_in_place:
-                    made = Allocate(matmul.result)
+            elif is_native(step):
+                # Without torch, a library writes into memory that it is given.
+                for made in (Allocate(result.buffer) for result in step.results):
                     self.steps.append((Kind.ALLOCATE, made, [self.slot(made.buffer)]))
-                self.steps.append((Kind.MATMUL, step, self._matmul(matmul)))
+                gemm = step.call.target
+                words = self._gemm(gemm, step) if isinstance(gemm, Gemm) else []
+                self.steps.append((Kind.MATMUL if words else Kind.CALL, step, words))
             else:
                 self.steps.append((Kind.CALL, step, []))
 
@@ -104,17 +106,14 @@ class Encoding:
                 words += [self.slot(buffer), Word.REAL if dtype.is_float else Word.INTEGER]
         return words
 
-    def _matmul(self, matmul: Matmul) -> list[int]:
-        *batch, m, k = matmul.a.shape
-        n, result = matmul.result.shape[-1], matmul.result
-        scales = struct.unpack("2q", struct.pack("2d", matmul.alpha, matmul.beta))
-        words = [TYPES.index(result.dtype), ACTIVATIONS.index(matmul.activation), *scales]
-        words += [*map(self.size, (batch[0] if batch else ONE, m, n, k)), len(matmul.bs)]
-        operands = [View(result, result.shape, (m * n, n, ONE), ZERO), matmul.a, matmul.c]
-        if matmul.is_in_place:
-            operands[0] = matmul.c
-        for at, b in enumerate(matmul.bs):
-            operands += [b, matmul.biases[at] if matmul.biases else None]
+    def _gemm(self, gemm: Gemm, step: Invoke) -> list[int]:
+        a, bs, biases, c = gemm.unpacked(list(map(as_view, step.operands)))
+        (*batch, m, k), n = a.shape, bs[0].shape[-1]
+        scales = struct.unpack("2q", struct.pack("2d", gemm.alpha, gemm.beta))
+        words = [TYPES.index(a.buffer.dtype), list(ACTIVATIONS).index(gemm.activation), *scales]
+        words += [*map(self.size, (batch[0] if batch else ONE, m, n, k)), len(bs)]
+        result = c if step.overwrites else View(step.results[0].buffer, (), (m * n, n, ONE), ZERO)
+        operands = [result, a, c, *(x for pair in zip(bs, biases, strict=True) for x in pair)]
         return words + [word for operand in operands for word in self._operand(operand)]
 
     def _operand(self, view: View | None) -> list[int]:

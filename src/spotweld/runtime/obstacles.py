@@ -46,7 +46,7 @@ def obstacle(step: Work) -> str | None:
 
 
 def _library_obstacle(step: Invoke) -> str | None:
-    name = torch_private.family(step.call.target).__name__
+    name = getattr(torch_private.family(step.call.target), "__name__", "")
     if name == "_grouped_mm":
         return "it may read its offsets on the host"
     if "efficient_attention" in name:

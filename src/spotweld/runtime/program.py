@@ -17,15 +17,15 @@ from spotweld.frontend.torch_private import running
 from spotweld.frontend.torch_types import TORCH_DTYPES
 from spotweld.ir.graph import Binding, CallKind, Operand
 from spotweld.ir.index import Expr
-from spotweld.ir.plan import Buffer, Invoke, Launch, Plan, Step, View, buffer_of, buffers_used
+from spotweld.ir.plan import Buffer, Invoke, Launch, Plan, Step, View, Work, buffer_of, buffers_used
 from spotweld.native.loading import engine
+from spotweld.ops.gemm import Gemm
 from spotweld.options import Options
 from spotweld.runtime import alignment, pool
-from spotweld.runtime.cpu_products import own_product
+from spotweld.runtime.cpu_gemm import own_gemm
 from spotweld.runtime.devices import memory_of
 from spotweld.runtime.encoding import LARGEST_PACKED, Encoding, Kind
 from spotweld.runtime.launcher import Launcher
-from spotweld.runtime.matmuls import Matmul, matmul_of
 
 Template = tuple[int, Any, tuple[Any, ...]]
 _THREADS_SHIFT = 8  # in the settings, above the bits of the products' precision
@@ -43,13 +43,14 @@ class _Part(IntEnum):
 def gpu_of(step: Step) -> str | None:
     """The GPU that must be the current one for a step."""
     if isinstance(step, Invoke):
-        return matmul.result.device if (matmul := gpu_matmul(step)) else None
+        return buffer_of(step.operands[0]).device if is_gpu_gemm(step) else None
     return next((b.device for b in buffers_used(step) if b.device.startswith("cuda")), None)
 
 
-def gpu_matmul(step: Invoke) -> Matmul | None:
-    matmul = matmul_of(step)
-    return matmul if matmul and matmul.result.device.startswith("cuda") else None
+def is_gpu_gemm(step: Work) -> bool:
+    """The engine gives these to cuBLASLt itself."""
+    is_gemm = isinstance(step, Invoke) and isinstance(step.call.target, Gemm)
+    return is_gemm and buffers_used(step)[0].device != "cpu"
 
 
 def native_program(
@@ -97,7 +98,7 @@ def _thread_settings() -> int:
 class _Recorder:
     def __init__(self, plan: Plan, launchers: Mapping[int, Launcher], options: Options) -> None:
         self.plan, self.launchers, self.options = plan, launchers, options
-        self.encoding = Encoding(plan, gpu_matmul)
+        self.encoding = Encoding(plan, is_gpu_gemm)
         self.inputs = {received.buffer for received in plan.inputs}
         work = (step for kind, step, _ in self.encoding.steps if kind in (Kind.LAUNCH, Kind.MATMUL))
         self.device = torch.device(next(filter(None, map(gpu_of, work)), "cpu"))
@@ -167,15 +168,14 @@ class _Recorder:
         if not isinstance(step, Invoke):
             return None
         call = step.call
-        own = own_product(step, self.options) if kind is Kind.CALL else None
+        own = own_gemm(step, self.options) if kind is Kind.CALL else None
         function = own or torch_private.direct(call.target)
         if alignment.may_fault(step, self.inputs):
             function = partial(alignment.call_aligned, function)
         args = tuple(call.args)
         results = [(slot(result.buffer), result.path) for result in step.results]
         if kind is Kind.MATMUL:  # for the sizes at which the library has nothing
-            overwritten = (x for x in step.operands if buffer_of(x) in step.overwrites)
-            out = next(overwritten, None) or step.results[0].buffer
+            out = step.operands[-1] if step.overwrites else step.results[0].buffer
             function, args, results = partial(_into, function), (out, *args), []
         names, values = [name for name, _ in call.kwargs], [value for _, value in call.kwargs]
         operands = step.operands if call.kind is not CallKind.LIBRARY else ()

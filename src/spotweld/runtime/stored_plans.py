@@ -15,12 +15,13 @@ from spotweld.ir.graph import Call, Operand, Position, leaves
 from spotweld.ir.index import Apply, Atom, Axis, Expr, Monomial, Symbol, applied
 from spotweld.ir.kernel import Kernel
 from spotweld.ir.plan import Plan
+from spotweld.ir.structured import LibraryOp
 
 # What means the same in another process.
 _PORTABLE = (
     type(None), bool, int, float, complex, str, Expr, Operand, torch.dtype, torch.device,
     torch.layout, torch.memory_format, torch.Tensor, torch_private.Operator, types.FunctionType,
-    types.BuiltinFunctionType, types.MethodDescriptorType,
+    types.BuiltinFunctionType, types.MethodDescriptorType, LibraryOp,
 )  # fmt: skip
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from spotweld.frontend.lowering.context import Context, aten, lowers
-from spotweld.frontend.lowering.terms import Term, where
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Node
+from spotweld.ir.terms import Term, where
 
 # The tanh form of GELU is x * sigmoid(x * (LINEAR + CUBIC * x^2)).
 _LINEAR = 2 * math.sqrt(2 / math.pi)

@@ -11,11 +11,11 @@ import torch
 from torch import fx
 
 from spotweld.frontend import torch_private
-from spotweld.frontend.lowering.terms import Term
 from spotweld.frontend.torch_types import TORCH_DTYPES, dtype_of
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Constant, Map, Node, Scalar, Shape
+from spotweld.ir.graph import Constant, Node, Scalar, Shape
 from spotweld.ir.index import Expr, as_expr, maximum, minimum, nonnegative
+from spotweld.ir.terms import Term
 
 if TYPE_CHECKING:
     from spotweld.frontend.translate import Translator
@@ -93,10 +93,8 @@ class Context:
         node = value.node if isinstance(value, Term) else value
         if node.device != layout.device:
             raise Unsupported("operands on several devices")
-        narrows = layout.dtype.is_narrow and node.dtype is DType.F32
-        if narrows and isinstance(value, Term) and isinstance(node, Map) and node.op != "cast":
-            # The result is a half that nobody has asked to round yet.
-            node = self.builder.map(node.op, *node.inputs, dtype=layout.dtype)
+        if isinstance(value, Term):
+            node = value.rounded_lazily(layout.dtype)
         node = self.builder.cast(node, layout.dtype)
         return node if node.shape == layout.shape else self.builder.reshape(node, layout.shape)
 

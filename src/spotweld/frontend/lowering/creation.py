@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from spotweld.frontend.lowering.context import Context, Size, Unsupported, aten, lowers, prims
-from spotweld.frontend.lowering.terms import Term, where
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Node, dense_strides, positions
 from spotweld.ir.index import ONE, Expr, dot, maximum
+from spotweld.ir.terms import Term, where
 
 
 def _filled(c: Context, value: Any, options: dict[str, Any]) -> Node:

@@ -20,7 +20,6 @@ from spotweld.frontend.lowering.context import (
     normalized,
     prims,
 )
-from spotweld.frontend.lowering.terms import Term, where
 from spotweld.frontend.lowering.views import diagonal_index, inside, slice_start
 from spotweld.ir import graph
 from spotweld.ir.builder import Lookups
@@ -50,6 +49,7 @@ from spotweld.ir.index import (
     within,
 )
 from spotweld.ir.ops import identity
+from spotweld.ir.terms import Term, where
 
 Indices = Sequence[Node | None]
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}

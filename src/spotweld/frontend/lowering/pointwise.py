@@ -19,9 +19,9 @@ from spotweld.frontend.lowering.context import (
     lowers,
     prims,
 )
-from spotweld.frontend.lowering.terms import Term, where
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Constant, Node
+from spotweld.ir.terms import Term, where
 
 _SAME_NAME = (
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos",

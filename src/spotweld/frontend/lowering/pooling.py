@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from spotweld.frontend.lowering.context import Context, Size, Unsupported, aten, lowers
-from spotweld.frontend.lowering.terms import Term, where
 from spotweld.frontend.lowering.views import inside
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Lookup, Node, Shape, dense_strides, positions
@@ -24,6 +23,7 @@ from spotweld.ir.index import (
     nonnegative,
     product,
 )
+from spotweld.ir.terms import Term, where
 
 Sizes = Size | Sequence[Size]
 # On a CPU:

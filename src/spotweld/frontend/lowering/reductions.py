@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from spotweld.frontend.lowering.context import Context, Unsupported, aten, lowers, prims
-from spotweld.frontend.lowering.terms import Term, where
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Node, positions
+from spotweld.ir.terms import Term, where
 
 Dims = int | Sequence[int] | None
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from spotweld.frontend.lowering.context import Context, Unsupported, aten, lowers
-from spotweld.frontend.lowering.terms import Term, where
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Lookup, Node, positions
 from spotweld.ir.index import DataAxis
+from spotweld.ir.terms import Term, where
 
 
 def _search(c: Context, rows: Node, values: Any, dtype: DType, right: bool) -> Term:

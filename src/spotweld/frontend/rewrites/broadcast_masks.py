@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import fx
 
 from spotweld.frontend.rewrites import nodes
-from spotweld.frontend.rewrites.editor import wanted
 from spotweld.frontend.rewrites.splicing import (
     Proxy,
     arguments,
@@ -43,7 +42,7 @@ def lay_out_masks(module: fx.GraphModule, options: Options) -> list[Origin]:
             continue
         is_plain = graphs.is_ordinary(result) and result.is_contiguous() and result.dim() == 4
         is_strided = not (nodes.equal(mask.stride()[-1:], [1]) or nodes.equal(mask.shape[-1:], [1]))
-        if is_plain and is_strided and wanted(options.rewrite.attention, mask.is_cuda):
+        if is_plain and is_strided and options.wants_rewrite("attention", mask.is_cuda):
             applied.append(Origin("attention mask laid out", origin_of(node).line))
             splice(node, partial(_with_dense_mask, named))
     if applied:

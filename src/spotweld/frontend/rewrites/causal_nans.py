@@ -14,7 +14,6 @@ from functools import partial, reduce
 from torch import fx
 
 from spotweld.frontend.rewrites import nodes
-from spotweld.frontend.rewrites.attention_operands import before_repeating
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.frontend.rewrites.nonfinite import key_bounds, poison_along, poison_of_scores
@@ -23,8 +22,7 @@ Finder = Callable[[fx.Node], list[fx.Node]]  # the poisons for a result of the l
 
 
 def keep_nans(edit: Editor, forward: fx.Node, backward: list[fx.Node]) -> None:
-    call, queries = edit.call, forward.args[0]
-    keys, values = (before_repeating(x) or x for x in forward.args[1:3])
+    call, (queries, keys, values) = edit.call, forward.args[:3]
     if example(queries).is_cuda:
         _poison(edit, forward, 0, partial(_from_last_row, edit, queries, keys, values))
     else:

@@ -7,13 +7,13 @@ import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
 
 from spotweld.frontend.rewrites import nodes
-from spotweld.frontend.rewrites.convolutions import Convolution
-from spotweld.frontend.rewrites.editor import Editor, wanted
+from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
 
 _MOST_TAPS = 9
@@ -23,8 +23,9 @@ _GAINFUL_TAPS = 4
 def spell_out_depthwise(edit: Editor) -> None:
     for node in edit.each(aten.convolution.default, aten.convolution_backward.default):
         is_forward = node.target is aten.convolution.default
-        conv = _Depthwise.of(edit, Convolution.of(node) if is_forward else Convolution.behind(node))
-        if not conv or not wanted(edit.options.rewrite.depthwise, conv.gains):
+        x, weight, _, *steps = node.args if is_forward else node.args[1:-1]
+        conv = _Depthwise.of(edit, x, weight, *steps)
+        if not conv or not edit.options.wants_rewrite("depthwise", conv.gains):
             continue
         if is_forward:
             edit.note("depthwise convolution generated", node)
@@ -55,13 +56,19 @@ class _Depthwise:
     dilation: list[int]
 
     @staticmethod
-    def of(edit: Editor, conv: Convolution | None) -> _Depthwise | None:
-        if conv is None or set(conv.stride) != {1}:
+    def of(edit: Editor, x: fx.Node, weight: fx.Node, *steps: Any) -> _Depthwise | None:
+        stride, padding, dilation, is_transposed, _, groups = steps
+        if is_transposed or not (nodes.is_tensor(x) and nodes.is_tensor(weight)):
             return None
-        filters, members, *taps = example(conv.weight).shape
-        if filters != conv.groups or members != 1 or nodes.hint(*taps) > _MOST_TAPS:
+        filters, members, *taps = shape = example(weight).shape
+        if not nodes.are_fixed([*shape, *stride, *padding, *dilation, groups]):
             return None
-        return _Depthwise(edit, conv.x, conv.weight, conv.padding, conv.dilation)
+        is_depthwise = filters == groups and members == 1 and set(stride) == {1}
+        is_short = 0 < nodes.hint(*taps) <= _MOST_TAPS and nodes.hint(*example(x).shape)
+        if not (is_depthwise and is_short and example(x).is_floating_point()):
+            return None
+        padding, dilation = (list(s) * (len(taps) // len(s)) for s in (padding, dilation))
+        return _Depthwise(edit, x, weight, padding, dilation)
 
     @property
     def taps(self) -> Sequence[int]:

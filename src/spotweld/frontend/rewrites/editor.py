@@ -19,7 +19,6 @@ from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import Node, Origin
 from spotweld.options import Options
-from spotweld.options.rewriting import Switch
 
 # The user's line, and what the partitioner goes by.
 _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id")
@@ -30,10 +29,6 @@ def _lower_laid_out(c: Context, x: Node, strides: Any) -> Node:
     return x
 
 
-def wanted(switch: Switch, gains: bool) -> bool:
-    return gains if switch == "auto" else bool(switch)
-
-
 def _layout_of(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
@@ -41,11 +36,9 @@ def _layout_of(value: Any) -> Any:
 
 
 class Editor:
-    """One graph under edit. `weights` are the inputs that may be taken as constant."""
+    """One graph under edit."""
 
-    def __init__(
-        self, module: fx.GraphModule, options: Options, weights: Sequence[fx.Node] = ()
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self.module, self.graph, self.options = module, module.graph, options
         self.faking = graphs.faking(self.graph)
         self.applied: list[Origin] = []
@@ -57,8 +50,6 @@ class Editor:
             for node in writes
             for written in node.all_input_nodes[: 1 if node.target is aten.copy_.default else None]
         }
-        self.weights = set(weights) - self.overwritten
-        self._frozen: dict[fx.Node, bool] = dict.fromkeys(self.weights, True)
 
     def each(self, *targets: Any) -> Iterator[fx.Node]:
         """The calls of these operators, or of any, that are still in the graph."""
@@ -69,22 +60,6 @@ class Editor:
 
     def note(self, rewrite: str, node: fx.Node) -> None:
         self.applied.append(Origin(rewrite, origin_of(node).line))
-
-    def is_frozen(self, node: fx.Node) -> bool:
-        """Whether it follows from frozen weights and constants alone."""
-        pending = [node] if self.weights else []
-        while pending:
-            top = pending[-1]
-            possible = nodes.is_pure(top) or top.op == "get_attr"
-            if top in self._frozen:
-                pending.pop()
-            elif not possible or not all(self._frozen.get(x, True) for x in top.all_input_nodes):
-                self._frozen[top] = False
-            elif unknown := [x for x in top.all_input_nodes if x not in self._frozen]:
-                pending += unknown
-            else:
-                self._frozen[top] = True
-        return self._frozen.get(node, False)
 
     # Adding nodes
 

@@ -9,9 +9,10 @@ from torch import fx
 
 from spotweld.frontend import operators
 from spotweld.frontend.rewrites import nodes
-from spotweld.frontend.rewrites.convolutions import uses_tensor_cores
-from spotweld.frontend.rewrites.editor import Editor, wanted
+from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
+from spotweld.frontend.torch_types import dtype_of
+from spotweld.ops.conv import uses_tensor_cores
 
 _ALIASES = (aten.alias.default, aten.detach.default)
 # How many of their first arguments are images or filters.
@@ -27,7 +28,7 @@ def use_channels_last(edit: Editor) -> None:
             nodes.is_channels_last(example(x)) for x in (*_operands(node), node) if _is_image(x)
         )
     ]
-    if not calls or not wanted(edit.options.rewrite.layout, _gains(calls)):
+    if not calls or not edit.options.wants_rewrite("layout", _gains(calls)):
         return
     chosen, converted = set(calls), dict[fx.Node, fx.Node]()
     moved: set[fx.Node] = set()
@@ -68,7 +69,7 @@ def _gains(calls: list[fx.Node]) -> bool:
     """Tensor cores and oneDNN read channels last, and otherwise convert around each call."""
     result = example(_operands(calls[0])[0])
     if result.is_cuda:
-        return uses_tensor_cores(result)
+        return uses_tensor_cores(str(result.device), dtype_of(result.dtype))
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return has_onednn and result.dtype is torch.float32 and len(calls) > 1
 

@@ -11,11 +11,12 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from spotweld.frontend import library, operators, torch_private
+from spotweld.frontend import operators, torch_private
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.torch_types import is_plain
 from spotweld.ir.graph import CallKind
+from spotweld.ops import library
 
 aten = torch.ops.aten
 COPIES = (aten.clone.default, operators.laid_out)
@@ -169,11 +170,4 @@ def is_reshape(node: fx.Node) -> bool:
 def before_reshapes(node: fx.Node) -> fx.Node:
     while is_reshape(node):
         node = node.args[0]
-    return node
-
-
-def after_reshapes(node: fx.Node) -> fx.Node:
-    """The last of the reshapes that are each the only use of the one before."""
-    while (user := sole_user(node)) and is_reshape(user):
-        node = user
     return node

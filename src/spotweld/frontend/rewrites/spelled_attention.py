@@ -18,7 +18,6 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from spotweld.frontend.rewrites import nodes, nonfinite
-from spotweld.frontend.rewrites.editor import wanted
 from spotweld.frontend.rewrites.splicing import (
     Proxy,
     arguments,
@@ -58,7 +57,7 @@ def fuse_spelled_attention(module: fx.GraphModule, options: Options) -> list[Ori
         match = _match(node) if _name(node) == "matmul" else None
         if match and match.dropout and options.numerics.eager_rng:
             continue  # the fused kernels draw in another order
-        if match and wanted(options.rewrite.attention, _gains(match)):
+        if match and options.wants_rewrite("attention", _gains(match)):
             applied.append(Origin("spelled-out attention", origin_of(node).line))
             splice(node, partial(_attention, match))
             for step in match.steps[1:]:

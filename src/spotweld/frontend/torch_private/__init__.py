@@ -344,7 +344,6 @@ def views_of_mutated_inputs(graph: torch.fx.Graph) -> dict[int, tuple[torch.fx.N
     metadata = context and context.fw_metadata
     if not metadata or any(node.name.startswith("tangents") for node in placeholders):
         return {}
-    placeholders = [node for node in placeholders if not node.meta.get("is_prepared")]
     if metadata.tokens or len(metadata.input_info) != len(placeholders):
         return {}  # the graph's signature is not the one that the metadata describes
     if any(hasattr(kind, "attrs") for kind in metadata.subclass_fw_graph_out_meta):

@@ -6,12 +6,6 @@ from typing import Any
 
 import torch
 
-NAMES = frozenset({
-    "mkldnn::_reorder_convolution_weight", "mkldnn::_convolution_pointwise",
-    "mkldnn::_reorder_linear_weight", "mkldnn::_linear_pointwise",
-    "mkl::_mkl_reorder_linear_weight", "mkl::_mkl_linear",
-})  # fmt: skip
-
 
 def has_onednn(dtype: torch.dtype) -> bool:
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):

@@ -1,8 +1,13 @@
-"""Scaled dot-product attention, through torch's."""
+"""Scaled dot-product attention.
+
+It is an `Attention` node. Torch runs the rest: dropout, settings that are arguments of the fusion,
+the log-sum-exp and the gradients.
+"""
 
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +18,10 @@ from spotweld.fusion.errors import FusionError
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.ops.pointwise import apply
 from spotweld.fusion.recording import recorded
-from spotweld.ir.graph import Constant, Shape
+from spotweld.ir.graph import Constant, Node, Shape, dense_strides
+from spotweld.ir.index import Expr, product
+from spotweld.ir.structured import Attention, Placed
+from spotweld.ops import gemm, operands
 
 
 def _offsets(bias: Tensor | None, mask: Tensor | None, is_causal: bool) -> Tensor | None:
@@ -105,6 +113,42 @@ def _may_drop(c: Lowering, dropout_p: Any) -> bool:
     return not isinstance(node, Constant) or node.value != 0
 
 
+def _added(c: Lowering, bias: Value | None, mask: Value | None, like: Value) -> Value | None:
+    if mask is None:
+        return bias
+    shape = c.broadcast_shape([x.shape for x in (bias, mask) if x])
+    full = partial(c.builder.constant, dtype=like.node.dtype, device=c.device, shape=shape)
+    kept = c.builder.broadcast(bias.node, shape) if bias else full(0)
+    test = c.builder.broadcast(mask.node, shape)
+    return Value(c.builder.map("where", test, kept, full(-math.inf)), like.dtype)
+
+
+def _attention(c: Lowering, tensors: list[Value], bias: Value | None, **settings: Any) -> Node:
+    """In four dimensions, whatever the operands have before their heads."""
+    (q, k, v), builder = tensors, c.builder
+    outer = q.shape[:-2]
+
+    def flat(x: Value, *lengths: Expr) -> Placed:
+        whole, shape = (*outer, *lengths), (product(outer[:-1]), outer[-1], *lengths)
+        return operands.viewed(
+            builder,
+            c.placed(x),
+            lambda node: builder.reshape(builder.broadcast(node, whole), shape),
+        )
+
+    inputs = [flat(x, *x.shape[-2:]) for x in tensors]
+    inputs += [flat(bias, q.shape[-2], k.shape[-2])] if bias else []
+    shape = (*inputs[0].shape[:3], v.shape[-1])
+    return builder.derive(
+        Attention,
+        q.node,
+        inputs=tuple(inputs),
+        shape=shape,
+        strides=dense_strides(shape),
+        **settings,
+    )
+
+
 @recorded
 def sdpfa_fwd(
     c: Lowering,
@@ -132,9 +176,15 @@ def sdpfa_fwd(
     if drops := _may_drop(c, dropout_p):
         drawn = Value(c.next_seed(c.device), DataType.Int)
         seed = apply(c, "mul", seed=drawn, used=apply(c, "ne", dropout_p=dropout_p, zero=0))
-    (output,) = c.library(
-        attend, [*args, seed if drops else None], [((*q.shape[:-1], v.shape[-1]), q.dtype)]
-    )
+    shape, (_, causal, factor) = (*q.shape[:-1], v.shape[-1]), numbers
+    is_fixed = all(isinstance(n, int | float | None) for n in (causal, factor))
+    if is_fixed and not drops and q.node.dtype in gemm.TYPES and not (causal and (bias or mask)):
+        node = _attention(
+            c, [q, k, v], _added(c, bias, mask, q), scale=factor, is_causal=bool(causal)
+        )
+        output = Value(c.builder.reshape(node, shape), q.dtype)
+    else:
+        (output,) = c.library(attend, [*args, seed if drops else None], [(shape, q.dtype)])
     # A call of its own, so that it costs nothing where it is not used.
     (normalizer,) = c.library(log_normalizer, args, [(q.shape[:-1], widened(q.dtype))])
     return output, normalizer, seed, zero

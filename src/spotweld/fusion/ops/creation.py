@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from spotweld.frontend.lowering import creation
-from spotweld.frontend.lowering.terms import Term
 from spotweld.fusion.datatypes import BOOLEAN, FLOATING, INTEGER, DataType, category
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.recording import recorded
 from spotweld.ir.graph import Shape, positions
+from spotweld.ir.terms import Term
 
 # Odd and large, so that nearby seeds and offsets give keys that are far apart.
 _SEED_FACTOR, _OFFSET_FACTOR = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D

@@ -6,11 +6,11 @@ import math
 from typing import Any
 
 from spotweld.frontend.lowering import indexing
-from spotweld.frontend.lowering.terms import Term, where
 from spotweld.fusion.datatypes import COMPLEX, FLOATING, INTEGER, category, widened
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.recording import recorded
 from spotweld.ir.index import ONE
+from spotweld.ir.terms import Term, where
 
 
 def _picks(c: Lowering, index: Any, name: str = "index", rank: int | None = None) -> Value:

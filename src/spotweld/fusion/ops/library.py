@@ -1,8 +1,9 @@
-"""Operations that torch's libraries run, between our kernels."""
+"""GEMMs, and the operations that torch's libraries run between our kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +13,7 @@ from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.recording import recorded
 from spotweld.ir.graph import Shape
+from spotweld.ops import gemm, operands
 
 
 def _factors(c: Lowering, **arguments: Any) -> list[Value]:
@@ -23,6 +25,10 @@ def _factors(c: Lowering, **arguments: Any) -> list[Value]:
         if x.dtype is not first:
             c.fail(f"{name} must be {first.name}, as the first operand is, not {x.dtype.name}")
     return tensors
+
+
+def _is_for_gemm(x: Value) -> bool:
+    return category(x.dtype) == FLOATING and x.node.dtype in gemm.TYPES
 
 
 def _check_inner(c: Lowering, a: Value, b: Value, dim: int) -> None:
@@ -38,8 +44,15 @@ def matmul(c: Lowering, arg1: Any, arg2: Any) -> Value:
     a, b = _factors(c, arg1=arg1, arg2=arg2)
     _check_inner(c, a, b, -2 if len(b.shape) > 1 else -1)
     columns: Shape = b.shape[-1:] if len(b.shape) > 1 else ()
-    shape = (*c.broadcast_shape([a.shape[:-2], b.shape[:-2]]), *a.shape[-2:-1], *columns)
-    return c.library(torch.matmul, [a, b], [(shape, a.dtype)])[0]
+    batch = c.broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    if not _is_for_gemm(a):
+        return c.library(torch.matmul, [a, b], [((*batch, *a.shape[-2:-1], *columns), a.dtype)])[0]
+    factors = [c.placed(a), c.placed(b)]
+    if a.shape[:-2] and b.shape[:-2]:
+        shapes = ((*batch, *x.shape[-2:]) for x in factors)
+        views = (partial(c.builder.broadcast, shape=shape) for shape in shapes)
+        factors = list(map(partial(operands.viewed, c.builder), factors, views))
+    return Value(gemm.matmul(c.builder, *factors), a.dtype)
 
 
 @recorded
@@ -57,7 +70,11 @@ def linear(c: Lowering, arg1: Any, arg2: Any, bias: Any = None) -> Value:
             c.fail(problem())
         c.equal(bias.shape[0], weight.shape[0], problem)
     shape = (*x.shape[:-1], *weight.shape[:-1])
-    return c.library(torch.nn.functional.linear, [x, weight, *rest], [(shape, x.dtype)])[0]
+    if not _is_for_gemm(x):
+        return c.library(torch.nn.functional.linear, [x, weight, *rest], [(shape, x.dtype)])[0]
+    b = c.placed(weight)
+    b = operands.viewed(c.builder, b, c.builder.transpose) if len(b.shape) > 1 else b
+    return Value(gemm.matmul(c.builder, c.placed(x), b, *(term.node for term in rest)), x.dtype)
 
 
 def multiply_groups(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -10,8 +10,6 @@ from typing import Any
 import torch
 
 from spotweld.frontend.lowering import Context, activations, pointwise
-from spotweld.frontend.lowering.terms import Term
-from spotweld.frontend.lowering.terms import where as choose
 from spotweld.fusion.datatypes import (
     BOOLEAN,
     COMPLEX,
@@ -27,6 +25,8 @@ from spotweld.fusion.datatypes import (
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.recording import recorded
 from spotweld.ir.graph import CallKind, Constant, Node, Shape
+from spotweld.ir.terms import Term
+from spotweld.ir.terms import where as choose
 
 _CATEGORY_NAMES = ("boolean", "integer", "floating-point", "complex")
 

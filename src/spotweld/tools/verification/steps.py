@@ -16,8 +16,22 @@ from torch import Tensor, fx
 from spotweld.frontend.compilation import Compilation
 from spotweld.frontend.torch_private import dynamo
 from spotweld.ir.evaluate import evaluate_node
-from spotweld.ir.graph import CallKind, Input, Node, Store, Strided, Update, slowest_first
+from spotweld.ir.graph import (
+    CallKind,
+    Input,
+    Node,
+    Result,
+    Shape,
+    Store,
+    Strided,
+    Update,
+    slowest_first,
+)
+from spotweld.ir.index import Expr
 from spotweld.ir.plan import Buffer, Invoke, Launch, Work
+from spotweld.ops import operands
+from spotweld.ops.conv import Convolution
+from spotweld.ops.gemm import Gemm
 from spotweld.options import NumericsOptions
 from spotweld.targets.interface import Sizes
 from spotweld.tools.describing import read_by, written_by
@@ -27,7 +41,6 @@ from spotweld.tools.verification.comparing import Difference, compare
 from spotweld.tools.verification.reference import Eager, Exact, Jittered, ancestry
 
 _TRIALS = 16
-_PRODUCTS = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm")}
 
 
 def least_error(numerics: NumericsOptions) -> float:
@@ -81,6 +94,15 @@ class StepChecker(Follower):
             is_update = node.target is torch.ops.aten.copy_.default
             if node.name in graph.names and not is_update:
                 self.names[graph.names[node.name]].append(node)
+        # A library's result that a rewrite has padded, stacked or flattened is named by its views.
+        self.views: dict[Buffer, list[Any]] = defaultdict(list)
+        for view, nodes in self.names.items():
+            source = view.inputs[0] if view.inputs else None
+            is_rewritten = isinstance(source, Result) and source.call.kind is CallKind.LIBRARY
+            if is_rewritten and source in self.homes and source not in self.names:
+                home = self.homes[source]
+                if layout := operands.through(view, home.strides):
+                    self.views[home.buffer].append((nodes[0], (view.shape, *layout)))
         self.differences: dict[int, Difference] = {}  # the worst so far, by step
         self.faults: dict[int, Fault] = {}
         self.contents: dict[Buffer, _Content] = {}
@@ -90,7 +112,7 @@ class StepChecker(Follower):
         placeholders = self.module.graph.find_nodes(op="placeholder")
         written = {at for at, buffer in self.inputs.items() if buffer in self.last_writer}
         values = [relaid(x) if at in written else x for at, x in enumerate(args)]
-        self.external = dict(zip(placeholders, values, strict=True))
+        self.external = dict(zip(placeholders, values, strict=False))  # frozen values follow
         self.contents = {buffer: _Content(values[at]) for at, buffer in self.inputs.items()}
 
     def end(self) -> None:
@@ -111,12 +133,21 @@ class StepChecker(Follower):
             for buffer in written
             if buffer in self.final and self.last_writer[buffer] == at
         }
-        if isinstance(step, Launch) or _is_product(step):
-            results = {nodes[0]: written[buffer] for buffer, nodes in named.items() if nodes}
+        results = {nodes[0]: written[buffer] for buffer, nodes in named.items() if nodes}
+        viewed = {
+            node: _taken(written[buffer], layout, sizes)
+            for buffer in written
+            for node, layout in self.views[buffer]
+            if not named.get(buffer)
+        }
+        # The executor has its own ways to run a GEMM, and an epilogue changes what a call means.
+        if isinstance(step, Launch) or isinstance(step.call.target, Gemm | Convolution):
+            results |= viewed
             self._check([*suspects, run], results, self.external | known, sizes)
         for buffer, value in written.items():
             if isinstance(step, Invoke):
-                self.external |= dict.fromkeys(named.get(buffer, ()), value)
+                self.external |= {n: _as_eager_has_it(x, n) for n, x in viewed.items()}
+                self.external |= {n: _as_eager_has_it(value, n) for n in named.get(buffer, ())}
                 self.contents[buffer] = _Content(value)
             elif nodes := named.get(buffer):
                 self.contents[buffer] = _Content(
@@ -179,11 +210,7 @@ class StepChecker(Follower):
             home = self.homes[node]
             if not is_strided(tensor := memory[home.buffer]):
                 return tensor
-            shape, strides = (
-                [size.evaluate(sizes) for size in x] for x in (node.shape, home.strides)
-            )
-            offset = tensor.storage_offset() + home.offset.evaluate(sizes)
-            view = tensor.detach().as_strided(shape, strides, offset).cpu()
+            view = _taken(tensor, (node.shape, home.strides, home.offset), sizes).cpu()
             return (view.float() if node.dtype.is_narrow else view).numpy()
 
         for buffer, tensor in run.written.items():
@@ -201,15 +228,16 @@ class StepChecker(Follower):
         return False
 
 
-def _is_product(step: Invoke) -> bool:
-    """The executor has its own way to run these."""
-    target = step.call.target
-    is_ours = target in _PRODUCTS or getattr(target, "namespace", "") == "spotweld"
-    return is_ours and step.call.kind is CallKind.LIBRARY
+def _taken(tensor: Tensor, view: tuple[Shape, Shape, Expr], sizes: Sizes) -> Tensor:
+    shape, strides, offset = view
+    layout = ([size.evaluate(sizes) for size in x] for x in (shape, strides))
+    return tensor.detach().as_strided(*layout, tensor.storage_offset() + offset.evaluate(sizes))
 
 
-def _as_eager_has_it(value: Tensor, node: fx.Node) -> Tensor:
+def _as_eager_has_it(value: Any, node: fx.Node) -> Any:
     """A kernel's result may have any layout, but the views that follow rely on eager's."""
+    if not is_strided(value):
+        return value
     order = slowest_first([dynamo.example_of(stride) for stride in node.meta["val"].stride()])
     places = [order.index(dim) for dim in range(len(order))]
     return value.permute(order).contiguous().permute(places)

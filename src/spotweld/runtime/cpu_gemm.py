@@ -14,27 +14,25 @@ from torch import Tensor
 from spotweld.cache.building import CachingBuilder
 from spotweld.ir.dtypes import DType
 from spotweld.ir.plan import Invoke
+from spotweld.ops.gemm import Gemm
 from spotweld.options import Options
 from spotweld.runtime import pool
 from spotweld.targets.cpu import prelude, toolchain
 from spotweld.targets.cpu.launch import openmp_functions
 from spotweld.targets.cpu.target import CpuTarget
 
-aten = torch.ops.aten
 _LEAST_DEPTH, _LEAST_WIDTH, _LEAST_WEIGHTS = 128, 16, 1 << 16
 _LONGEST_SHORT_SIDE = 768  # with more, MKL's packing of both operands pays off
 _PRODUCT = struct.Struct("15q")
 
 
-def own_product(step: Invoke, options: Options) -> Callable[..., Tensor] | None:
-    """What to call in place of this step's `mm` or `addmm`, if anything."""
-    call, choice = step.call, options.cpu.matmul
-    if call.target not in (aten.mm.default, aten.addmm.default) or call.kwargs or not choice:
+def own_gemm(step: Invoke, options: Options) -> Callable[..., Tensor] | None:
+    """What to call in place of this step's GEMM, if anything."""
+    if step.call.target not in (Gemm(), Gemm(has_bias=True)) or not (choice := options.cpu.matmul):
         return None
-    result = step.results[0].buffer
-    if result.device != "cpu" or result.dtype is not DType.F32:
+    (a, b, *_), result = step.operands, step.results[0].buffer
+    if result.device != "cpu" or result.dtype is not DType.F32 or len(a.shape) != 2:
         return None
-    a, b = (step.operands[operand.position] for operand in call.args[-2:])
     if not (a.strides and b.strides and a.strides[1] == b.strides[0] == 1):
         return None
     m, k, n = (size.hint for size in (*a.shape, b.shape[1]))
@@ -74,12 +72,11 @@ class _Multiplier:
     def multiply(self) -> Any:
         return toolchain.load_library(self.binary.result()).multiply
 
-    def __call__(self, *operands: Tensor) -> Tensor:
-        *bias, a, b = operands
+    def __call__(self, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
         (m, k), n, a_steps, b_steps = a.shape, b.shape[1], a.stride(), b.stride()
         suits = m and k and n > 1 and a_steps[1] == b_steps[0] == 1
-        if not suits or (bias and (bias[0].shape != (n,) or bias[0].stride() != (1,))):
-            return torch.addmm(*operands) if bias else torch.mm(a, b)
+        if not suits or (bias and bias[0].stride() != (1,)):
+            return torch.addmm(*bias, a, b) if bias else torch.mm(a, b)
         result = self.allocate((m, n), (n, 1), torch.float32)
         record = _PRODUCT.pack(
             *self.openmp,

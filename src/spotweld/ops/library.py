@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from spotweld.frontend import operators, torch_private
-from spotweld.frontend.torch_private import cpu_libraries
+from spotweld.frontend import torch_private
 from spotweld.ir.graph import CallKind
 
 _LIBRARY = frozenset({
@@ -13,7 +12,6 @@ _LIBRARY = frozenset({
     "_grouped_mm", "_addmm_activation", "convolution", "_convolution", "convolution_backward",
     "sort", "topk", "cudnn_convolution_relu", "cudnn_convolution_add_relu",
 })  # fmt: skip
-_OURS = (operators.matmul_epilogue, operators.sibling_matmuls, operators.laid_out)
 _ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_")
 _HOST = frozenset({
     "_local_scalar_dense", "_assert_scalar", "_assert_async", "sym_constrain_range",
@@ -22,15 +20,11 @@ _HOST = frozenset({
 })  # fmt: skip
 
 
-def _is_for_rewrites(op: Any) -> bool:
-    return op in _OURS or op.name() in cpu_libraries.NAMES
-
-
 def classify(op: Any) -> CallKind:
     if not isinstance(op, torch_private.Operator):
         return CallKind.FALLBACK
     name = torch_private.family(op).__name__
-    if _is_for_rewrites(op):
+    if op.namespace == "spotweld":
         return CallKind.LIBRARY
     if op.namespace == "aten" and (name in _LIBRARY or name.startswith(_ATTENTION)):
         return CallKind.LIBRARY
@@ -49,7 +43,7 @@ def is_ordered(op: Any) -> bool:
     if not isinstance(op, torch_private.Operator):
         return True
     return (
-        (op.namespace not in ("aten", "prims") and not _is_for_rewrites(op))
+        op.namespace not in ("aten", "prims", "spotweld")
         or torch_private.writes_arguments(op)
         or torch_private.returns_nothing(op)
         or torch.Tag.nondeterministic_seeded in op.tags

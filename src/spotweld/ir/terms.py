@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Node
+from spotweld.ir.graph import Map, Node
 from spotweld.ir.ops import PRIMITIVES
 
 
@@ -26,6 +26,14 @@ class Term:
 
     def to(self, dtype: DType) -> Term:
         return Term(self.builder, self.builder.cast(self.node, dtype))
+
+    def rounded_lazily(self, dtype: DType) -> Node:
+        """In this type. Arithmetic gives a half that nobody has asked to round yet."""
+        node = self.node
+        is_arithmetic = isinstance(node, Map) and node.op != "cast" and node.dtype is DType.F32
+        if isinstance(node, Map) and is_arithmetic and dtype.is_narrow:
+            return self.builder.map(node.op, *node.inputs, dtype=dtype)
+        return self.builder.cast(node, dtype)
 
     def __add__(self, other: Term | float) -> Term:
         return self.apply("add", other)

@@ -1,0 +1,72 @@
+"""Finds the values that follow from weights alone, and which of them are worth their memory."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+
+from spotweld.ir.graph import (
+    Call,
+    CallKind,
+    External,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Reindex,
+    Result,
+    Store,
+    Strided,
+    Update,
+)
+from spotweld.ir.plan import symbols_in
+
+_MOST_GROWTH = 1.5  # of the weights' bytes: dequantised or broadcast ones are slower to read
+_SMALL = 1 << 20  # bytes
+
+
+def frozen_nodes(graph: Graph, weights: Container[int]) -> set[Node]:
+    """Those of fixed size that depend only on constants and on the inputs at these positions."""
+    found: set[Node] = set()
+    for node in graph.nodes if weights else ():
+        if isinstance(node, Input):
+            is_steady = node.position in weights
+        else:
+            is_steady = found.issuperset(node.inputs) and not _has_effects(node)
+        if is_steady and not symbols_in(list(vars(node).values())):
+            found.add(node)
+    return found
+
+
+def _has_effects(node: Node) -> bool:
+    if not isinstance(node, Call):
+        return isinstance(node, Update) or (isinstance(node, External) and bool(node.bindings))
+    is_constant = node.kind is CallKind.HOST and not node.inputs
+    return node.ordered or not (is_constant or node.kind in (CallKind.LIBRARY, CallKind.FALLBACK))
+
+
+def ancestors(roots: Iterable[Node]) -> set[Node]:
+    """With the roots themselves."""
+    found = set(pending := list(roots))
+    while pending:
+        fresh = set(pending.pop().inputs) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def is_worth_keeping(node: Node) -> bool:
+    """Of a frozen node. A kernel takes a view or widens a type for nothing."""
+    if isinstance(node, Call | Input | Strided) or (isinstance(node, Store) and node.fresh):
+        return False
+    if isinstance(node, Reindex) and not node.lookups:
+        return False
+    if isinstance(node, Map) and node.op == "cast" and node.dtype.size > node.inputs[0].dtype.size:
+        return False
+    if isinstance(node, Result) and node.strides is None:  # weights in a library's own layout
+        return node.call.kind is CallKind.LIBRARY
+    weights = sum(_bytes(x) for x in ancestors([node]) if isinstance(x, Input))
+    return bool(weights) and _bytes(node) <= _MOST_GROWTH * weights + _SMALL
+
+
+def _bytes(node: Node) -> int:
+    return node.numel.hint * node.dtype.size

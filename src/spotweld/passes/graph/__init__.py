@@ -1,0 +1,1 @@
+"""Graph-to-Graph passes."""
