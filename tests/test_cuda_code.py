@@ -39,13 +39,6 @@ def planned(fn, args, gpu=H100, dynamic=False, options=None):
     """The variants that a GPU would get. Nothing is built or run."""
     variants = []
 
-    class Offline:
-        allocate = None
-        compile = NotImplementedError
-
-        def build_key(self, source):
-            return []
-
     def stop(args):
         raise Planned
 
@@ -53,9 +46,7 @@ def planned(fn, args, gpu=H100, dynamic=False, options=None):
         variants.extend(launcher.likely for launcher in executable.launchers)
         executable.run = stop
 
-    device = Offline()
-    device.gpu = gpu
-    backend = Backend(lambda _, options: CudaTarget(device, lambda *_: None, options), observe)
+    backend = Backend(lambda _, options: CudaTarget.text_only(gpu, options), observe)
     settings = {"dynamic": dynamic, "options": options}
     with pytest.raises(Planned), dynamo.watched(), dynamo.fixed_sizes():
         torch.compile(fn, backend=backend, **settings)(*args)

@@ -20,33 +20,16 @@ from spotweld.ir.plan import Launch
 from spotweld.options import Options
 from spotweld.runtime.devices import target_for
 from spotweld.targets.cuda import nvrtc
-from spotweld.targets.cuda.arch import TYPICAL_GPUS, Gpu
+from spotweld.targets.cuda.arch import TYPICAL_GPUS
 from spotweld.targets.cuda.target import CudaTarget
 
 _SYMBOLIC_SIZE = 1024
 
 
-class _Unbuilt:
-    """A Device and a Builder that only let text be emitted."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
-
-    def build_key(self, source: str) -> Sequence[str]:
-        return []
-
-    def compile(self, source: str) -> bytes:
-        raise AssertionError("nothing is built")
-
-    def __call__(self, key: Sequence[str], compile_: Any) -> None:
-        return None
-
-
 def _text_target(device: torch.device, options: Options) -> CudaTarget:
     """For that GPU or, with any other device, for an H100."""
     real: Any = target_for(device, options) if device.type == "cuda" else None
-    unbuilt: Any = _Unbuilt(real.device.gpu if real else TYPICAL_GPUS["sm_90"])
-    return CudaTarget(unbuilt, unbuilt, options)
+    return CudaTarget.text_only(real.device.gpu if real else TYPICAL_GPUS["sm_90"], options)
 
 
 def kernel_text(

@@ -147,8 +147,7 @@ class SteeredTarget:
         """The first schedule, from the default on, that meets the demands, if there is a choice."""
         steering, target = self.steering, self.target
         if isinstance(target, CudaTarget):  # candidates are emitted, but not built
-            unbuilt: Any = lambda key, compile_: None  # noqa: E731
-            target = CudaTarget(target.device, unbuilt, target.options)
+            target = CudaTarget.text_only(target.device.gpu, target.options)
         required, space = dict(steering.required), target.search_space(kernel, sizes, residues)
         if steering.scheduler is SchedulerType.transpose:
             required["method"] = "transpose"

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 from spotweld.ir.kernel import Kernel
 from spotweld.options import Options
@@ -39,6 +40,13 @@ class CudaTarget:
     def __init__(self, device: Device, build: Builder, options: Options) -> None:
         self.device, self.build, self.options = device, build, options
         self._templates: dict[Kernel, Template] = {}
+
+    @staticmethod
+    def text_only(gpu: Gpu, options: Options) -> CudaTarget:
+        """Its variants have their text and their launch shapes, but are never built."""
+        device: Any = SimpleNamespace(gpu=gpu, build_key=str, compile=str.encode)
+        unbuilt: Any = lambda key, compile_: None  # noqa: E731
+        return CudaTarget(device, unbuilt, options)
 
     def template(self, kernel: Kernel) -> Template:
         if kernel not in self._templates:

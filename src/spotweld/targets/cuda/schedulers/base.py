@@ -41,9 +41,7 @@ class Scheduler(Protocol):
     """One way to run kernels. Each is a module with these members."""
 
     NAME: str  # the `method` of its tuning records
-
-    @property
-    def Config(self) -> type[BaseConfig]: ...
+    Config: type[BaseConfig]
 
     def accepts(self, problem: Problem) -> bool:
         """Whether it can run the kernel at all."""

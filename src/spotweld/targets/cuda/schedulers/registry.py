@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import NamedTuple
 
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.problem import Problem
-from spotweld.targets.cuda.schedulers import (
-    column,
-    gemm,
-    registers,
-    shared,
-    streamed,
-    tile,
-    transpose,
-)
 from spotweld.targets.cuda.schedulers.base import BaseConfig, Scheduler
 
 # The first that accepts a kernel and has a default for it gets it.
-SCHEDULERS: list[Scheduler] = [gemm, transpose, tile, registers, shared, streamed, column]
+_MODULES = "gemm", "transpose", "tile", "registers", "shared", "streamed", "column"
+SCHEDULERS: list[Scheduler] = [import_module(f".{name}", __package__) for name in _MODULES]
 
 
 class Schedule(NamedTuple):
