@@ -14,7 +14,7 @@ import time
 
 import torch
 
-import spotweld.frontend.compilation
+import spotweld.driver.compilation
 
 
 def chain(n):
@@ -84,7 +84,7 @@ def measure(name, size, device):
     fn, shapes = GRAPHS[name](size)
     args = [torch.randn(shape, device=device) for shape in shapes]
     expected = fn(*(x.clone() for x in args))
-    compilation, ours = spotweld.frontend.compilation.Compilation, []
+    compilation, ours = spotweld.driver.compilation.Compilation, []
     compile_graph = compilation.run
 
     def timed(self):

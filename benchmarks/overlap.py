@@ -22,7 +22,7 @@ from spotweld.frontend.decompositions import decompositions
 from spotweld.frontend.translate import translate
 from spotweld.ir.rewriter import rewrite
 from spotweld.options import resolve
-from spotweld.passes import overlap
+from spotweld.passes.comm import overlap
 from spotweld.passes.pipeline import plan_graph
 
 ROUNDS = 11

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from measure import copy_bandwidth, seconds_per_call
 from workload import Bench
 
-from spotweld.frontend.backend import Backend
+from spotweld.driver.backend import Backend
 from spotweld.runtime.devices import target_for
 
 

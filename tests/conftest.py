@@ -1,10 +1,17 @@
+import sys
+
 import haste  # before torch
 import pytest
 import support
 import torch
 import torch._functorch.config
 from hypothesis import HealthCheck, settings
-from shim import queues
+from shim import Shim, queues
+
+from spotweld.driver import regions
+from spotweld.driver.backend import Backend
+from spotweld.fusion import programs
+from spotweld.tools import commands
 
 settings.register_profile(
     "seeded",
@@ -91,3 +98,36 @@ def cuda():
 def device_platform(request):
     """Each device, for what depends on its libraries and not on our kernels."""
     return _platform(request.param)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Gets each compiled graph."""
+    found = []
+    monkeypatch.setattr(regions, "backend", Backend(observe=lambda graph, _: found.append(graph)))
+    return found
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs a command, and returns its status and all that it said."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["spotweld", *arguments])
+        with pytest.raises(SystemExit) as end:
+            commands.main()
+        said, status = "".join(capsys.readouterr()), end.value.code
+        return (1, said + status) if isinstance(status, str) else (int(status or 0), said)
+
+    return run
+
+
+@pytest.fixture(params=["cpu", "shim", "cuda"])
+def device(request, monkeypatch):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if request.param == "shim":
+        monkeypatch.setattr(programs, "target_for", Shim().choose_target)
+    return "cuda" if request.param == "cuda" else "cpu"

@@ -24,7 +24,7 @@ from spotweld.options import Options, override
 if TYPE_CHECKING:
     from spotweld.aot.exporting import export
     from spotweld.aot.loading import load
-    from spotweld.frontend.regions import compile
+    from spotweld.driver.regions import compile
     from spotweld.tools.explain import explain
     from spotweld.tools.verification.verify import verify
 
@@ -51,7 +51,7 @@ __all__ = [
 
 # What needs torch or is seldom used, and the module that has it.
 _LAZY = {
-    "compile": "spotweld.frontend.regions",
+    "compile": "spotweld.driver.regions",
     "explain": "spotweld.tools.explain",
     "export": "spotweld.aot.exporting",
     "load": "spotweld.aot.loading",

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from spotweld.cache.building import unfinished_builds
-from spotweld.frontend.torch_private import dynamo
 from spotweld.options import Options
+from spotweld.torch_shim import dynamo
 
 _FIRST_LINE, _NEXT_LINE, _POLL = 3.0, 5.0, 0.2  # seconds
 _activities: list[str] = []

@@ -12,7 +12,7 @@ from torch import fx
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
-from spotweld.frontend.torch_private import graphs
+from spotweld.torch_shim import graphs
 
 ATTENTION = aten.scaled_dot_product_attention.default
 _PLAIN_FORM = aten._scaled_dot_product_flash_attention_for_cpu.default

@@ -13,8 +13,8 @@ from torch import fx
 from spotweld.aot.attention import ATTENTION
 from spotweld.errors import ExportError
 from spotweld.frontend.rewrites.nodes import HALVES, aten
-from spotweld.frontend.torch_private import exporting, graphs
 from spotweld.frontend.translate import origin_of
+from spotweld.torch_shim import exporting, graphs
 
 State = Mapping[str, torch.dtype]  # of each kind of device on which autocast is on
 _DEVICES = "cpu", "cuda"

@@ -26,10 +26,10 @@ from spotweld.aot.shapes import Shapes, expression
 from spotweld.aot.tracing import Traced, Weight, as_module, exported, trace
 from spotweld.errors import ExportError
 from spotweld.frontend.rewrites.nodes import example
-from spotweld.frontend.torch_private import exporting, running
 from spotweld.ir.plan import buffer_of
 from spotweld.options import Options, resolve
 from spotweld.targets.interface import Build
+from spotweld.torch_shim import exporting, running
 
 _MOST_DIMENSIONS = 12  # SPOTWELD_MAX_RANK
 _ALLOWANCES = 7  # the bits of `matmul_precision` that cuBLASLt knows

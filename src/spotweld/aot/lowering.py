@@ -14,17 +14,15 @@ from spotweld.aot.fractions import TranslatorWithFractions
 from spotweld.aot.shapes import Shapes
 from spotweld.aot.tracing import Traced, Weight
 from spotweld.autotune import merges
+from spotweld.driver.gemm_autotune import race_products
 from spotweld.errors import ExportError
 from spotweld.frontend import collectives
 from spotweld.frontend.lowering.pointwise import register_late_operators
-from spotweld.frontend.product_races import race_products
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.frontend.sizes import Sizes
-from spotweld.frontend.torch_private import exporting, graphs
-from spotweld.frontend.torch_types import is_plain
 from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import slowest_first
 from spotweld.ir.plan import Plan
@@ -32,6 +30,8 @@ from spotweld.options import Options
 from spotweld.passes.graph.freeze import freeze
 from spotweld.passes.graph.lower_structured import lower_structured_ops
 from spotweld.passes.pipeline import plan_graph
+from spotweld.torch_shim import exporting, graphs
+from spotweld.torch_shim.dtypes import is_plain
 
 _NOT_FOR_PACKAGES = {
     "numerics.eager_rng": False,

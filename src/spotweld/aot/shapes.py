@@ -12,28 +12,28 @@ import sympy
 import torch
 from torch import fx
 
+from spotweld import torch_shim
 from spotweld.aot.formulas import Range, least, most
 from spotweld.aot.tracing import Traced
 from spotweld.errors import ExportError
-from spotweld.frontend import torch_private
 from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.frontend.sizes import Sizes
-from spotweld.frontend.torch_private import exporting
 from spotweld.ir.index import ZERO, Expr, as_expr
+from spotweld.torch_shim import exporting
 
 _ASSERTS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.USub: operator.neg,
     ast.Pow: operator.pow,
-    ast.FloorDiv: torch_private.FLOOR_DIVISIONS[0], ast.Mod: torch_private.REMAINDERS[1],
+    ast.FloorDiv: torch_shim.FLOOR_DIVISIONS[0], ast.Mod: torch_shim.REMAINDERS[1],
     ast.Eq: sympy.Eq, ast.NotEq: sympy.Ne, ast.Lt: sympy.Lt, ast.LtE: sympy.Le, ast.Gt: sympy.Gt,
     ast.GtE: sympy.Ge, ast.And: sympy.And, ast.Or: sympy.Or, ast.Not: sympy.Not,
 }  # fmt: skip
-_FUNCTIONS = {"min": torch_private.MINIMUM, "max": torch_private.MAXIMUM}
+_FUNCTIONS = {"min": torch_shim.MINIMUM, "max": torch_shim.MAXIMUM}
 
 
 def expression(size: int | torch.SymInt) -> Any:
-    return sympy.Integer(size) if isinstance(size, int) else torch_private.sympy_of(size)
+    return sympy.Integer(size) if isinstance(size, int) else torch_shim.sympy_of(size)
 
 
 def value_at(expr: Any, point: dict[Any, Any]) -> Any:

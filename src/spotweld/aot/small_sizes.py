@@ -24,8 +24,8 @@ from spotweld.aot.shapes import Shapes, expression, value_at
 from spotweld.aot.tracing import Traced
 from spotweld.errors import ExportError
 from spotweld.frontend.rewrites.nodes import aten, example
-from spotweld.frontend.torch_private import exporting
 from spotweld.frontend.translate import origin_of
+from spotweld.torch_shim import exporting
 
 Point = dict[Any, Any]  # a value for each symbol
 Model = Callable[[list[torch.Tensor]], Any]  # of the tensors among the arguments

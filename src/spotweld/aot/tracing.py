@@ -20,9 +20,9 @@ from spotweld.errors import ExportError
 from spotweld.frontend.decompositions import decompositions, early_definitions
 from spotweld.frontend.foreach import sequence_foreach_entries
 from spotweld.frontend.lowering import LOWERINGS
-from spotweld.frontend.torch_private import exporting, running
-from spotweld.frontend.torch_types import is_plain
 from spotweld.frontend.translate import origin_of
+from spotweld.torch_shim import exporting, running
+from spotweld.torch_shim.dtypes import is_plain
 
 aten = torch.ops.aten
 _Declared = dict[int, dict[int, Any]]  # what `dynamic_shapes` says, by tensor and dimension

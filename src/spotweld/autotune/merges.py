@@ -11,14 +11,14 @@ import torch
 from spotweld.autotune import records, timing
 from spotweld.autotune.choosing import Candidates, Key, always_reads, choose
 from spotweld.autotune.kernels import title_of
-from spotweld.frontend.torch_types import TORCH_DTYPES
 from spotweld.ir.kernel import Guard
 from spotweld.ir.plan import BoundKernel, Buffer, Invoke, View, buffer_of
 from spotweld.options import Options
-from spotweld.passes.kernels import make_kernel
-from spotweld.passes.stage import Program, Role, Stage
-from spotweld.passes.units import Unit
+from spotweld.passes.fuse.kernels import make_kernel
+from spotweld.passes.fuse.stage import Program, Role, Stage
+from spotweld.passes.fuse.units import Unit
 from spotweld.targets.interface import Choice, Target
+from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
 ChooseTarget = Callable[[torch.device, Options], Target]
 _LEAST_TRAFFIC = 1 << 20  # bytes, below which saving a launch settles the matter

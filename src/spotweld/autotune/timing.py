@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 
 Rival = TypeVar("Rival")
 # A fixed count, so that all ranks run their collectives equally often.
@@ -47,14 +47,14 @@ def give_head_start(device: torch.device, launches: int = 7) -> None:
     """Keeps a GPU busy while the host queues work, so that the host is never what is timed."""
     if device.type == "cuda":
         with torch.cuda.device(device):
-            torch_private.keep_gpu_busy(_CYCLES_PER_LAUNCH * launches)
+            torch_shim.keep_gpu_busy(_CYCLES_PER_LAUNCH * launches)
 
 
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
     """For real work in the middle of a compile, where tensors would be fake."""
     on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with torch_private.real_tensors(), torch.no_grad(), on_device:
+    with torch_shim.real_tensors(), torch.no_grad(), on_device:
         yield
 
 

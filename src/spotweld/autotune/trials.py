@@ -8,9 +8,9 @@ from functools import partial
 import torch
 
 from spotweld.autotune import timing
-from spotweld.frontend.torch_types import TORCH_DTYPES
 from spotweld.ir.kernel import Kernel
 from spotweld.targets.interface import Sizes
+from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
 Function = Callable[..., None]
 

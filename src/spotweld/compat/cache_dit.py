@@ -82,7 +82,7 @@ def set_compile_configs(
     if options.comm.overlap and _is_l20():
         options = options.updated({"comm.bandwidth": 64})
 
-    from spotweld.frontend.torch_private import dynamo
+    from spotweld.torch_shim import dynamo
 
     dynamo.install(dynamo.settings_for(options.compile))
     sources.set_process_defaults(options, "set_compile_configs")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from spotweld.frontend import torch_private
-from spotweld.frontend.torch_private.graphs import size_hint
+from spotweld import torch_shim
+from spotweld.torch_shim.graphs import size_hint
 
 aten = torch.ops.aten
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -26,7 +26,7 @@ def checked_places(places: Tensor, count: Any) -> Tensor:
 def is_refused(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether eager refuses these fake arguments. It then gets the call, and raises its error."""
     test = REFUSALS.get(op)
-    return test is not None and test(*torch_private.all_arguments(op, args, kwargs))
+    return test is not None and test(*torch_shim.all_arguments(op, args, kwargs))
 
 
 def _overflows(value: Any, dtype: torch.dtype) -> bool:
@@ -127,12 +127,12 @@ REFUSALS: dict[Any, Callable[..., bool]] = {
 
 
 def _refuse(op: Any, reason: str) -> NoReturn:
-    raise RuntimeError(f"{torch_private.family(op).__name__}: {reason}")
+    raise RuntimeError(f"{torch_shim.family(op).__name__}: {reason}")
 
 
 def _overlap(a: Any, b: Any) -> bool:
     """As eager sees it, which passes over tensors with gaps."""
-    if not all(isinstance(x, Tensor) and torch_private.has_a_format(x) for x in (a, b)):
+    if not all(isinstance(x, Tensor) and torch_shim.has_a_format(x) for x in (a, b)):
         return False
     starts = [size_hint(x.storage_offset()) for x in (a, b)]
     ends = [start + size_hint(x.numel()) for start, x in zip(starts, (a, b), strict=True)]

@@ -10,7 +10,6 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from spotweld.frontend.torch_private import distributed
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.graph import (
     Call,
@@ -23,6 +22,7 @@ from spotweld.ir.graph import (
     leaves,
     map_leaves,
 )
+from spotweld.torch_shim import distributed
 
 if TYPE_CHECKING:
     from spotweld.frontend.translate import Translator

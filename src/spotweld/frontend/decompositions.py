@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from spotweld.frontend import checks, dropout, margin_losses, resizing, torch_private
+from spotweld import torch_shim
+from spotweld.frontend import checks, dropout, margin_losses, resizing
 from spotweld.frontend.grid_sample import grid_sample
 from spotweld.frontend.lowering import LOWERINGS
-from spotweld.frontend.torch_private import composites
 from spotweld.ir.graph import CallKind
 from spotweld.ops import library
+from spotweld.torch_shim import composites
 
 aten = torch.ops.aten
 
@@ -54,11 +55,11 @@ def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 @functools.cache
 def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
     extra = [getattr(aten, name) for name in _FROM_TORCH]
-    theirs = torch_private.torch_decompositions(extra, for_export)
+    theirs = torch_shim.torch_decompositions(extra, for_export)
     for op in theirs:
-        if torch_private.family(op) is aten.linspace:
+        if torch_shim.family(op) is aten.linspace:
             theirs[op] = functools.partial(_unless_integers, theirs[op])
-        elif (name := torch_private.family(op).__name__) in _NORMS:
+        elif (name := torch_shim.family(op).__name__) in _NORMS:
             theirs[op] = functools.partial(_with_wide_statistics, theirs[op])
             if "batch_norm" in name:
                 theirs[op] = functools.partial(_in_any_layout, "with_update" in name, theirs[op])
@@ -104,7 +105,7 @@ def _in_any_layout(trains: bool, norm: Callable[..., Any], x: Tensor, *args: Any
 
     It takes the statistics in float64, and gives one of those two, which torch does not predict.
     """
-    if not x.is_cpu or torch_private.has_a_format(x):
+    if not x.is_cpu or torch_shim.has_a_format(x):
         return norm(x, *args)
     if x.dtype is torch.float32 and (trains or any(arg is True for arg in args)):
         statistics = [
@@ -118,7 +119,7 @@ def _in_any_layout(trains: bool, norm: Callable[..., Any], x: Tensor, *args: Any
         result = result if bias is None else result + bias
     else:
         result, *statistics = norm(x, *args)
-    return result.contiguous(memory_format=torch_private.nearest_format(x)), *statistics
+    return result.contiguous(memory_format=torch_shim.nearest_format(x)), *statistics
 
 
 def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
@@ -234,7 +235,7 @@ def group_norm(
     groups: int, eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """One multiply-add for each element, whose operands follow the channels of any layout."""
-    layout = torch_private.nearest_format(x) if x.is_cpu else torch.contiguous_format
+    layout = torch_shim.nearest_format(x) if x.is_cpu else torch.contiguous_format
     wide, members = _widened(x.contiguous(memory_format=layout)), channels // groups
     grouped = wide.reshape(batch, groups, members, area)
     variance, mean = torch.var_mean(grouped, (2, 3), correction=0)
@@ -279,7 +280,7 @@ def with_indices_at_hand(x: Tensor, indices: list[Tensor | None], *rest: Any) ->
 def _pad_in_channels_last(op: Any, layout: Any, x: Tensor, padding: list[int]) -> Any:
     """Eager on the CPU keeps this layout, which torch 2.11 does not predict."""
     batched = x.dim() == len(padding) // 2 + 2
-    if x.is_cuda or not batched or torch_private.nearest_format(x) != layout:
+    if x.is_cuda or not batched or torch_shim.nearest_format(x) != layout:
         return NotImplemented
     return op(x.contiguous(), padding).contiguous(memory_format=layout)
 
@@ -434,6 +435,6 @@ def _foreach_decompositions() -> dict[Any, Callable[..., Any]]:
     for name in _FOREACH:
         family = getattr(aten, f"_foreach_{name}")
         for overload in (getattr(family, kind) for kind in family.overloads()):
-            if not torch_private.writes_arguments(overload):
+            if not torch_shim.writes_arguments(overload):
                 table[overload] = functools.partial(_for_each, name)
     return table

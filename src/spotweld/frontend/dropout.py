@@ -11,9 +11,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from spotweld.frontend.lowering.context import Context, lowers
 from spotweld.frontend.lowering.creation import is_kept, random_bits
-from spotweld.frontend.torch_types import is_plain
 from spotweld.ir.graph import Node
 from spotweld.ir.terms import Term
+from spotweld.torch_shim.dtypes import is_plain
 
 # The tag lets the partitioner recompute it.
 _library = torch.library.Library("spotweld", "FRAGMENT")

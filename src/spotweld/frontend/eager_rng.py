@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from spotweld.frontend.torch_private import dynamo
 from spotweld.options import Options
+from spotweld.torch_shim import dynamo
 
 Decompositions = Mapping[Any, Callable[..., Any]]
 

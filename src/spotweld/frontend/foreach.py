@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from spotweld.frontend.torch_private import dynamo, graphs
+from spotweld.torch_shim import dynamo, graphs
 
 
 def sequence_foreach_entries(module: fx.GraphModule) -> None:

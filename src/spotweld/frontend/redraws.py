@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from spotweld.errors import SpotweldError
-from spotweld.frontend.torch_private import graphs
+from spotweld.torch_shim import graphs
 
 # The gradient of each of these runs its bodies again.
 _CONTROL_FLOW = ("cond", "switch", "while_loop", "while_loop_stack_output", "scan", "map_impl")

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from spotweld.frontend import torch_private
-from spotweld.frontend.torch_private.graphs import size_hint
+from spotweld import torch_shim
+from spotweld.torch_shim.graphs import size_hint
 
 aten = torch.ops.aten
 _CUBIC_SLOPE = -0.75  # of eager's kernel, at a distance of one
@@ -85,7 +85,7 @@ class _Resize:
     def forward(self) -> Tensor:
         if not (self.is_on_cpu or self._goes_by_axes_on_a_gpu()):
             x = self._by_corners([]).to(self.x.dtype)
-            return x.clone(memory_format=torch_private.nearest_format(self.x))
+            return x.clone(memory_format=torch_shim.nearest_format(self.x))
         x = self.x if self.is_in_bytes or self.taps == 1 else self.x.to(self.wide)
         return self._by_axes(x, sorted(self.axes, key=self._turn), self._gathered)
 
@@ -117,7 +117,7 @@ class _Resize:
         return first + second
 
     def _by_axes(self, x: Tensor, axes: Sequence[_Axis], step: Callable[..., Tensor]) -> Tensor:
-        layout, rank = torch_private.nearest_format(self.x), x.dim()
+        layout, rank = torch_shim.nearest_format(self.x), x.dim()
         # In the order of memory, for the results of lookups are contiguous.
         order = list(range(rank)) if layout is torch.contiguous_format else [0, *range(2, rank), 1]
         x = x.permute(order)
@@ -223,7 +223,7 @@ class _Resize:
 
     def _general_kernel(self) -> _Gap:
         """Zero where eager on a CPU takes its channels-last kernel instead."""
-        gap = torch.sym_max(4 - self.x.shape[1], 0) if torch_private.is_channels_last(self.x) else 1
+        gap = torch.sym_max(4 - self.x.shape[1], 0) if torch_shim.is_channels_last(self.x) else 1
         if len(self.axes) == 2:
             excess = sum(axis.after for axis in self.axes) - _SMALL_IMAGE
             gap = torch.sym_min(gap, torch.sym_max(excess, 0))
@@ -296,13 +296,13 @@ def _resize(
 
 
 def _forward(op: Any, taps: int, *args: Any, **kwargs: Any) -> Any:
-    x, sizes, *settings = torch_private.all_arguments(op, args, kwargs)
+    x, sizes, *settings = torch_shim.all_arguments(op, args, kwargs)
     resize = _resize(op, taps, x, x.shape[2:], sizes, settings)
     return resize.forward() if resize.is_supported else NotImplemented
 
 
 def _backward(op: Any, taps: int, *args: Any, **kwargs: Any) -> Any:
-    grad, sizes, shape, *settings = torch_private.all_arguments(op, args, kwargs)
+    grad, sizes, shape, *settings = torch_shim.all_arguments(op, args, kwargs)
     resize = _resize(op, taps, grad, shape[2:], sizes, settings)
     return resize.backward() if resize.is_supported else NotImplemented
 

@@ -9,8 +9,8 @@ from typing import Any
 import sympy
 import torch
 
+from spotweld import torch_shim
 from spotweld.errors import SpotweldError
-from spotweld.frontend import torch_private
 from spotweld.ir.graph import Binding
 from spotweld.ir.index import ZERO, Expr, Symbol, as_expr, maximum, minimum, nonnegative, product
 
@@ -28,13 +28,13 @@ class Sizes:
     def __call__(self, value: int | torch.SymInt) -> Expr:
         if isinstance(value, int):
             return as_expr(value)
-        return self._convert(torch_private.sympy_of(value))
+        return self._convert(torch_shim.sympy_of(value))
 
     def of_sympy(self, expr: Any) -> Expr:
         return self._convert(expr)
 
     def knows(self, value: torch.SymInt) -> bool:
-        expr = torch_private.sympy_of(value)
+        expr = torch_shim.sympy_of(value)
         return expr in self._known or all(symbol in self._known for symbol in expr.free_symbols)
 
     def prepare(self, values: Iterable[int | torch.SymInt]) -> None:
@@ -59,14 +59,14 @@ class Sizes:
         return tuple(bindings)
 
     def _bind(self, value: torch.SymInt, source: str, dim: int) -> Binding:
-        expr = torch_private.sympy_of(value)
+        expr = torch_shim.sympy_of(value)
         factor, symbol = expr.as_coeff_Mul()
         if not symbol.is_Symbol or factor < 1:
             # Its parts may never be seen alone, so the whole expression gets the name.
-            name = self._fresh(None if source == "value" else 0, torch_private.traced_value(value))
+            name = self._fresh(None if source == "value" else 0, torch_shim.traced_value(value))
             self._known[expr] = name.expr
             return Binding(name, source, dim)
-        low, hint, multiples = torch_private.symbol_facts(value, symbol)
+        low, hint, multiples = torch_shim.symbol_facts(value, symbol)
         if source != "value":
             low = max(low or 0, 0)
         # Naming s/k, where k is known to divide s, keeps reshaped sizes polynomial.
@@ -93,7 +93,7 @@ class Sizes:
     def _structural(self, expr: Any) -> Expr | None:
         if expr.is_Symbol:
             return self._solved(expr)
-        if isinstance(expr, torch_private.ROUNDINGS_DOWN):
+        if isinstance(expr, torch_shim.ROUNDINGS_DOWN):
             return self._scaled(*expr.args[0].as_coeff_Mul())
         if not all(arg.is_integer for arg in expr.args):
             return None
@@ -106,22 +106,22 @@ class Sizes:
             return product(args)
         if expr.is_Pow:
             return product([args[0]] * int(expr.exp))
-        if isinstance(expr, torch_private.IDENTITY):
+        if isinstance(expr, torch_shim.IDENTITY):
             return args[0]
-        if isinstance(expr, torch_private.MINIMUM | sympy.Min):
+        if isinstance(expr, torch_shim.MINIMUM | sympy.Min):
             return functools.reduce(minimum, args)
-        if isinstance(expr, torch_private.MAXIMUM | sympy.Max):
+        if isinstance(expr, torch_shim.MAXIMUM | sympy.Max):
             return functools.reduce(maximum, args)
-        if isinstance(expr, torch_private.FLOOR_DIVISIONS) and nonnegative(args[1]):
+        if isinstance(expr, torch_shim.FLOOR_DIVISIONS) and nonnegative(args[1]):
             return args[0] // args[1]
-        if isinstance(expr, torch_private.REMAINDERS) and nonnegative(args[1]):
+        if isinstance(expr, torch_shim.REMAINDERS) and nonnegative(args[1]):
             return args[0] % args[1]
         return None
 
     def _scaled(self, factor: Any, size: Any) -> Expr | None:
         """`int(size * 1.5)` and the like, where the factor has so few bits that nothing rounds."""
         above, below = float(factor).as_integer_ratio()
-        if not isinstance(size, torch_private.TO_FLOAT) or not 0 < above * below <= _SHORT_FRACTION:
+        if not isinstance(size, torch_shim.TO_FLOAT) or not 0 < above * below <= _SHORT_FRACTION:
             return None
         whole = self._convert(size.args[0])
         return whole * above // below if nonnegative(whole) else None

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from spotweld import torch_shim
 from spotweld.errors import FallbackError
-from spotweld.frontend import checks, collectives, dictionaries, eager_rng, replay, torch_private
+from spotweld.frontend import checks, collectives, dictionaries, eager_rng, rng_replay
 from spotweld.frontend.lowering import LOWERINGS, Context, Layout, Transfer, Unsupported
 from spotweld.frontend.sizes import Sizes
-from spotweld.frontend.torch_types import dtype_of, is_plain
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import (
@@ -40,6 +40,7 @@ from spotweld.ir.index import Expr
 from spotweld.ops import FROM_ATEN, library, operands
 from spotweld.ops.context import AtenCall
 from spotweld.options import Options
+from spotweld.torch_shim.dtypes import dtype_of, is_plain
 
 aten = torch.ops.aten
 _NOT_THE_USERS = torch.__path__[0], "<eval_with_key>"
@@ -60,9 +61,9 @@ def origin_of(node: fx.Node) -> Origin:
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     outside_torch = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)]
     line = ":".join((outside_torch or frames)[-1]) if frames else ""
-    wrapped = replay.unwrap(node)
+    wrapped = rng_replay.unwrap(node)
     op = node.meta.get("original_aten") or (wrapped.op if wrapped else node.target)
-    name = torch_private.family(op)
+    name = torch_shim.family(op)
     return Origin(str(name) if name is not op else getattr(op, "__name__", str(op)), line)
 
 
@@ -96,7 +97,7 @@ class Translator:
             elif node.op == "call_function":
                 self.values[node] = self._operation(node)
         self.builder.origin = Origin()
-        viewed = torch_private.views_of_mutated_inputs(self.module.graph)
+        viewed = torch_shim.views_of_mutated_inputs(self.module.graph)
         results = enumerate(nodes[-1].args[0])
         outputs = [self._output(out, *viewed.get(at, ())) for at, out in results]
         names = {node.name: value for node, value in self.values.items() if isinstance(value, Node)}
@@ -159,7 +160,7 @@ class Translator:
             return self._update(node)
         if collectives.communicates(node.target):
             return collectives.translate(self, node)
-        if wrapped := replay.unwrap(node):
+        if wrapped := rng_replay.unwrap(node):
             return self._replay(node, wrapped)
         if isinstance(example, (*_SYMBOLIC, int, float)):
             return self._scalar(node, example)
@@ -226,7 +227,7 @@ class Translator:
         for tensor in results + operands:
             if isinstance(tensor, torch.Tensor) and not is_plain(tensor):
                 raise Unsupported(f"a {tensor.dtype} {tensor.layout} tensor on {tensor.device}")
-        if torch_private.makes_sizes(node):
+        if torch_shim.makes_sizes(node):
             raise Unsupported("its size depends on data")
         if checks.is_refused(node.target, *fx.node.map_arg((args, kwargs), _example)):
             raise Unsupported("arguments that eager refuses")
@@ -234,7 +235,7 @@ class Translator:
         context = Context(self, node, [self._layout(result) for result in results])
         return context.conformed(lowering(context, *args, **kwargs))
 
-    def _replay(self, node: fx.Node, wrapped: replay.Replay) -> Any:
+    def _replay(self, node: fx.Node, wrapped: rng_replay.Replay) -> Any:
         """Generate the operation as usual, and let the wrapper replay just the draw of its seed."""
         example = wrapped.example()
         node.meta["val"] = (None, example) if wrapped.saves_state else example
@@ -299,7 +300,7 @@ class Translator:
         return self.builder.add(call)
 
     def _call_node(self, node: fx.Node, kind: CallKind, reason: str = "") -> Any:
-        op = wrapped.op if (wrapped := replay.unwrap(node)) else node.target
+        op = wrapped.op if (wrapped := rng_replay.unwrap(node)) else node.target
         if kind is CallKind.FALLBACK and not self.options.compile.fallback:
             where = self.builder.origin.line or "an unknown line"
             raise FallbackError(
@@ -384,7 +385,7 @@ class Translator:
         for view in reversed(chain):
             args, kwargs = fx.node.map_arg((view.args[1:], view.kwargs), _example)
             try:
-                example = torch_private.fake_result(view.target, (example, *args), kwargs)
+                example = torch_shim.fake_result(view.target, (example, *args), kwargs)
             except (RuntimeError, ValueError):
                 return None  # the new value's strides allowed a `view` that the input's do not
         return example

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from spotweld.frontend import torch_private
-from spotweld.frontend.torch_private.autograd import is_zero_tensor
+from spotweld import torch_shim
 from spotweld.fusion.datatypes import COMPLEX, FLOATING, INTEGER, TORCH, category, number_type
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.recording import plain_number
 from spotweld.fusion.values import TensorView, Val
+from spotweld.torch_shim.autograd import is_zero_tensor
 
 _KEYS = """
 def key(args):
@@ -144,5 +144,5 @@ class CallKeys:
 
     def matcher(self, args: Sequence[Any]) -> Callable[[Any], bool]:
         """A test, cheaper than a key, that passes only arguments with the same key as these."""
-        same_kind = torch_private.same_kind_as([args[i] for i in self.tensors])
+        same_kind = torch_shim.same_kind_as([args[i] for i in self.tensors])
         return self._matcher(same_kind, self.key(args)[0])

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from spotweld.frontend.torch_types import dtype_of
 from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.ir.dtypes import DType
+from spotweld.torch_shim.dtypes import dtype_of
 
 
 class DataType(Enum):

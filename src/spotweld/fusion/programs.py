@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from spotweld.frontend.torch_private.autograd import is_zero_tensor, materialized
 from spotweld.fusion import switches
 from spotweld.fusion.arguments import CallKeys, device_of
 from spotweld.fusion.dumps import DumpingTarget, dump_plan
@@ -27,6 +26,7 @@ from spotweld.passes.pipeline import plan_graph
 from spotweld.runtime.devices import target_for
 from spotweld.runtime.executor import Executable
 from spotweld.targets.interface import Target
+from spotweld.torch_shim.autograd import is_zero_tensor, materialized
 
 Run = Callable[[list[Any]], list[torch.Tensor]]
 _REMEMBERED_CALLS = 1024

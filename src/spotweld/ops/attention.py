@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld.frontend.torch_private import running
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import HALVES, DType
 from spotweld.ir.graph import External, Node, Reindex, Scatter, dense_strides, positions
@@ -21,6 +20,7 @@ from spotweld.ir.structured import Attention, Placed
 from spotweld.ir.terms import Term, where
 from spotweld.ops import cudnn, gemm, operands
 from spotweld.ops.context import AtenCall, Context
+from spotweld.torch_shim import running
 
 aten = torch.ops.aten
 NODE = Attention

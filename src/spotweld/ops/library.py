@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 from spotweld.ir.graph import CallKind
 
 _LIBRARY = frozenset({
@@ -21,9 +21,9 @@ _HOST = frozenset({
 
 
 def classify(op: Any) -> CallKind:
-    if not isinstance(op, torch_private.Operator):
+    if not isinstance(op, torch_shim.Operator):
         return CallKind.FALLBACK
-    name = torch_private.family(op).__name__
+    name = torch_shim.family(op).__name__
     if op.namespace == "spotweld":
         return CallKind.LIBRARY
     if op.namespace == "aten" and (name in _LIBRARY or name.startswith(_ATTENTION)):
@@ -40,11 +40,11 @@ def is_attention(op: Any) -> bool:
 
 def is_ordered(op: Any) -> bool:
     """Whether a call must stay even if unused, and in its order among such calls."""
-    if not isinstance(op, torch_private.Operator):
+    if not isinstance(op, torch_shim.Operator):
         return True
     return (
         op.namespace not in ("aten", "prims", "spotweld")
-        or torch_private.writes_arguments(op)
-        or torch_private.returns_nothing(op)
+        or torch_shim.writes_arguments(op)
+        or torch_shim.returns_nothing(op)
         or torch.Tag.nondeterministic_seeded in op.tags
     )

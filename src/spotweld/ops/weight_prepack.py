@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from spotweld.frontend.torch_private import cpu_libraries
-from spotweld.frontend.torch_types import TORCH_DTYPES
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Input, Node, dense_strides
 from spotweld.ir.structured import Conv, Dot, Structured
 from spotweld.ops import operands
 from spotweld.ops.context import Context
 from spotweld.ops.frozen import is_worth_keeping
+from spotweld.torch_shim import cpu_libraries
+from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
 _LEAST_WEIGHTS = 1 << 14  # elements, below which the call itself costs more than packing saves
 

@@ -69,7 +69,7 @@ def _is_inductors(name: object) -> bool:
     """Whether our table has the name, or the installed torch, which may be later."""
     if name in INDUCTOR or "torch" not in sys.modules or not isinstance(name, str):
         return name in INDUCTOR
-    from spotweld.frontend.torch_private import dynamo
+    from spotweld.torch_shim import dynamo
 
     return dynamo.is_inductor_setting(name)
 

@@ -7,26 +7,26 @@ from spotweld.ir.plan import Plan
 from spotweld.ir.verify import verify_graph, verify_plan
 from spotweld.ops.context import Setting
 from spotweld.options import Options
-from spotweld.passes.concats import concats_as_views
-from spotweld.passes.crosswise import copy_crosswise_operands
-from spotweld.passes.donation import donate_to_collectives
+from spotweld.passes.comm.donation import donate_to_collectives
+from spotweld.passes.comm.overlap import overlap_collectives
+from spotweld.passes.fuse.fuse import Judge, group_stages
+from spotweld.passes.fuse.kernel_dedup import share_kernels
+from spotweld.passes.fuse.stage import Program
+from spotweld.passes.fuse.staging import make_stages
+from spotweld.passes.fuse.units import order_units
+from spotweld.passes.graph.concats import concats_as_views
+from spotweld.passes.graph.gemv_prologue import absorb_norms
 from spotweld.passes.graph.lower_structured import lower_structured_ops
-from spotweld.passes.grouping import Judge, group_stages
-from spotweld.passes.overlap import overlap_collectives
-from spotweld.passes.peaks import lower_peak
-from spotweld.passes.planning import make_plan
-from spotweld.passes.products import absorb_norms
-from spotweld.passes.reductions import (
+from spotweld.passes.graph.reductions import (
     simplify_reductions,
     split_interleaved_reductions,
     sum_rows_first,
 )
-from spotweld.passes.repeats import share_kernels
-from spotweld.passes.reuse import reuse_in_place
-from spotweld.passes.rounding import round_where_observed
-from spotweld.passes.stage import Program
-from spotweld.passes.staging import make_stages
-from spotweld.passes.units import order_units
+from spotweld.passes.graph.rounding import round_where_observed
+from spotweld.passes.graph.transpose_operands import copy_crosswise_operands
+from spotweld.passes.memory.liveness import make_plan
+from spotweld.passes.memory.memory_reorder import lower_peak
+from spotweld.passes.memory.reuse import reuse_in_place
 
 
 def plan_graph(

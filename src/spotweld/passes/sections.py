@@ -10,7 +10,7 @@ from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Binding, leaves
 from spotweld.ir.index import Symbol
 from spotweld.ir.plan import Buffer, Invoke, Plan, Receive, Work, buffers_used, symbols_in
-from spotweld.passes.planning import with_lifetimes
+from spotweld.passes.memory.liveness import with_lifetimes
 
 Name = Buffer | Symbol
 

@@ -8,8 +8,8 @@ from typing import cast
 from spotweld.ir.plan import Buffer, Invoke, Plan, Work, as_view, buffers_used
 from spotweld.ops.gemm import Gemm
 from spotweld.ops.operands import same_strides
-from spotweld.passes.planning import with_lifetimes
-from spotweld.passes.reuse import at_home, foreign_buffers, with_homes
+from spotweld.passes.memory.liveness import with_lifetimes
+from spotweld.passes.memory.reuse import at_home, foreign_buffers, with_homes
 from spotweld.runtime import program
 
 

@@ -1,4 +1,4 @@
-"""Runs float32 linear layers on the CPU with targets/cpu/product.h, where that beats MKL."""
+"""Runs float32 linear layers on the CPU with targets/cpu/gemm.h, where that beats MKL."""
 
 from __future__ import annotations
 

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
+from spotweld import torch_shim
 from spotweld.cache.building import CachingBuilder
-from spotweld.frontend import torch_private
 from spotweld.native import Memory
 from spotweld.options import Options
 from spotweld.targets.interface import Target
@@ -15,8 +15,8 @@ TargetChooser = Callable[[torch.device, Options], Target]
 
 
 def memory_of(device: torch.device, allocate: Callable[..., torch.Tensor] | None = None) -> Memory:
-    stream = partial(torch_private.current_stream, device.index) if device.type == "cuda" else None
-    allocate = allocate or torch_private.allocator(device)
+    stream = partial(torch_shim.current_stream, device.index) if device.type == "cuda" else None
+    allocate = allocate or torch_shim.allocator(device)
     return Memory(stream, allocate, torch.uint8, torch.Tensor.data_ptr)
 
 

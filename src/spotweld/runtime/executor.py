@@ -12,13 +12,14 @@ import torch
 from spotweld.ir.plan import Invoke, Launch, Plan, Work
 from spotweld.options import Options
 from spotweld.passes.sections import Section, binds_sizes, split_plan
-from spotweld.runtime import marks, observing, obstacles, recording, streams
+from spotweld.runtime import nvtx, observing, streams
 from spotweld.runtime.accumulating import accumulate_in_place
-from spotweld.runtime.conforming import as_planned, with_conforming
+from spotweld.runtime.cuda_graphs import capture_safety, capturing
+from spotweld.runtime.cuda_graphs.replaying import Replayer
 from spotweld.runtime.devices import TargetChooser
 from spotweld.runtime.launcher import Launcher
+from spotweld.runtime.layout_guards import as_planned, with_conforming
 from spotweld.runtime.program import gpu_of, native_program
-from spotweld.runtime.replaying import Replayer
 from spotweld.targets.interface import Target
 
 Run = Callable[[list[Any]], Any]
@@ -53,7 +54,7 @@ class Executable:
         sets_apart = options.cudagraphs.enabled or options.streams.extra > 0
         self.run: Run = partial(self._assemble(with_conforming(self._lean), sets_apart))
         if targets.keys() == {"cpu"}:
-            self.run = marks.marked_while_profiling(self.run, self.observed)
+            self.run = nvtx.marked_while_profiling(self.run, self.observed)
 
     def observed(self, observer: observing.Observer) -> Run:
         """Like `run`, on one stream and without CUDA graphs, with `observer` around each step."""
@@ -77,9 +78,9 @@ class Executable:
         kinds, kind, reasons = {}, _Kind(gpu, False), Counter[str]()
         for step, own in zip(work, gpus, strict=True):
             if not (isinstance(step, Invoke) and step.call.target is as_planned):
-                reason = obstacles.obstacle(step) if sets_apart else ""
+                reason = capture_safety.obstacle(step) if sets_apart else ""
                 if reason is None:
-                    (own,) = obstacles.devices_of(step)
+                    (own,) = capture_safety.devices_of(step)
                 elif reason:
                     reasons[f"{_title(step)} runs apart, since {reason}"] += 1
                 kind = _Kind(own or kind.gpu, reason is None)
@@ -106,7 +107,7 @@ class Executable:
         if not options.cudagraphs.enabled or steps < _FEWEST_RECORDED:
             return run
         self.notes.append(f"a CUDA graph of {steps} steps")
-        recorder = recording.Recorder(device, options.cudagraphs.shared_pool)
+        recorder = capturing.Recorder(device, options.cudagraphs.shared_pool)
         self.replayers.append(Replayer(section, run, recorder, options.cudagraphs))
         return partial(recorder.on_device, self.replayers[-1])
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from spotweld.frontend.torch_private import graphs
 from spotweld.runtime import weight_writes
 from spotweld.runtime.weight_writes import WeightWatch
+from spotweld.torch_shim import graphs
 
 _FREED = (
     'this weight\'s memory was freed by spotweld, because rewrite.freeze is "discard"; build the'

@@ -19,9 +19,9 @@ from spotweld.ir.plan import (
     buffers_used,
     symbols_in,
 )
-from spotweld.passes.planning import with_lifetimes
-from spotweld.runtime.conforming import as_planned
+from spotweld.passes.memory.liveness import with_lifetimes
 from spotweld.runtime.launcher import Launcher
+from spotweld.runtime.layout_guards import as_planned
 
 
 @dataclass(frozen=True)

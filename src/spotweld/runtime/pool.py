@@ -15,7 +15,7 @@ from functools import cache
 
 import torch
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 from spotweld.ir.plan import Buffer
 from spotweld.options import Options
 
@@ -32,7 +32,7 @@ class _Block:
         self._at_rest = self._references()
 
     def _references(self) -> tuple[int, int]:
-        return torch_private.storage_users(self.storage), sys.getrefcount(self.storage)
+        return torch_shim.storage_users(self.storage), sys.getrefcount(self.storage)
 
     def is_idle(self) -> bool:
         return self._references() == self._at_rest
@@ -49,8 +49,8 @@ class Pool:
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.bytes = capacity, 0
-        self._fresh = torch_private.allocator(torch.device("cpu"))
-        self._view = torch_private.viewer()
+        self._fresh = torch_shim.allocator(torch.device("cpu"))
+        self._view = torch_shim.viewer()
         self._lock = threading.Lock()
         self._by_kind: dict[_Kind, list[_Block]] = {}  # keys and lists both from old to recent
         self._by_age: dict[_Block, None] = {}

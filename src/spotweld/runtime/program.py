@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 
+from spotweld import torch_shim
 from spotweld.errors import SpotweldError
-from spotweld.frontend import torch_private
-from spotweld.frontend.torch_private import running
-from spotweld.frontend.torch_types import TORCH_DTYPES
 from spotweld.ir.graph import Binding, CallKind, Operand
 from spotweld.ir.index import Expr
 from spotweld.ir.plan import Buffer, Invoke, Launch, Plan, Step, View, Work, buffer_of, buffers_used
@@ -26,6 +24,8 @@ from spotweld.runtime.cpu_gemm import own_gemm
 from spotweld.runtime.devices import memory_of
 from spotweld.runtime.encoding import LARGEST_PACKED, Encoding, Kind
 from spotweld.runtime.launcher import Launcher
+from spotweld.torch_shim import running
+from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
 Template = tuple[int, Any, tuple[Any, ...]]
 _THREADS_SHIFT = 8  # in the settings, above the bits of the products' precision
@@ -105,7 +105,7 @@ class _Recorder:
 
     def record(self) -> SimpleNamespace:
         plan, encoding, on_gpu = self.plan, self.encoding, self.device.type == "cuda"
-        enter, restore = torch_private.cuda_device_switch() if on_gpu else (None, None)
+        enter, restore = torch_shim.cuda_device_switch() if on_gpu else (None, None)
         record = SimpleNamespace(
             memory=memory_of(self.device),
             device=self.device.index if on_gpu else -1,
@@ -113,7 +113,7 @@ class _Recorder:
             enter_device=enter,
             restore_device=restore,
             settings=self._settings(),
-            view=torch_private.viewer(),
+            view=torch_shim.viewer(),
             retype=torch.Tensor.view,
             check_memory=_check_memory,
             inputs=[(encoding.slot(r.buffer), r.path) for r in plan.inputs],
@@ -152,7 +152,7 @@ class _Recorder:
         allocate, layout = None, (self._template(None),) * 2
         if is_allocated:
             device = torch.device(buffer.device)
-            allocate = pool.allocator_for(buffer, self.options) or torch_private.allocator(device)
+            allocate = pool.allocator_for(buffer, self.options) or torch_shim.allocator(device)
             if device.type == "cuda" and device != self.device:
                 allocate = partial(_allocate_on, device)
             layout = self._template(buffer.shape), self._template(buffer.strides)
@@ -169,7 +169,7 @@ class _Recorder:
             return None
         call = step.call
         own = own_gemm(step, self.options) if kind is Kind.CALL else None
-        function = own or torch_private.direct(call.target)
+        function = own or torch_shim.direct(call.target)
         if alignment.may_fault(step, self.inputs):
             function = partial(alignment.call_aligned, function)
         args = tuple(call.args)

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from spotweld import torch_shim
 from spotweld.errors import SpotweldError
-from spotweld.frontend import torch_private
-from spotweld.frontend.torch_types import TORCH_DTYPES
 from spotweld.ir.index import Symbol
 from spotweld.ir.plan import Plan, Receive
-from spotweld.runtime.conforming import as_planned, read_by_layout
+from spotweld.runtime.layout_guards import as_planned, read_by_layout
 from spotweld.runtime.program import reader_of
+from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
 Run = Callable[[list[Any]], Any]
 _REMEMBERED_SHAPES = 256
@@ -38,7 +38,7 @@ def with_planned_layouts(plan: Plan, run: Run) -> Run:
                 args[at] = _conformed(args[at], received, sizes)
             if len(tests) >= _REMEMBERED_SHAPES:
                 tests.clear()
-            tests[key] = torch_private.same_kind_as([args[at] for at in positions])
+            tests[key] = torch_shim.same_kind_as([args[at] for at in positions])
         return run(args)
 
     return checked if tensors else run

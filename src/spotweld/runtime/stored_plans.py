@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 from spotweld.ir.graph import Call, Operand, Position, leaves
 from spotweld.ir.index import Apply, Atom, Axis, Expr, Monomial, Symbol, applied
 from spotweld.ir.kernel import Kernel
@@ -20,7 +20,7 @@ from spotweld.ir.structured import LibraryOp
 # What means the same in another process.
 _PORTABLE = (
     type(None), bool, int, float, complex, str, Expr, Operand, torch.dtype, torch.device,
-    torch.layout, torch.memory_format, torch.Tensor, torch_private.Operator, types.FunctionType,
+    torch.layout, torch.memory_format, torch.Tensor, torch_shim.Operator, types.FunctionType,
     types.BuiltinFunctionType, types.MethodDescriptorType, LibraryOp,
 )  # fmt: skip
 
@@ -48,7 +48,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Atom):
             self.atoms.append(value)
             return _atom(value)
-        if isinstance(value, torch_private.Operator):
+        if isinstance(value, torch_shim.Operator):
             return _operator, (value.namespace, *value.__name__.split("."))
         if isinstance(value, Call | Kernel):  # without the rest of the Graph, or derived facts
             values = {own.name: getattr(value, own.name) for own in fields(value)}

@@ -14,8 +14,8 @@ from spotweld.ir.graph import Call, CallKind, Operand
 from spotweld.ir.plan import Buffer, Invoke, Plan, Work, buffers_used, buffers_written
 from spotweld.options import StreamsOptions
 from spotweld.passes.branches import parallel_regions
-from spotweld.passes.planning import with_lifetimes
-from spotweld.runtime.conforming import as_planned
+from spotweld.passes.memory.liveness import with_lifetimes
+from spotweld.runtime.layout_guards import as_planned
 
 
 def new_stream(device: torch.device) -> torch.cuda.Stream:

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld.frontend.torch_private.graphs import version_of
-from spotweld.frontend.torch_private.storages import is_marked, mark, places
+from spotweld.torch_shim.graphs import version_of
+from spotweld.torch_shim.storages import is_marked, mark, places
 
 Run = Callable[[list[Any]], Any]
 

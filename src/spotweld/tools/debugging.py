@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
+from spotweld.driver.compilation import Compilation
+from spotweld.driver.watching import Watcher
 from spotweld.errors import CheckError
-from spotweld.frontend.compilation import Compilation
-from spotweld.frontend.torch_types import TORCH_DTYPES
-from spotweld.frontend.watching import Watcher
 from spotweld.ir.graph import CallKind
 from spotweld.ir.plan import Buffer, Invoke, Launch, Work
-from spotweld.runtime.marks import name_of, open_ranges
+from spotweld.runtime.nvtx import name_of, open_ranges
 from spotweld.targets.interface import Sizes
 from spotweld.tools import wording
 from spotweld.tools.describing import operations_of, read_by, traffic_of, written_by
@@ -21,6 +20,7 @@ from spotweld.tools.profiling import StepTimer, device_of
 from spotweld.tools.replaying import is_strided
 from spotweld.tools.stepping import Follower, followed
 from spotweld.tools.tracing import say
+from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
 
 class _Named(Follower):

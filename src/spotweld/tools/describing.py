@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from spotweld.autotune.timing import copy_bandwidth
-from spotweld.frontend.compilation import Compilation
+from spotweld.driver.compilation import Compilation
 from spotweld.ir.graph import Node, Reindex, Store, Update
 from spotweld.ir.index import Expr, product
 from spotweld.ir.plan import Buffer, Invoke, Launch, Plan, Work, buffer_of, buffers_written
-from spotweld.passes.stage import Stage
-from spotweld.runtime.marks import name_of
+from spotweld.passes.fuse.stage import Stage
+from spotweld.runtime.nvtx import name_of
 from spotweld.targets.interface import Sizes
 from spotweld.tools.report import CallReport, GraphReport, KernelReport, StepReport, Unfused
 

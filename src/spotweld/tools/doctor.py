@@ -87,7 +87,7 @@ def _nvrtc() -> str:
 def _kernel(device: str) -> str:
     import torch
 
-    from spotweld.frontend.regions import compile
+    from spotweld.driver.regions import compile
 
     if device == "cuda" and not torch.cuda.is_available():
         raise _Absent(

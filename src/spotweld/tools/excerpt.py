@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 
 _SECONDS_TO_SHRINK = 20
 
@@ -32,7 +32,7 @@ def cut(nodes: Sequence[fx.Node]) -> Excerpt:
     kept |= {u for n in nodes for u in n.users if u.target is operator.getitem}
     kept -= {n for n in kept if n.target is operator.getitem and n.args[0] not in kept}
     # An update overwrites an argument, and nothing else.
-    kept -= {n for n in kept if torch_private.writes_arguments(n.target) and n.args[0] in kept}
+    kept -= {n for n in kept if torch_shim.writes_arguments(n.target) and n.args[0] in kept}
     read = {source for node in kept for source in node.all_input_nodes} - kept
     read |= {n for n in whole.find_nodes(op="placeholder") if _is_size(n)}
     inputs = [node for node in whole.nodes if node in read]

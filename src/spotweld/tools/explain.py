@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend import regions
-from spotweld.frontend.compilation import Compilation
-from spotweld.frontend.torch_private import dynamo
-from spotweld.frontend.watching import Watcher, watching
+from spotweld.driver import regions
+from spotweld.driver.compilation import Compilation
+from spotweld.driver.watching import Watcher, watching
 from spotweld.options import Options
 from spotweld.tools.describing import describe
 from spotweld.tools.profiling import GraphProfiler
 from spotweld.tools.report import CallReport, Event, KernelReport, Report
+from spotweld.torch_shim import dynamo
 
 __all__ = ["CallReport", "KernelReport", "Report", "explain", "explaining"]
 

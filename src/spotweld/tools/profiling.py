@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from spotweld import torch_shim
 from spotweld.autotune.timing import REPEATS, Stopwatch, give_head_start, wall_seconds
-from spotweld.frontend import torch_private
-from spotweld.frontend.compilation import Compilation
+from spotweld.driver.compilation import Compilation
 from spotweld.ir.plan import Buffer, Launch, Work, buffers_used
 from spotweld.targets.interface import Sizes
 from spotweld.tools.replaying import Replay, stand_ins, unchanged_copy
@@ -51,7 +51,7 @@ class GraphProfiler:
         self.seconds = self.eager_seconds = 0.0
 
     def compiled(self, compilation: Compilation, run: Callable[..., Any]) -> Callable[..., Any]:
-        self.mutates |= any(torch_private.mutated_inputs())
+        self.mutates |= any(torch_shim.mutated_inputs())
         timer = self.timers[compilation] = StepTimer()
         timer.is_active = False
         return followed(compilation, run, timer)

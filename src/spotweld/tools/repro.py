@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from spotweld import torch_shim
+from spotweld.driver.compilation import Compilation
 from spotweld.errors import InternalError, SpotweldError
-from spotweld.frontend import torch_private
-from spotweld.frontend.compilation import Compilation
-from spotweld.frontend.torch_private import dynamo
 from spotweld.frontend.translate import translate
 from spotweld.options import Options
 from spotweld.passes.pipeline import plan_graph
 from spotweld.runtime.repro import account, new_folder, script_options
 from spotweld.tools.excerpt import Excerpt, cut, operations, shrink
+from spotweld.torch_shim import dynamo
 
 _HEAD = '''"""{purpose}
 
@@ -36,7 +36,7 @@ import torch
 from torch import device
 
 import spotweld
-import spotweld.frontend.backend  # defines spotweld's own operators
+import spotweld.driver.backend  # defines spotweld's own operators
 
 {imports}
 {function}
@@ -76,7 +76,7 @@ def runnable(
     copies: dict[fx.Node, Any] = dict(zip(placeholders, values, strict=True))
     copies |= {placeholders[at]: graph.placeholder(f"x{n}") for n, at in enumerate(tensors)}
     sizes = [
-        (n, dim, torch_private.sympy_of(size))
+        (n, dim, torch_shim.sympy_of(size))
         for n, at in enumerate(tensors)
         for dim, size in enumerate(getattr(examples[at], "shape", ()))
         if isinstance(size, torch.SymInt)
@@ -84,7 +84,7 @@ def runnable(
     for node, example in zip(placeholders, examples, strict=True):
         if isinstance(example, torch.SymInt) and node.users:
             for n, dim, size in sizes:
-                if size == torch_private.sympy_of(example):
+                if size == torch_shim.sympy_of(example):
                     source = copies[placeholders[tensors[n]]]
                     copies[node] = graph.call_method("size", (source, dim))
                     break

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from spotweld.frontend.compilation import Compilation
+from spotweld.driver.compilation import Compilation
 from spotweld.ir.plan import Buffer, Invoke, Work, buffer_of
 from spotweld.runtime.observing import Moment, Observer
 from spotweld.targets.interface import Sizes

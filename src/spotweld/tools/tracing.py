@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from spotweld.driver.compilation import Compilation
+from spotweld.driver.watching import Watcher
 from spotweld.errors import SpotweldError
-from spotweld.frontend.compilation import Compilation
-from spotweld.frontend.watching import Watcher
 from spotweld.ir.printing import format_graph, format_plan
 from spotweld.options.compiling import ARTIFACTS
 from spotweld.tools import repro, terminal, wording

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import fx
 
-from spotweld.frontend import torch_private
-from spotweld.frontend.torch_types import TORCH_DTYPES, dtype_of
+from spotweld import torch_shim
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Constant, Node, Scalar, Shape
 from spotweld.ir.index import Expr, as_expr, maximum, minimum, nonnegative
 from spotweld.ir.terms import Term
+from spotweld.torch_shim.dtypes import TORCH_DTYPES, dtype_of
 
 if TYPE_CHECKING:
     from spotweld.frontend.translate import Translator
@@ -39,11 +39,11 @@ def lowers(*ops: Any) -> Callable[[F], F]:
 
     def register(lowering: F) -> F:
         for op in ops:
-            if isinstance(op, torch_private.Operator):
+            if isinstance(op, torch_shim.Operator):
                 LOWERINGS[op] = lowering
                 continue
             for overload in (getattr(op, name) for name in op.overloads()):
-                if not torch_private.writes_arguments(overload):
+                if not torch_shim.writes_arguments(overload):
                     LOWERINGS[overload] = lowering
         return lowering
 

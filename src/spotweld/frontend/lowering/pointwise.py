@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 from spotweld.frontend.lowering.context import (
     LOWERINGS,
     Context,
@@ -241,7 +241,7 @@ def masked_fill(c: Context, x: Node, mask: Node, value: Any) -> Node:
 @functools.cache
 def _e4m3_saturates() -> bool:
     """torch releases differ in what a value too large for float8_e4m3fn becomes."""
-    with torch_private.real_tensors():
+    with torch_shim.real_tensors():
         return not torch.tensor(1e4).to(torch.float8_e4m3fn).float().isnan().item()
 
 

@@ -18,10 +18,10 @@ from spotweld.frontend.rewrites.splicing import (
     splice,
     traced,
 )
-from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import Origin
 from spotweld.options import Options
+from spotweld.torch_shim import graphs
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 

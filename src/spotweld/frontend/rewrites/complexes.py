@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
@@ -47,7 +47,7 @@ def _is_complex(value: Any) -> bool:
 
 def _is_computed(node: fx.Node) -> bool:
     """Whether we can compute it from its operands. Otherwise it is read from memory."""
-    family, result = torch_private.family(node.target), example(node)
+    family, result = torch_shim.family(node.target), example(node)
     if result.dtype not in (torch.complex64, torch.complex128):
         return False
     if family in _MAKERS or family is aten._conj:
@@ -67,7 +67,7 @@ def _has_parts(root: fx.Node) -> bool:
     level = {root}
     for _ in range(_MOST_STEPS):
         tensors = [example(node) for node in level]
-        if any(torch_private.makes_sizes(node) for node in level):
+        if any(torch_shim.makes_sizes(node) for node in level):
             return False
         computed = set(filter(_is_computed, level))
         for node, tensor in zip(level, tensors, strict=True):
@@ -83,7 +83,7 @@ class _Speller:
         self.parts = functools.cache(self._parts)
 
     def _parts(self, node: fx.Node) -> Parts:
-        call, family = self.edit.call, torch_private.family(node.target)
+        call, family = self.edit.call, torch_shim.family(node.target)
         if not _is_computed(node):
             return self._unpacked(call(aten.view_as_real.default, node))
         if family is aten.view_as_complex:

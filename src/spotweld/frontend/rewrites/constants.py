@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
@@ -128,12 +128,12 @@ def fold_constants(edit: Editor) -> None:
 def _needs_a_launch(node: fx.Node) -> bool:
     if node.op == "get_attr" or nodes.is_view(node) or node.target is operator.getitem:
         return False
-    if not nodes.is_generated(node) or torch_private.family(node.target) in _SCANS:
+    if not nodes.is_generated(node) or torch_shim.family(node.target) in _SCANS:
         return True
     result, source = next(leaves(example(node))), example(node.args[0]) if node.args else None
     if isinstance(source, torch.Tensor) and source.device != result.device:
         return True
-    is_picking = torch_private.family(node.target) in (aten.index, aten.gather, aten.embedding)
+    is_picking = torch_shim.family(node.target) in (aten.index, aten.gather, aten.embedding)
     return isinstance(source, torch.Tensor) and result.numel() < source.numel() and not is_picking
 
 

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend import operators, torch_private
+from spotweld import torch_shim
+from spotweld.frontend import operators
 from spotweld.frontend.lowering.context import Context, lowers
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.frontend.rewrites.size_nodes import size_node
-from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import Node, Origin
 from spotweld.options import Options
+from spotweld.torch_shim import graphs
 
 # The user's line, and what the partitioner goes by.
 _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id")
@@ -44,7 +45,7 @@ class Editor:
         self.applied: list[Origin] = []
         self._anchor: fx.Node | None = None
         self._results: dict[Any, Any] = {}
-        writes = (node for node in self.graph.nodes if torch_private.writes_arguments(node.target))
+        writes = (node for node in self.graph.nodes if torch_shim.writes_arguments(node.target))
         self.overwritten = {
             nodes.base_of(written)
             for node in writes

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from spotweld import torch_shim
 from spotweld.errors import SpotweldError
-from spotweld.frontend import torch_private
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import example
@@ -58,7 +58,7 @@ def _refresh(edit: Editor, calls: dict[fx.Node, Any]) -> None:
         is_same = calls.get(node) == (node.target, node.args, node.kwargs) and "val" in node.meta
         if is_same and changed.isdisjoint(node.all_input_nodes):
             continue
-        if isinstance(node.target, torch_private.OperatorFamily):
+        if isinstance(node.target, torch_shim.OperatorFamily):
             raise TypeError(f"{node.target} needs an overload, such as {node.target}.default")
         was = example(node)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: _fake(edit, x))
@@ -125,7 +125,7 @@ def _described(value: Any, within: list[int]) -> Any:
     if id(value) in within:
         return "recursion", within.index(id(value))
     describe = functools.partial(_described, within=[*within, id(value)])
-    if isinstance(value, (*_PLAIN, torch_private.Operator, torch_private.OperatorFamily)):
+    if isinstance(value, (*_PLAIN, torch_shim.Operator, torch_shim.OperatorFamily)):
         return type(value).__name__, str(value)
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]

@@ -11,8 +11,8 @@ from spotweld.frontend import operators
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
-from spotweld.frontend.torch_types import dtype_of
 from spotweld.ops.conv import uses_tensor_cores
+from spotweld.torch_shim.dtypes import dtype_of
 
 _ALIASES = (aten.alias.default, aten.detach.default)
 # How many of their first arguments are images or filters.

@@ -12,8 +12,8 @@ from spotweld.frontend.rewrites.causal_nans import keep_nans
 from spotweld.frontend.rewrites.constants import Constants
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
-from spotweld.frontend.torch_private import graphs
 from spotweld.ops import library
+from spotweld.torch_shim import graphs
 
 _CUDNN_FALSE = -65504.0  # what torch gives cuDNN for a False
 

@@ -7,8 +7,8 @@ import operator
 import torch
 from torch import fx
 
-from spotweld.frontend import torch_private
-from spotweld.frontend.torch_private import graphs
+from spotweld import torch_shim
+from spotweld.torch_shim import graphs
 
 
 def _calls(module: fx.GraphModule) -> list[fx.Node]:
@@ -17,7 +17,7 @@ def _calls(module: fx.GraphModule) -> list[fx.Node]:
     return [
         call
         for call in module.graph.find_nodes(op="call_function", target=target)
-        if not any(map(torch_private.makes_sizes, graphs.all_nodes(_body(module, call))))
+        if not any(map(torch_shim.makes_sizes, graphs.all_nodes(_body(module, call))))
     ]
 
 

@@ -11,12 +11,13 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from spotweld.frontend import operators, torch_private
+from spotweld import torch_shim
+from spotweld.frontend import operators
 from spotweld.frontend.lowering import LOWERINGS
-from spotweld.frontend.torch_private import graphs
-from spotweld.frontend.torch_types import is_plain
 from spotweld.ir.graph import CallKind
 from spotweld.ops import library
+from spotweld.torch_shim import graphs
+from spotweld.torch_shim.dtypes import is_plain
 
 aten = torch.ops.aten
 COPIES = (aten.clone.default, operators.laid_out)
@@ -110,7 +111,7 @@ def before_views(node: fx.Node) -> fx.Node:
 
 def is_pure(node: fx.Node) -> bool:
     """Whether equal arguments give equal results, and nothing else happens."""
-    if node.op != "call_function" or torch_private.makes_sizes(node):
+    if node.op != "call_function" or torch_shim.makes_sizes(node):
         return False
     if node.target is operator.getitem:
         return True
@@ -159,7 +160,7 @@ def sole_user(node: fx.Node) -> fx.Node | None:
 
 def is_reshape(node: fx.Node) -> bool:
     """Whether it holds its argument's elements, in the same logical order."""
-    if node.target not in COPIES and torch_private.family(node.target) not in _RESHAPES:
+    if node.target not in COPIES and torch_shim.family(node.target) not in _RESHAPES:
         return False
     new, old = example(node), example(node.args[0])
     if not (is_tensor(node) and is_tensor(node.args[0])):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 from spotweld.frontend.rewrites import hooks, nodes
 from spotweld.frontend.rewrites.broadcast_masks import lay_out_masks
 from spotweld.frontend.rewrites.complexes import spell_out_complex_arithmetic
@@ -20,20 +20,20 @@ from spotweld.frontend.rewrites.layout import use_channels_last
 from spotweld.frontend.rewrites.masks import simplify_masks
 from spotweld.frontend.rewrites.nested_regions import inline_regions, region_bodies
 from spotweld.frontend.rewrites.pool_indices import narrow_pool_indices
+from spotweld.frontend.rewrites.sdpa_match import fuse_spelled_attention
 from spotweld.frontend.rewrites.simplify import (
     drop_copies,
     drop_dead_code,
     drop_round_trips,
     merge_common_subexpressions,
 )
-from spotweld.frontend.rewrites.spelled_attention import fuse_spelled_attention
 from spotweld.frontend.rewrites.splits import cancel_splits
 from spotweld.frontend.rewrites.upsampling import broadcast_upsampling
-from spotweld.frontend.torch_private import graphs
 from spotweld.ir.graph import Origin
 from spotweld.ops.context import Setting
 from spotweld.options import Options
 from spotweld.runtime.weight_writes import is_watchable
+from spotweld.torch_shim import graphs
 
 # Each with its switch.
 Rewrites = Sequence[tuple[Callable[[Editor], None], str]]
@@ -105,7 +105,7 @@ class Rewriter:
     def before_partition(self, joint: fx.GraphModule) -> None:
         self.is_training = True
         edit = Editor(joint, self.options)
-        with torch_private.real_tensors():
+        with torch_shim.real_tensors():
             self._apply(_JOINT, edit)
         self._applied += edit.applied
 
@@ -139,7 +139,7 @@ def _writes_last(graph: fx.Graph) -> bool:
     """Whether nothing is computed after an input is overwritten, so that work may move."""
     has_written = False
     for node in graph.nodes:
-        if torch_private.writes_arguments(node.target):
+        if torch_shim.writes_arguments(node.target):
             has_written = True
         elif has_written and node.op == "call_function" and not nodes.is_view(node):
             return False

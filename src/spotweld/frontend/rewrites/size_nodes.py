@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 from spotweld.frontend.rewrites.nodes import aten, example
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -37,14 +37,14 @@ def size_node(size: Any, graph: fx.Graph, add: Callable[..., fx.Node]) -> Any:
         )
 
     try:
-        return spelled(torch_private.sympy_of(size))
+        return spelled(torch_shim.sympy_of(size))
     except KeyError:
         return size
 
 
 def _read(symbol: Any, graph: fx.Graph, add: Callable[..., fx.Node]) -> fx.Node:
     def matches(size: Any) -> bool:
-        return isinstance(size, torch.SymInt) and torch_private.sympy_of(size) == symbol
+        return isinstance(size, torch.SymInt) and torch_shim.sympy_of(size) == symbol
 
     inputs = graph.find_nodes(op="placeholder")
     for node in inputs:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend.torch_private import graphs
+from spotweld.torch_shim import graphs
 
 Proxy = Callable[[fx.Node], Any]  # lets a node be used as a tensor
 

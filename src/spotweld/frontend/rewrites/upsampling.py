@@ -16,9 +16,9 @@ from torch import fx
 
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.splicing import Proxy, arguments, splice, traced
-from spotweld.frontend.torch_private import graphs
 from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import Origin
+from spotweld.torch_shim import graphs
 
 _FACTORS = (1, 2, 4, 8, 16)  # whose inverses are exact, so that eager finds the same positions
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

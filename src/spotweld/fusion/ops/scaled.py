@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld.frontend.torch_private import scaled
 from spotweld.fusion.datatypes import FLOATING, TORCH, DataType, category
 from spotweld.fusion.errors import NotSupported
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.ops.pointwise import apply
 from spotweld.fusion.recording import recorded
 from spotweld.ir.index import ONE
+from spotweld.torch_shim import scaled
 
 _FP8 = (DataType.Float8_e4m3fn, DataType.Float8_e5m2)
 _LIBRARY_RESULTS = (DataType.Float, DataType.BFloat16, DataType.Half)

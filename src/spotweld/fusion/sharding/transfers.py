@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from spotweld.frontend.collectives import start_and_wait
-from spotweld.frontend.torch_private import distributed
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.sharding.mesh import Line
 from spotweld.ir.graph import Node, Shape, dense_strides
 from spotweld.ir.index import ONE, ZERO, Expr, as_expr, exact_quotient
+from spotweld.torch_shim import distributed
 
 
 def share(c: Lowering, size: Expr, count: int, dim: int) -> Expr:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, maximum, minimum, product
 from spotweld.ir.kernel import Level, Prefix, Reduction, Value, Write
-from spotweld.targets.cpu.form import (
+from spotweld.targets.cpu.kernel_config import (
     COLUMN_PARTS,
     FINISH_PARTS,
     PARTIALS,
@@ -23,9 +23,9 @@ from spotweld.targets.cpu.form import (
     WORKERS,
     Form,
 )
+from spotweld.targets.cpu.loop_fission import Sweep, Sweeps
+from spotweld.targets.cpu.loop_interchange import RunningTotal
 from spotweld.targets.cpu.prefetch import prefetches
-from spotweld.targets.cpu.sweeps import Sweep, Sweeps
-from spotweld.targets.cpu.turning import RunningTotal
 from spotweld.targets.cpu.values import SizePrinter, ValueWriter
 from spotweld.targets.printer import Code, Recipe, fold_type, reducer, reducer_size
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, minimum
 from spotweld.ir.kernel import Access, Bind, Load, stride_along
-from spotweld.targets.cpu.form import Form
-from spotweld.targets.cpu.sweeps import Sweep
+from spotweld.targets.cpu.kernel_config import Form
+from spotweld.targets.cpu.loop_fission import Sweep
 
 _LONGEST_ROW = 1 << 16  # elements; two longer rows would not stay in the cache
 _MIDDLING_ROWS = range(256, 8193)  # whose outputs gain from being asked for in the first sweep

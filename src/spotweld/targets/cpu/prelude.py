@@ -3,7 +3,7 @@
 from spotweld.ir.dtypes import DType
 from spotweld.ir.kernel import Op, Random
 from spotweld.ir.ops import INTEGER_DIVISIONS
-from spotweld.targets.cpu.form import Form
+from spotweld.targets.cpu.kernel_config import Form
 from spotweld.targets.printer import read_header
 
 _VECTOR_MATH = frozenset({
@@ -32,7 +32,7 @@ def _vectors(lanes: int, vector_bytes: int) -> str:
 
 
 def for_products(vector_bytes: int) -> str:
-    return _vectors(vector_bytes // 4, vector_bytes) + _own("product.h")
+    return _vectors(vector_bytes // 4, vector_bytes) + _own("gemm.h")
 
 
 def for_kernel(form: Form) -> str:

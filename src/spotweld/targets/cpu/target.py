@@ -12,7 +12,7 @@ from spotweld.ir.kernel import Kernel
 from spotweld.options import Options
 from spotweld.targets.cpu import prelude, toolchain
 from spotweld.targets.cpu.emit import Program, emit
-from spotweld.targets.cpu.form import WORKERS, Form
+from spotweld.targets.cpu.kernel_config import WORKERS, Form
 from spotweld.targets.cpu.launch import Part, Schedule, openmp_functions, runner
 from spotweld.targets.debugging import located
 from spotweld.targets.interface import Build, Builder, Choice, Sizes

@@ -23,7 +23,7 @@ from spotweld.ir.kernel import (
     stride_along,
 )
 from spotweld.ir.ops import FOLDS
-from spotweld.targets.cpu.form import Form, if_small
+from spotweld.targets.cpu.kernel_config import Form, if_small
 from spotweld.targets.printer import Code, Printer
 
 

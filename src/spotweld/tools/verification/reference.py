@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from spotweld.frontend import torch_private
+from spotweld import torch_shim
 from spotweld.ir.graph import leaves, map_leaves
 from spotweld.tools.replaying import is_strided, relaid
 
@@ -67,7 +67,7 @@ class Exact(Eager):
             result = super().run_node(node)
             return self.received(result) if node.op == "get_attr" else result
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        target, name = node.target, str(torch_private.family(node.target))
+        target, name = node.target, str(torch_shim.family(node.target))
         if name.endswith("view") and any(isinstance(arg, torch.dtype) for arg in args):
             args = (args[0].to(example_of(node.args[0]).dtype), *args[1:])  # it reads the bits
         else:

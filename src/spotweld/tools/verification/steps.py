@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from spotweld.frontend.compilation import Compilation
-from spotweld.frontend.torch_private import dynamo
+from spotweld.driver.compilation import Compilation
 from spotweld.ir.evaluate import evaluate_node
 from spotweld.ir.graph import (
     CallKind,
@@ -39,6 +38,7 @@ from spotweld.tools.replaying import is_strided, relaid
 from spotweld.tools.stepping import Follower
 from spotweld.tools.verification.comparing import Difference, compare
 from spotweld.tools.verification.reference import Eager, Exact, Jittered, ancestry
+from spotweld.torch_shim import dynamo
 
 _TRIALS = 16
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from spotweld import torch_shim
+from spotweld.driver import regions
+from spotweld.driver.compilation import Compilation
+from spotweld.driver.watching import Watcher, watching
 from spotweld.errors import SpotweldError
-from spotweld.frontend import regions, torch_private
-from spotweld.frontend.compilation import Compilation
-from spotweld.frontend.torch_private import dynamo
-from spotweld.frontend.watching import Watcher, watching
 from spotweld.ir.plan import Launch
 from spotweld.options import Options, resolve
-from spotweld.runtime.marks import name_of
+from spotweld.runtime.nvtx import name_of
 from spotweld.runtime.repro import new_folder, script_options
 from spotweld.tools import repro
 from spotweld.tools.describing import operations_of
@@ -27,6 +27,7 @@ from spotweld.tools.verification.comparing import Difference, compare
 from spotweld.tools.verification.reference import Eager, Exact, Jittered, widen
 from spotweld.tools.verification.result import Check, Verification
 from spotweld.tools.verification.steps import Fault, StepChecker, least_error
+from spotweld.torch_shim import dynamo
 
 _TRIALS = 8
 
@@ -43,7 +44,7 @@ class _GraphChecker(Watcher):
         self.worst: Difference | None = None
 
     def compiled(self, compilation: Compilation, run: Callable[..., Any]) -> Callable[..., Any]:
-        self.mutates |= any(torch_private.mutated_inputs())
+        self.mutates |= any(torch_shim.mutated_inputs())
         self.parts.append((compilation, StepChecker(compilation)))
         return followed(compilation, run, self.parts[-1][1])
 

@@ -1,0 +1,1 @@
+"""Collectives: their buffers, their cost, and overlapping them with computing."""

@@ -1,0 +1,1 @@
+"""Fusion: from a Graph to stages, and from groups of stages to Kernels."""

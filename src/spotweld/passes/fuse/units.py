@@ -1,0 +1,176 @@
+"""Units, the things that run: what each must wait for, and the order that they run in."""
+
+from __future__ import annotations
+
+import bisect
+import heapq
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from spotweld.ir.graph import CallKind, Node, leaves
+from spotweld.ir.index import Expr, Symbol
+from spotweld.ir.plan import Buffer, Invoke, View, buffer_of
+from spotweld.options import FusionOptions
+from spotweld.passes.fuse.stage import Program, Role, Stage, bytes_touched
+
+_PACK_PARTS = 64
+_PACK_OPERATIONS = 2048
+_PACK_TRAFFIC = 128 << 20  # bytes of one kernel, beyond which a launch more hardly shows
+_PACK_PEAK_GROWTH = 1 << 20  # bytes
+_PACK_EARLY_MEMORY = 32 << 20  # bytes that packing may allocate sooner than need be
+
+
+@dataclass(eq=False)
+class Unit:
+    """A call, or the aligned stages of one kernel."""
+
+    order: int
+    stages: list[Stage] = field(default_factory=list)
+    invoke: Invoke | None = None
+    after: set[Unit] = field(default_factory=set)
+    # A node of another unit, one of this unit, and why the two were not fused.
+    refusals: list[tuple[Node, Node, str]] = field(default_factory=list)
+
+    @property
+    def traffic(self) -> int:
+        touched = {b: bytes_touched(b, offset) for s in self.stages for b, offset in s.reads}
+        touched |= {s.target.buffer: bytes_touched(s.target.buffer, s.offset) for s in self.stages}
+        return sum(touched.values())
+
+    @property
+    def new_bytes(self) -> int:
+        """Roughly what running it allocates: the results that it does not use up itself."""
+        used = {buffer for stage in self.stages for buffer, _ in stage.reads}
+        return sum(
+            bytes_touched(stage.target.buffer, stage.offset)
+            for stage in self.stages
+            if stage.role not in (Role.SCATTER, Role.UPDATE) and stage.target.buffer not in used
+        )
+
+    @property
+    def operations(self) -> int:
+        return len(frozenset().union(*(stage.computed for stage in self.stages)))
+
+
+def _symbols_needed(invoke: Invoke) -> set[Symbol]:
+    exprs = list(leaves((invoke.call.args, invoke.call.kwargs)))
+    for operand in (*invoke.operands, *(result.buffer for result in invoke.results)):
+        exprs += [*operand.shape, *(operand.strides or ())]
+        exprs += [operand.offset] if isinstance(operand, View) else []
+    return {symbol for expr in exprs if isinstance(expr, Expr) for symbol in expr.symbols}
+
+
+def make_units(program: Program) -> list[Unit]:
+    """One unit for each stage and each call, with its direct dependencies."""
+    writers: dict[Buffer, list[Unit]] = defaultdict(list)
+    readers: dict[Buffer, list[Unit]] = defaultdict(list)
+    binders: dict[Symbol, Unit] = {}
+    ordered: list[Unit] = []
+    units = []
+    for order, work in enumerate(program.work):
+        if isinstance(work, Stage):
+            unit, symbols = Unit(order, [work]), set(work.symbols)
+            read, written = [buffer for buffer, _ in work.reads], [work.target.buffer]
+            if work.role in (Role.SCATTER, Role.UPDATE):
+                unit.after.update(writers[work.target.buffer], readers[work.target.buffer])
+        else:
+            unit, symbols = Unit(order, invoke=work), _symbols_needed(work)
+            read, written = list(map(buffer_of, work.operands)), [r.buffer for r in work.results]
+        unit.after.update(*(writers[buffer] for buffer in read))
+        # A size that depends on data may be used only after the asserts about it.
+        if late := [binders[symbol] for symbol in symbols if symbol in binders]:
+            unit.after.update(late, ordered[-1:])
+        if isinstance(work, Invoke):
+            binders |= {binding.symbol: unit for r in work.results for binding in r.bindings}
+            if work.call.ordered:
+                unit.after.update(ordered[-1:])
+                if work.call.kind is not CallKind.WAIT:  # only what needs its result follows it
+                    ordered.append(unit)
+        for buffer in read:
+            readers[buffer].append(unit)
+        for buffer in written:
+            writers[buffer].append(unit)
+        units.append(unit)
+    return units
+
+
+def order_units(units: list[Unit], options: FusionOptions) -> list[list[Unit]]:
+    """The user's order as far as possible, with small independent kernels packed together."""
+    waiting = {unit: len(unit.after) for unit in units}
+    followers: dict[Unit, list[Unit]] = defaultdict(list)
+    for unit in units:
+        for earlier in unit.after:
+            followers[earlier].append(unit)
+    kinds = {unit: _pack_kind(unit) if options.horizontal else None for unit in units}
+    ready = [(unit.order, unit) for unit in units if not unit.after]
+    heapq.heapify(ready)
+    packs, headroom = [], _Headroom(units)
+    while ready:
+        pack = [heapq.heappop(ready)[1]]
+        if kinds[pack[0]]:
+            alike = [unit for _, unit in sorted(ready) if kinds[unit] == kinds[pack[0]]]
+            _fill_pack(pack, alike, headroom)
+            ready = sorted(entry for entry in ready if entry[1] not in pack)
+        packs.append(pack)
+        for follower in (follower for unit in pack for follower in followers[unit]):
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                heapq.heappush(ready, (follower.order, follower))
+    assert sum(map(len, packs)) == len(units), "the units depend on each other in a cycle"
+    return packs
+
+
+def _pack_kind(unit: Unit) -> tuple[str, bool] | None:
+    """Kernels of one kind have similar launch shapes and needs for registers."""
+    if unit.invoke or unit.traffic > _PACK_TRAFFIC:
+        return None
+    return unit.stages[0].target.buffer.device, any(stage.reduced for stage in unit.stages)
+
+
+class _Headroom:
+    """How far each call stays under the peak of memory, with the units in the user's order."""
+
+    def __init__(self, units: list[Unit]) -> None:
+        units = sorted(units, key=lambda unit: unit.order)
+        first: dict[Buffer, int] = {}
+        last: dict[Buffer, int] = {}
+        for at, unit in enumerate(units):
+            made = [stage.target.buffer for stage in unit.stages]
+            read = [buffer for stage in unit.stages for buffer, _ in stage.reads]
+            if unit.invoke:
+                made = [result.buffer for result in unit.invoke.results]
+                read = list(map(buffer_of, unit.invoke.operands))
+            first |= {b: at for b in made if b not in first and b.strides is not None}
+            last |= dict.fromkeys(read, at)
+        changes = [0] * (len(units) + 1)
+        for buffer, start in first.items():
+            size = buffer.span.hint * buffer.dtype.size
+            changes[start] += size
+            changes[max(start, last.get(buffer, len(units) - 1)) + 1] -= size
+        held = list(itertools.accumulate(changes))
+        limit = max(held) + _PACK_PEAK_GROWTH
+        self.orders = [unit.order for unit in units if unit.invoke]
+        self.room = [limit - size for unit, size in zip(units, held, strict=False) if unit.invoke]
+
+    def take(self, unit: Unit, sooner: Unit) -> bool:
+        """Whether the results of `unit` fit beside the calls that it would overtake."""
+        start, end = (bisect.bisect(self.orders, x.order) for x in (sooner, unit))
+        needed = unit.new_bytes
+        left = [room - needed for room in self.room[start:end]]
+        if min(left, default=0) < 0:
+            return False
+        self.room[start:end] = left
+        return True
+
+
+def _fill_pack(pack: list[Unit], candidates: list[Unit], headroom: _Headroom) -> None:
+    operations, early = pack[0].operations, 0
+    for unit in candidates[: _PACK_PARTS - 1]:
+        operations += unit.operations
+        early += unit.new_bytes
+        if operations > _PACK_OPERATIONS or early > _PACK_EARLY_MEMORY:
+            return
+        if not headroom.take(unit, pack[0]):
+            return
+        pack.append(unit)

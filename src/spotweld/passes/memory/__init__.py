@@ -1,0 +1,1 @@
+"""Memory planning: when each buffer is allocated, reused and released."""

@@ -1,0 +1,74 @@
+"""Writes the Plan. Each buffer lives from just before its first use until after its last."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from spotweld.ir.plan import (
+    Allocate,
+    Buffer,
+    Invoke,
+    Launch,
+    Plan,
+    Release,
+    Step,
+    View,
+    Work,
+    buffer_of,
+    buffers_used,
+)
+from spotweld.passes.fuse.kernels import make_kernel
+from spotweld.passes.fuse.stage import Program, Role
+from spotweld.passes.fuse.units import Unit
+
+
+def make_plan(program: Program, packs: list[list[Unit]]) -> Plan:
+    returned = [buffer_of(out) for out in program.outputs if isinstance(out, Buffer | View)]
+    wanted = _leaving_their_unit([unit for pack in packs for unit in pack]) | set(returned)
+    work: list[Work] = []
+    for pack in packs:
+        if pack[0].invoke:
+            work.append(pack[0].invoke)
+        else:
+            parts = [make_kernel(unit.stages, program.homes, wanted) for unit in pack]
+            if parts := [part for part in parts if part.kernel.body]:
+                work.append(Launch(parts[0].buffers[0].device, tuple(parts)))
+
+    return with_lifetimes(Plan(program.arity, program.inputs, (), program.outputs), work)
+
+
+def with_lifetimes(plan: Plan, work: Sequence[Work], holding: Container[int] = ()) -> Plan:
+    """`plan` with this work. After the steps numbered in `holding`, nothing is released yet."""
+    exists = {received.buffer for received in plan.inputs}
+    last_use = {buffer: i for i, step in enumerate(work) for buffer in buffers_used(step)}
+    for buffer in plan.returned:
+        last_use.pop(buffer, None)
+    steps: list[Step] = []
+    dead: list[Buffer] = []
+    for i, step in enumerate(work):
+        if isinstance(step, Invoke):
+            exists.update(result.buffer for result in step.results)
+        used = list(dict.fromkeys(buffers_used(step)))
+        steps += [Allocate(buffer) for buffer in used if buffer not in exists]
+        exists.update(used)
+        steps.append(step)
+        dead += [buffer for buffer in used if last_use.get(buffer) == i]
+        if dead and i not in holding:
+            steps.append(Release(tuple(dead)))
+            dead.clear()
+    steps += [Allocate(buffer) for buffer in dict.fromkeys(plan.returned) if buffer not in exists]
+    return replace(plan, steps=tuple(steps))
+
+
+def _leaving_their_unit(units: list[Unit]) -> set[Buffer]:
+    touched_by: dict[Buffer, set[Unit]] = defaultdict(set)
+    leaving: set[Buffer] = set()
+    for unit in units:
+        if unit.invoke:
+            leaving.update(map(buffer_of, unit.invoke.operands))
+        for stage in unit.stages:
+            for buffer in (stage.target.buffer, *(buffer for buffer, _ in stage.reads)):
+                touched_by[buffer].add(unit)
+            if stage.role in (Role.UPDATE, Role.SCATTER):
+                leaving.add(stage.target.buffer)
+    return leaving | {buffer for buffer, users in touched_by.items() if len(users) > 1}

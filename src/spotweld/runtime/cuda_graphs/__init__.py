@@ -1,0 +1,1 @@
+"""Captures sections of a Plan as CUDA graphs, and replays them."""

@@ -1,0 +1,256 @@
+"""How a kernel lies on vectors, and how its work is shared among threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from spotweld.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    DataAxis,
+    Expr,
+    Symbol,
+    product,
+    within,
+)
+from spotweld.ir.kernel import (
+    Access,
+    Bind,
+    Index,
+    Indexed,
+    Kernel,
+    Level,
+    Load,
+    Op,
+    Prefix,
+    Random,
+    Reduction,
+    Test,
+    Value,
+    Write,
+    stride_along,
+    with_two_pass_moments,
+)
+from spotweld.ir.ops import PRIMITIVES
+from spotweld.options import Options
+from spotweld.targets.cpu.affine_ranges import Stretch, stretch_along
+from spotweld.targets.cpu.loop_interchange import RunningTotal, turned
+from spotweld.targets.cpu.short_axes import SHORT_AXES, without_short_axis
+from spotweld.targets.interface import Sizes
+
+# Chosen at launch, so that they need no new build.
+WORKERS = Symbol("workers")
+ROW_PARTS, COLUMN_PARTS = Symbol("row_parts"), Symbol("column_parts")
+FINISH_PARTS = Symbol("finish_parts")  # into which the columns are cut to merge their partials
+PARTIALS = Symbol("partials")  # vectors that each column reduction keeps
+
+TILE_ROWS, TILE_COLUMNS = 32, 256  # of a transposed block, in elements
+ROWS_PER_SUM = 512  # that one column accumulator takes, which bounds its rounding error
+COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
+_COST_PER_POINT = 16  # the arithmetic that takes as long as a point's memory accesses
+_WORST_IMBALANCE = 1.25  # of whole rows among threads, beyond which rows are split
+_SHORTEST_PART = 2048  # of a split row, in elements
+_MOST_TRANSPOSED = 8
+_SMALL_STEP = 1 << 20
+_COMPARISONS = ("eq", "ne", "lt", "le")
+
+
+@dataclass(frozen=True)
+class Shares:
+    work: int  # in points of a cheap kernel
+    values: dict[Symbol, int]
+    splits_rows: bool  # tasks share each row, and every pass over it is a step of its own
+
+
+class Form:
+    """Vectors run along the last column axis. Each run of that axis has its own tail."""
+
+    def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
+        self.writes_may_meet = any(map(_may_meet, kernel.writes))
+        if kernel.schedule == "tile" and not self.writes_may_meet:
+            kernel = without_short_axis(kernel)
+        elif not self.writes_may_meet:
+            kernel = turned(kernel)
+        kernel = with_two_pass_moments(kernel)
+        self.scans_down = any(isinstance(value, RunningTotal) for value in kernel.body)
+        self.kernel, self.vector_bytes = kernel, vector_bytes
+        self.last: Axis | None = kernel.columns[-1] if kernel.columns else None
+        self.only_compared = self._find_only_compared()
+        held = [v for v in kernel.body if self.is_vector(v) or isinstance(v, Reduction)]
+        held = [value for value in held if value not in self.only_compared]
+        held += [arg for value in held if isinstance(value, Reduction) for arg in value.args]
+        self.lanes = vector_bytes // max([4, *(value.dtype.size for value in held)])
+        self.run_vectors = (self.last.extent + self.lanes - 1) // self.lanes if self.last else ONE
+        self.vectors = self.run_vectors * product(axis.extent for axis in kernel.columns[:-1])
+        self.across, self.transposed = self._find_transposes()
+        self.woven = self._find_woven()
+        self.slabs = _separate_slabs(kernel) if self.writes_may_meet else ONE
+        self.is_serial = self.writes_may_meet and self.slabs == 1
+        self.weight = 1 + self.total_cost(kernel.body) // _COST_PER_POINT
+
+    def is_vector(self, value: Value) -> bool:
+        return self.last in self.kernel.varies_with[value]
+
+    def _moves_by_index(self, value: Indexed) -> bool:
+        """Whether no position read from a tensor differs between its lanes."""
+        return not any(isinstance(x, Bind) and self.is_vector(x) for x in value.args)
+
+    def step(self, value: Indexed) -> Expr | None:
+        """How far the index moves from lane to lane, if evenly."""
+        if self.last is None or not self._moves_by_index(value):
+            return None
+        return stride_along(value.index, self.last)
+
+    def stretch(self, value: Indexed) -> Stretch | None:
+        """For an index without a step, the one that it has in most vectors."""
+        if self.last is None or not self._moves_by_index(value):
+            return None
+        return stretch_along(value.index, self.last, self.lanes)
+
+    def small_step(self, value: Value) -> int | None:
+        """The step of a position or a test whose lanes lie within 32 bits of each other."""
+        if not self.is_vector(value):
+            return 0
+        return if_small(self.step(value) if isinstance(value, Index | Test) else None)
+
+    def _find_only_compared(self) -> set[Value]:
+        """Positions that need no 64-bit lanes, which would halve the lanes of a whole kernel."""
+        body = self.kernel.body
+        found: set[Value] = {v for v in body if isinstance(v, Index) and self.small_step(v)}
+        while others := [
+            value
+            for value in body
+            if not found.isdisjoint(value.args)
+            and not (
+                isinstance(value, Op)
+                and value.op in _COMPARISONS
+                and all(arg in found or not self.is_vector(arg) for arg in value.args)
+            )
+        ]:
+            found.difference_update(*(value.args for value in others))
+        return found
+
+    def total_cost(self, values: Iterable[Value]) -> int:
+        """Roughly, instructions for one vector of each. Scalars are made outside the loop."""
+        return sum(map(self._cost, filter(self.is_vector, values)))
+
+    def _cost(self, value: Value) -> int:
+        if isinstance(value, Op):
+            return PRIMITIVES[value.op].cost
+        if isinstance(value, Access):
+            return 1 if self.step(value) == 1 else self.lanes
+        return PRIMITIVES["random"].cost if isinstance(value, Random | Prefix) else 1
+
+    def _find_transposes(self) -> tuple[Axis | None, list[Load]]:
+        """An axis along which some loads are contiguous, that stride along the last one."""
+        kernel = self.kernel
+        if kernel.schedule != "tile" or self.last is None or self.writes_may_meet:
+            return None, []
+        strided = [
+            load
+            for load in kernel.accesses
+            if isinstance(load, Load) and not load.args and load.slot not in kernel.overwritten
+            if self.is_vector(load) and self.step(load) not in (None, 1)
+        ]
+        for axis in reversed(kernel.columns[:-1]):
+            loads = [load for load in strided if stride_along(load.index, axis) == 1]
+            if loads and axis.extent.hint >= 4:
+                return axis, loads[:_MOST_TRANSPOSED]
+        return None, []
+
+    def _find_woven(self) -> dict[Write, list[Write]]:
+        """Writes that take turns along memory, each with its whole group in that order."""
+        kernel = self.kernel
+        if kernel.schedule != "tile" or self.writes_may_meet:
+            return {}
+        places = {(write.slot, write.index): write for write in kernel.writes}
+        found: dict[Write, list[Write]] = {}
+        for first in kernel.writes:
+            count = (self.step(first) or ONE).constant if self.is_vector(first) else 1
+            if count in SHORT_AXES:
+                wanted = [(first.slot, first.index + n) for n in range(count)]
+                group = [places[place] for place in wanted if place in places]
+                if len(group) == count and found.keys().isdisjoint(group):
+                    found |= dict.fromkeys(group, group)
+        return found
+
+    @property
+    def tiles(self) -> tuple[Expr, Expr, Expr]:
+        """With transposes: how many planes there are, and blocks down and along each."""
+        assert self.across is not None and self.last is not None
+        others = (axis.extent for axis in self.kernel.columns[:-1] if axis is not self.across)
+        return (
+            product(others),
+            (self.across.extent + TILE_ROWS - 1) // TILE_ROWS,
+            (self.last.extent + TILE_COLUMNS - 1) // TILE_COLUMNS,
+        )
+
+    def share(self, sizes: Sizes, threads: int, options: Options) -> Shares:
+        kernel, grain = self.kernel, options.cpu.grain
+        batch, rows, columns = (extent.evaluate(sizes) for extent in kernel.extents)
+        vectors, work = self.vectors.evaluate(sizes), batch * rows * columns * self.weight
+        workers = 1 if self.is_serial else max(min(threads, work // grain), 1)
+        row_parts, column_parts = max(min(workers, rows), 1), 1
+        finish_parts = partials = 0
+        if kernel.schedule == "tile":
+            column_parts = workers
+        elif kernel.reductions(Level.COLUMN):
+            row_parts, column_parts = self._column_parts(batch, rows, vectors, workers)
+            if row_parts == 1:  # each task finishes its own columns, and reuses their memory
+                finish_parts, partials = column_parts, workers * -(-vectors // column_parts)
+            else:
+                partials = batch * row_parts * vectors
+                finish_parts = max(min(workers, partials * self.lanes // grain), 1)
+        elif options.fusion.split_reductions and self._gains_by_splitting(rows, columns, workers):
+            row_parts = max(n for n in range(1, workers) if workers % n == 0 and rows % n == 0)
+            column_parts = workers // row_parts
+        values = {WORKERS: workers, ROW_PARTS: row_parts, COLUMN_PARTS: column_parts}
+        values |= {FINISH_PARTS: finish_parts, PARTIALS: partials}
+        return Shares(work, values, kernel.schedule == "row" and column_parts > 1)
+
+    def _column_parts(self, batch: int, rows: int, vectors: int, workers: int) -> tuple[int, int]:
+        row_parts, column_parts = max(-(-rows // ROWS_PER_SUM), 1), 1
+        if self.kernel.schedule == "column":
+            column_parts = max(-(-vectors // COLUMN_VECTORS), 1)
+            if self.scans_down:
+                return 1, max(column_parts, -(-workers // max(batch, 1)))
+            if row_parts == 1 and (column_parts >= workers or vectors >= rows * workers):
+                return 1, -(-column_parts // workers) * workers
+        # Enough parts that every worker has as many, unless there are so many that it is moot.
+        while (tasks := batch * row_parts * column_parts) % workers and tasks < 8 * workers:
+            row_parts += 1
+        return max(min(row_parts, rows), 1), column_parts
+
+    @property
+    def can_split_rows(self) -> bool:
+        return not self.kernel.segment and not any(isinstance(v, Prefix) for v in self.kernel.body)
+
+    def _gains_by_splitting(self, rows: int, columns: int, workers: int) -> bool:
+        uneven = -(-rows // workers) * workers > rows * _WORST_IMBALANCE
+        return self.can_split_rows and uneven and (rows == 1 or columns >= _SHORTEST_PART * workers)
+
+
+def if_small(step: Expr | None) -> int | None:
+    known = None if step is None else step.constant
+    return known if known is not None and abs(known) < _SMALL_STEP else None
+
+
+def _may_meet(write: Write) -> bool:
+    """Such writes must happen in order."""
+    return bool(write.combine) or any(isinstance(axis, DataAxis) for axis in write.index.axes)
+
+
+def _separate_slabs(kernel: Kernel) -> Expr:
+    """The points of the slowest axes, as far as each has a stretch of memory to itself."""
+    count, rests = ONE, [write.index for write in kernel.writes]
+    if kernel.schedule != "tile" or len({write.slot for write in kernel.writes}) < len(rests):
+        return ONE
+    for axis in kernel.columns[:-1]:
+        strides = [stride_along(rest, axis) or ZERO for rest in rests]
+        rests = [rest.substitute({axis: ZERO}) for rest in rests]
+        if not all(map(within, rests, strides)):
+            break
+        count *= axis.extent
+    return count

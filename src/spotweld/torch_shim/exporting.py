@@ -1,0 +1,233 @@
+"""torch's private interfaces that export needs."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import fx
+from torch._export.utils import _get_decomp_for_cia, _is_preservable_cia_op
+from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.export.exported_program import _convert_guards_to_code
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from spotweld.torch_shim import graphs
+
+map_tensors = functools.partial(pytree.tree_map_only, torch.Tensor)
+tree_leaves = pytree.tree_leaves
+
+
+def composite_operators(module: fx.GraphModule) -> dict[Any, Callable[..., Any]]:
+    """Those it calls, each with its definition. Export keeps some whole unless it is told."""
+    called = {node.target for node in graphs.all_nodes(module)}
+    targets = (op for op in called if isinstance(op, torch._ops.OpOverload))
+    return {op: _get_decomp_for_cia(op) for op in targets if _is_preservable_cia_op(op)}
+
+
+def decomposed(program: Any, table: Mapping[Any, Callable[..., Any]]) -> Any:
+    """A functional copy of an ExportedProgram, with composite operators taken apart."""
+    # With its examples, torch would paste the arguments' names into code and run that.
+    program = copy.copy(program)
+    program._example_inputs = None
+    if environment := shape_environment([node.meta.get("val") for node in program.graph.nodes]):
+        # A loaded program has ranges of sizes like `2*s` there, which torch trips over.
+        ranges = environment.var_to_range
+        environment.var_to_range = {size: own for size, own in ranges.items() if size.is_Symbol}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        return program.run_decompositions(dict(table))
+
+
+def traced_call(op: Any, args: Any, kwargs: Any, table: Any) -> tuple[fx.Graph, list[fx.Node]]:
+    """The graph of one call on fake tensors, and the nodes that its placeholders stand for."""
+    sources = [*dict.fromkeys(x for x in tree_leaves((args, kwargs)) if isinstance(x, fx.Node))]
+
+    def call(*values: Any) -> Any:
+        given = dict(zip(sources, values, strict=True))
+        own_args, own_kwargs = fx.node.map_arg((args, kwargs), given.__getitem__)
+        return op(*own_args, **own_kwargs)
+
+    # Tracing knows a tensor by its identity, and two nodes may hold the same one.
+    values = map_tensors(torch.Tensor.detach, [source.meta["val"] for source in sources])
+    return make_fx(call, table)(*values).graph, sources
+
+
+def block_of(node: fx.Node) -> int:
+    """Where the graph is among the arguments of a `with` block. 0 for any other node."""
+    return {wrap_with_autocast: 4, wrap_with_set_grad_enabled: 1}.get(node.target, 0)
+
+
+def autocast_of(node: fx.Node) -> dict[str, torch.dtype | None]:
+    """What a `with torch.autocast` block sets. None is off."""
+    if node.target is not wrap_with_autocast:
+        return {}
+    device, dtype, is_enabled = node.args[:3]
+    return {device: (dtype or torch.get_autocast_dtype(device)) if is_enabled else None}
+
+
+def may_autocast(op: Any) -> bool:
+    """By a rule of its own, or through its parts."""
+    if not isinstance(op, torch._ops.OpOverload) or op.is_view:
+        return False
+    keys = torch._C.DispatchKey
+    kinds = keys.AutocastCPU, keys.AutocastCUDA, keys.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(op.name()) and any(
+        map(op.has_kernel_for_dispatch_key, kinds)
+    )
+
+
+def makes_casts(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether it casts a tensor, or asks one of its parts for another type."""
+    found = False
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, part: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            nonlocal found
+            result = part(*args, **(kwargs or {}))
+            tensors = (x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor))
+            found |= len({x.dtype for x in tensors if x.is_floating_point()}) > 1
+            return result
+
+    with Watching():
+        op(*args, **kwargs)
+    return found
+
+
+class CheckingOnTheCpu(TorchDispatchMode):
+    """Rehearses operators that check data. On a GPU, a failed check ends all use of the device."""
+
+    _INDEXING = "index", "gather", "scatter", "embedding", "take", "put", "nll_loss"
+    _OTHERS = "_assert_async", "binary_cross_entropy"
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_indexing = any(word in op.__name__ for word in self._INDEXING)
+
+        def on_the_cpu(x: torch.Tensor) -> torch.Tensor:
+            if is_indexing and x.is_floating_point():  # only its shape matters
+                return torch.empty(x.shape, dtype=x.dtype)
+            return x.to("cpu", copy=True)
+
+        if op.namespace == "aten" and (is_indexing or op.__name__.startswith(self._OTHERS)):
+            own_args, own_kwargs = map_tensors(on_the_cpu, (args, kwargs or {}))
+            with suppress(NotImplementedError):
+                op(*own_args, **own_kwargs)
+        return op(*args, **(kwargs or {}))
+
+
+def with_graph(program: Any, graph: fx.Graph) -> Any:
+    """A copy of an ExportedProgram whose graph takes and gives the same things."""
+    made = copy.copy(program)
+    made._graph_module = fx.GraphModule(program.graph_module, graph)
+    made._graph_module.meta = dict(program.graph_module.meta)
+    made._graph_signature = signature = copy.deepcopy(program.graph_signature)
+    for spec, result in zip(signature.output_specs, graph.output_node().args[0], strict=True):
+        if isinstance(result, fx.Node):
+            spec.arg = type(spec.arg)(result.name)
+    return made
+
+
+def is_dynamic_hint(spec: Any) -> bool:
+    """`Dim.DYNAMIC`, with or without bounds."""
+    return getattr(spec, "type", None) is torch.export.Dim.DYNAMIC.type
+
+
+def start_at(program: Any, size: torch.SymInt, low: int) -> None:
+    """Widens the range of a size that starts at torch's usual 2."""
+    ranges, symbol = program.range_constraints, size.node.expr
+    if symbol.is_Symbol and symbol in ranges and low < ranges[symbol].lower <= 2:
+        ranges[symbol] = ValueRanges(low, ranges[symbol].upper)
+
+
+def example_of(environment: Any, symbol: Any) -> int:
+    known = getattr(environment, "backed_var_to_val", None)
+    return int((environment.var_to_val if known is None else known)[symbol])
+
+
+def decompose_the_rest(module: fx.GraphModule, table: Mapping[Any, Callable[..., Any]]) -> None:
+    """torch passes over a composite operator that also has a kernel for the tensors' device."""
+    graph, faking = module.graph, graphs.faking(module.graph)
+    for node in [node for node in graph.nodes if node.target in table]:
+        with faking():
+            parts, sources = traced_call(node.target, node.args, node.kwargs, table)
+        if parts.find_nodes(op="get_attr") or any(x.target is node.target for x in parts.nodes):
+            continue
+        if isinstance(parts.output_node().args[0], int):  # a size, which tracing has since fixed
+            continue
+        copies = dict(zip(parts.find_nodes(op="placeholder"), sources, strict=True))
+        with graph.inserting_before(node):
+            made = graph.graph_copy(parts, copies)
+        for copied in set(copies.values()) - set(sources):
+            copied.meta["stack_trace"] = node.meta.get("stack_trace")
+        for old in [node] if isinstance(made, fx.Node) else list(node.users):
+            old.replace_all_uses_with(made if old is node else made[old.args[1]])
+            if old is not node:
+                graph.erase_node(old)
+        graph.erase_node(node)
+
+
+def plain_module(program: Any) -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(program.graph, {}))
+    return fx.GraphModule(program.graph_module, graph)
+
+
+def on_device(example: Any, device: torch.device) -> Any:
+    """Fake tensors like these on `device`, which this machine need not have."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, FakeTensor) or tensor.device == device:
+            return tensor
+        mode = tensor.fake_mode
+        with mode, torch._subclasses.fake_tensor.in_kernel_invocation_manager(mode):
+            return FakeTensor(mode, tensor, device)
+
+    return map_tensors(moved, example)
+
+
+def shape_environment(examples: Any) -> Any:
+    fakes = (x for x in pytree.tree_leaves(examples) if isinstance(x, FakeTensor))
+    return next((x.fake_mode.shape_env for x in fakes), None)
+
+
+def guards_of(environment: Any) -> list[Any]:
+    """What tracing took to be true of the sizes, as sympy relations."""
+    return [environment.replace(guard.expr) for guard in environment.guards] if environment else []
+
+
+def guard_texts(program: Any) -> list[str]:
+    """Those that it has only as Python text, which is all that a saved program keeps."""
+    live = set(_convert_guards_to_code(program.graph_module))
+    return [text for text in program._guards_code if text not in live]
+
+
+@contextmanager
+def reaching_down_to(environment: Any, lows: Mapping[Any, int]) -> Iterator[None]:
+    """torch takes a symbolic size to be at least 2, even where 1 was declared."""
+    if not lows:
+        yield
+        return
+    before = copy.copy(environment.var_to_range)
+    for symbol, low in lows.items():
+        if symbol in before and low < before[symbol].lower:
+            environment.var_to_range[symbol] = ValueRanges(low, before[symbol].upper)
+    try:
+        yield
+    finally:
+        environment.var_to_range.update(before)
+
+
+def children_of(spec: Any) -> list[Any]:
+    return spec.children() if hasattr(spec, "children") else spec.children_specs
+
+
+def tree_children(tree: Any) -> list[Any]:
+    return pytree.tree_leaves(tree, is_leaf=lambda part: part is not tree)

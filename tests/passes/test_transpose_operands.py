@@ -1,0 +1,78 @@
+"""Reductions over tensors in two layouts, of which a GPU first copies one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from shim import Shim
+from support import agree
+
+import spotweld
+from spotweld.fusion import FusionDefinition, SchedulerType, schedule
+from spotweld.ir.plan import Launch
+from spotweld.passes.graph import transpose_operands
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(transpose_operands, "_is_large_on_a_gpu", lambda node: True)
+
+
+def launches(plan):
+    return sum(isinstance(step, Launch) for step in plan.steps)
+
+
+def diagonal_of_product(x, y):
+    return (x * y.t()).sum(1)
+
+
+def test_whole_sectors_are_read():
+    shim, (x, y) = Shim(count_sectors=True), torch.randn(2, 128, 128, dtype=BF16)
+    agree(torch.compile(diagonal_of_product, backend=shim.backend), diagonal_of_product, x, y)
+    accessed, sectors, _ = shim.counts
+    assert accessed >= 0.85 * 32 * sectors
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gradients_in_another_layout_than_the_input(gpu_platform, dynamic):
+    def fn(x, weight):
+        return F.layer_norm(x.permute(0, 2, 3, 1), (24,), weight), F.group_norm(x.mT, 4, weight)
+
+    gpu_platform.check(fn, gpu_platform.leaf(2, 24, 17, 16), gpu_platform.leaf(24), dynamic=dynamic)
+
+
+def test_a_copy_holds_what_was_there_before_an_update(gpu_platform):
+    def fn(x, y):
+        total = diagonal_of_product(x, y)
+        y.add_(total)
+        return diagonal_of_product(x, y)
+
+    gpu_platform.check(fn, gpu_platform.randn(20, 33), gpu_platform.randn(33, 20))
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "count"),
+    [
+        (diagonal_of_product, [(32, 48), (48, 32)], 2),
+        (diagonal_of_product, [(3, 48), (48, 3)], 1),
+        (lambda x: diagonal_of_product(x, x), [(32, 32)], 1),
+        (lambda x, y: diagonal_of_product(x, y[:, :32]), [(32, 48), (48, 320)], 1),
+    ],
+    ids=["crosswise", "neighbours share sectors", "the same tensor", "a small part"],
+)
+def test_only_a_copy_that_pays_is_made(cpu, fn, shapes, count):
+    plans = cpu.plans()
+    cpu.check(fn, *(cpu.randn(*shape) for shape in shapes))
+    assert list(map(launches, plans)) == [count]
+
+
+def test_the_copy_is_verified():
+    assert spotweld.verify(diagonal_of_product, torch.randn(32, 48), torch.randn(48, 32))
+
+
+def test_an_explicit_fusion_stays_one_kernel():
+    x, y = torch.randn(32, 48), torch.randn(48, 32).t()
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.sum(fd.ops.mul(fd.from_pytorch(x), fd.from_pytorch(y)), [1]))
+    assert SchedulerType.reduction in schedule.find_compatible_schedulers(fd.fusion, [x, y])
