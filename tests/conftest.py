@@ -27,12 +27,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--store-plans", action="store_true", help="use the cache of graphs throughout"
     )
-    parser.addoption("--products-on-host", action="store_true", help="eager's, for racecheck")
+    parser.addoption("--gemms-on-host", action="store_true", help="eager's, for racecheck")
 
 
 def pytest_configure(config):
-    if config.getoption("--products-on-host"):
-        support.around_eager = support.ProductsOnHost
+    if config.getoption("--gemms-on-host"):
+        support.around_eager = support.GemmsOnHost
 
 
 def pytest_collection_finish():

@@ -104,7 +104,7 @@ def perceptron(width=64):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=short_name)
-def test_products_serve_every_batch(cuda, tmp_path, dtype):
+def test_gemms_serve_every_batch(cuda, tmp_path, dtype):
     model = perceptron().to(cuda.device, dtype)
     package = packaged(tmp_path, model, cuda.randn(2, 5, 64, dtype=dtype), shapes=({0: BATCH},))
     for batch in (2, 1, 7, 64):

@@ -174,7 +174,7 @@ def over_nothing(a, b, bias):
     )  # fmt: skip
 
 
-def test_products_over_an_empty_inner_size_need_no_library(tmp_path):
+def test_gemms_over_an_empty_inner_size_need_no_library(tmp_path):
     args = {"a": torch.ones(40, 0), "b": torch.ones(0, 5), "bias": torch.randn(5)}
     path = stand_in.export(over_nothing, tuple(args.values()), tmp_path / "package")
     assert json.loads((path / "manifest.json").read_text())["libraries"] == []

@@ -26,13 +26,13 @@ def mlp_arguments(platform, rows=24):
 
 
 @pytest.fixture
-def raced(cpu, tmp_path, monkeypatch):
-    """Compiles with a clock by which only the first product that is raced wins."""
-    races = []
+def tuned(cpu, tmp_path, monkeypatch):
+    """Compiles with a clock by which only the first GEMM that is autotuned wins."""
+    timings = []
 
     def alternating(seconds, calls):
-        races.append(calls)
-        return [1, 0.5 if len(races) == 1 else 0.99]
+        timings.append(calls)
+        return [1, 0.5 if len(timings) == 1 else 0.99]
 
     clock = SimpleNamespace(alternating=alternating, running_on=timing.running_on)
     monkeypatch.setattr(gemm, "timing", clock)
@@ -42,34 +42,34 @@ def raced(cpu, tmp_path, monkeypatch):
 
     def run(options, rows=24, dynamic=False):
         torch.compiler.reset()
-        races.clear()
+        timings.clear()
         args = mlp_arguments(cpu, rows)
         state = torch.get_rng_state()
         cpu.check(mlp, *args, options=options, dynamic=dynamic)
         assert torch.equal(state, torch.get_rng_state())
-        return len(races), len(steps(plans[-1], Invoke))
+        return len(timings), len(steps(plans[-1], Invoke))
 
     return run
 
 
 @pytest.mark.option("tune.gemm")
-def test_tuning_generates_the_products_that_win_and_remembers(raced):
-    assert raced({"tune.gemm": True}) == (2, 1)  # gate and up race as one
-    assert raced({"tune.gemm": True}) == (0, 1)
-    assert raced({"cache.tuning": "read"}) == (0, 1)
-    assert raced({"tune.gemm": True, "cache.tuning": "retime"}) == (2, 1)
-    with pytest.raises(Exception, match="has no record for a product of 16 x 48"):
-        raced({"tune.gemm": True, "cache.tuning": "require"}, rows=16)
+def test_tuning_generates_the_gemms_that_win_and_remembers(tuned):
+    assert tuned({"tune.gemm": True}) == (2, 1)  # gate and up are tuned as one
+    assert tuned({"tune.gemm": True}) == (0, 1)
+    assert tuned({"cache.tuning": "read"}) == (0, 1)
+    assert tuned({"tune.gemm": True, "cache.tuning": "retime"}) == (2, 1)
+    with pytest.raises(Exception, match="has no record for a GEMM of 16 x 48"):
+        tuned({"tune.gemm": True, "cache.tuning": "require"}, rows=16)
 
 
-def test_nothing_races_unasked_or_with_symbolic_sizes(raced):
+def test_nothing_is_autotuned_unasked_or_with_symbolic_sizes(tuned):
     for options, dynamic in [
         ({}, False),
         ({"tune.gemm": True, "fusion.matmul": False}, False),
         ({"tune.gemm": True}, True),
     ]:
-        races, calls = raced(options, dynamic=dynamic)
-        assert not races and calls > 1
+        timings, calls = tuned(options, dynamic=dynamic)
+        assert not timings and calls > 1
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -41,7 +41,7 @@ double.register_autograd(lambda _, grad: double(grad))
 shorten.register_fake(torch.empty_like)
 
 
-def test_matrix_products(platform):
+def test_gemms(platform):
     def fn(x, weight, bias):
         hidden = F.linear(x.relu(), weight, bias)
         return (hidden[:, 1:].mT @ x[:, :-1]).tanh(), weight @ x[0, 0], weight[0] @ weight[1]

@@ -43,11 +43,11 @@ def hooked(x, w):
     return y @ w
 
 
-keep_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+keep_gemms = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 
 
 def selective_checkpoint(x, w):
-    settings = {"use_reentrant": False, "context_fn": keep_products}
+    settings = {"use_reentrant": False, "context_fn": keep_gemms}
     return checkpoint(lambda x: F.gelu(x @ w) @ w, x, **settings)
 
 

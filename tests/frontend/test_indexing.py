@@ -152,8 +152,8 @@ def test_a_cache_is_written_in_place(platform, write, dynamic):
 
     plans, cache = platform.plans(), platform.randn(3, 4, 64, 8)
     position, new = platform.tensor([9, 3]), platform.randn(3, 4, 2, 8)
-    library_product = {"fusion.matmul": False}  # or its kernel, which reads all of it, would count
-    platform.check(step, cache, position, new, dynamic=dynamic, options=library_product)
+    library_gemm = {"fusion.matmul": False}  # or its kernel, which reads all of it, would count
+    platform.check(step, cache, position, new, dynamic=dynamic, options=library_gemm)
     (plan,) = plans
     sizes = [step.buffer.span.hint for step in plan.steps if isinstance(step, Allocate)]
     for launch in (step for step in plan.steps if isinstance(step, Launch)):

@@ -46,7 +46,7 @@ def test_passes_see_both_graphs_before_and_after_our_rewrites(cpu):
 
 
 def test_a_pass_need_not_keep_fake_tensors_or_strides(cpu):
-    def flip_products(graph):
+    def flip_gemms(graph):
         for node in graph.find_nodes(op="call_function", target=aten.mm.default):
             with graph.inserting_before(node):
                 a, b = (graph.call_function(aten.t.default, (x,)) for x in node.args)
@@ -55,7 +55,7 @@ def test_a_pass_need_not_keep_fake_tensors_or_strides(cpu):
             graph.erase_node(node)
 
     args = (cpu.leaf(12, 16), cpu.leaf(16, 10))
-    checked(cpu, lambda x, w: x @ w, *args, options={"rewrite.passes": flip_products})
+    checked(cpu, lambda x, w: x @ w, *args, options={"rewrite.passes": flip_gemms})
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_merging_holds_back(cpu):
 
 
 def test_dead_code_goes_but_effects_stay(cpu):
-    def add_unused_product(graph):
+    def add_unused_gemm(graph):
         x = graph.find_nodes(op="placeholder")[0]
         with graph.inserting_after(x):
             graph.call_function(torch.ops.aten.mm.default, (x, x))
@@ -81,7 +81,7 @@ def test_dead_code_goes_but_effects_stay(cpu):
         return x.add_(1) * 2
 
     with seeing() as seen:
-        compiled = cpu.compile(fn, options={"rewrite.passes": add_unused_product})
+        compiled = cpu.compile(fn, options={"rewrite.passes": add_unused_gemm})
         x = torch.ones(9, 9)
         assert compiled(x).eq(4).all() and x.eq(2).all()
         with pytest.raises(RuntimeError, match="not positive"):

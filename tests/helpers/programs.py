@@ -29,7 +29,7 @@ def names_in(expression):
 
 
 @dataclass(frozen=True)
-class Program:
+class RandomProgram:
     lines: tuple[tuple[str, str], ...]  # names and expressions
     returned: tuple[str, ...]
     calls: tuple[dict, ...]  # the arguments of each, by name
@@ -275,4 +275,6 @@ def generate(seed, device="cpu", is_exact=True):
     calls = [{n: copied(x, device) for n, x in call.items() if n in read} for call in calls]
     casts = not is_exact and writer.dtypes == ["float32"] and rng.random() < 0.15
     autocast = torch.device(device).type if casts else None
-    return Program(tuple(lines), tuple(returned), tuple(calls), writer.dynamic, is_exact, autocast)
+    return RandomProgram(
+        tuple(lines), tuple(returned), tuple(calls), writer.dynamic, is_exact, autocast
+    )

@@ -133,7 +133,7 @@ def _difference(actual, expected, tolerance):
     return None
 
 
-class ProductsOnHost(TorchDispatchMode):
+class GemmsOnHost(TorchDispatchMode):
     """Keeps eager away from cuBLAS, whose kernels for halves abort NVIDIA's racecheck."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):

@@ -1,4 +1,4 @@
-"""Products with few rows, and attention with one query, become kernels with their neighbours."""
+"""GEMMs with few rows, and attention with one query, become kernels with their neighbours."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def decoder_layer(x, norm, q, k, out, gate, up, down):
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (2, F32)])
-def test_a_decoder_layer_has_no_kernel_but_its_products(gpu_platform, rows, dtype):
+def test_a_decoder_layer_has_no_kernel_but_its_gemms(gpu_platform, rows, dtype):
     plans = gpu_platform.plans()
     shapes = (256, 256), (64, 256), (256, 256), (320, 256), (320, 256), (256, 320)
     weights = [weight(gpu_platform, *shape, dtype=dtype) for shape in shapes]
@@ -108,7 +108,7 @@ def test_a_norm_that_is_also_returned_keeps_its_kernel(cpu):
         (1, torch.float64, {"options": ON}),
     ],
 )
-def test_other_products_stay_with_the_library(gpu_platform, rows, dtype, settings):
+def test_other_gemms_stay_with_the_library(gpu_platform, rows, dtype, settings):
     plans = gpu_platform.plans()
     x, w = gpu_platform.randn(rows, 32, dtype=dtype), gpu_platform.randn(48, 32, dtype=dtype)
     gpu_platform.check(F.linear, x, w, **settings)

@@ -1,4 +1,4 @@
-"""The products that the engine gives to cuBLASLt itself."""
+"""The GEMMs that the engine gives to cuBLASLt itself."""
 
 import itertools
 
@@ -58,7 +58,7 @@ def test_layouts(cuda, dtype):
     cuda.check_calls(layouts, calls, options=AS_WRITTEN)
 
 
-def test_which_products_are_taken(cpu):
+def test_which_gemms_are_taken(cpu):
     plans = cpu.plans()
     cpu.check(layouts, *operands(cpu, 64, 32, 48), options=AS_WRITTEN)
     calls = [step for step in plans[0].steps if isinstance(step, Invoke)]
@@ -107,7 +107,7 @@ def test_tf32_follows_torch(cuda):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_dead_residual_takes_the_product(request, monkeypatch, device):
+def test_a_dead_residual_takes_the_gemm(request, monkeypatch, device):
     def fn(x, w):
         for _ in range(3):
             x = torch.addmm(x, (x * 2).view(-1, 32), w)  # the first residual is the caller's

@@ -69,7 +69,7 @@ def test_frozen_weights_are_packed_on_request(cpu):
 
 
 @pytest.mark.option("fusion.matmul")
-def test_a_product_with_one_row_is_generated_on_request(cpu):
+def test_a_gemm_with_one_row_is_generated_on_request(cpu):
     for is_on in (True, False):
         with seeing() as seen:
             cpu.check(

@@ -267,7 +267,7 @@ def test_a_power_of_two_that_overflows_alone(cpu):
     cpu.check(lambda x, n: torch.ldexp(x, n), x, powers, tolerance=(0, 0))
 
 
-def test_a_product_times_zero_hides_a_nan_where_eager_does(device_platform):
+def test_a_gemm_times_zero_hides_a_nan_where_eager_does(device_platform):
     on, options = device_platform, GENERATED | {"compile.fallback": True}
     args = on.randn(8), on.randn(1, 32) * NAN, on.randn(32, 8)
     on.check(lambda bias, x, w: torch.addmm(bias, x, w, alpha=0), *args, options=options)

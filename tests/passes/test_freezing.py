@@ -69,7 +69,7 @@ def test_batch_norm_folds_once_for_each_module_of_a_class(device_platform):
 
 @torch.no_grad()
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_frozen_siblings_of_any_widths_are_one_product(device_platform, dynamic):
+def test_frozen_siblings_of_any_widths_are_one_gemm(device_platform, dynamic):
     p, options = device_platform, FROZEN | {"rewrite.batch_ops": True}
     model, x = GroupedAttention().to(p.device), p.randn(3, 12, 16)
     with seeing() as seen:

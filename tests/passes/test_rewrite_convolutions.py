@@ -192,7 +192,7 @@ def test_channels_last_keeps_eagers_strides(device_platform, dynamic):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_product_reads_a_channels_last_gradient_where_it_lies(device_platform, dynamic):
+def test_a_gemm_reads_a_channels_last_gradient_where_it_lies(device_platform, dynamic):
     p = device_platform
 
     def fn(x, w, dot):

@@ -1,4 +1,4 @@
-"""Rewrites of matrix products: each fires, holds back where it must, and gives eager's results."""
+"""Rewrites of GEMMs: each fires, holds back where it must, and gives eager's results."""
 
 import math
 

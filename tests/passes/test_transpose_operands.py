@@ -23,13 +23,13 @@ def launches(plan):
     return sum(isinstance(step, Launch) for step in plan.steps)
 
 
-def diagonal_of_product(x, y):
+def diagonal_of_gemm(x, y):
     return (x * y.t()).sum(1)
 
 
 def test_whole_sectors_are_read():
     shim, (x, y) = Shim(count_sectors=True), torch.randn(2, 128, 128, dtype=BF16)
-    agree(torch.compile(diagonal_of_product, backend=shim.backend), diagonal_of_product, x, y)
+    agree(torch.compile(diagonal_of_gemm, backend=shim.backend), diagonal_of_gemm, x, y)
     accessed, sectors, _ = shim.counts
     assert accessed >= 0.85 * 32 * sectors
 
@@ -44,9 +44,9 @@ def test_gradients_in_another_layout_than_the_input(gpu_platform, dynamic):
 
 def test_a_copy_holds_what_was_there_before_an_update(gpu_platform):
     def fn(x, y):
-        total = diagonal_of_product(x, y)
+        total = diagonal_of_gemm(x, y)
         y.add_(total)
-        return diagonal_of_product(x, y)
+        return diagonal_of_gemm(x, y)
 
     gpu_platform.check(fn, gpu_platform.randn(20, 33), gpu_platform.randn(33, 20))
 
@@ -54,10 +54,10 @@ def test_a_copy_holds_what_was_there_before_an_update(gpu_platform):
 @pytest.mark.parametrize(
     ("fn", "shapes", "count"),
     [
-        (diagonal_of_product, [(32, 48), (48, 32)], 2),
-        (diagonal_of_product, [(3, 48), (48, 3)], 1),
-        (lambda x: diagonal_of_product(x, x), [(32, 32)], 1),
-        (lambda x, y: diagonal_of_product(x, y[:, :32]), [(32, 48), (48, 320)], 1),
+        (diagonal_of_gemm, [(32, 48), (48, 32)], 2),
+        (diagonal_of_gemm, [(3, 48), (48, 3)], 1),
+        (lambda x: diagonal_of_gemm(x, x), [(32, 32)], 1),
+        (lambda x, y: diagonal_of_gemm(x, y[:, :32]), [(32, 48), (48, 320)], 1),
     ],
     ids=["crosswise", "neighbours share sectors", "the same tensor", "a small part"],
 )
@@ -68,7 +68,7 @@ def test_only_a_copy_that_pays_is_made(cpu, fn, shapes, count):
 
 
 def test_the_copy_is_verified():
-    assert spotweld.verify(diagonal_of_product, torch.randn(32, 48), torch.randn(48, 32))
+    assert spotweld.verify(diagonal_of_gemm, torch.randn(32, 48), torch.randn(48, 32))
 
 
 def test_an_explicit_fusion_stays_one_kernel():

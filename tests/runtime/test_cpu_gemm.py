@@ -1,4 +1,4 @@
-"""Our own product for float32 linear layers on the CPU."""
+"""Our own GEMM for float32 linear layers on the CPU."""
 
 import itertools
 
@@ -22,11 +22,11 @@ SIZES = [
 
 @pytest.fixture
 def multiplied(monkeypatch):
-    """The sizes of the products that reach the compiled code."""
+    """The sizes of the GEMMs that reach the compiled code."""
     records = []
-    pack = cpu_gemm._PRODUCT.pack
+    pack = cpu_gemm._GEMM.pack
     spy = type("Spy", (), {"pack": lambda *words: records.append(words[4]) or pack(*words)})
-    monkeypatch.setattr(cpu_gemm, "_PRODUCT", spy)
+    monkeypatch.setattr(cpu_gemm, "_GEMM", spy)
     return records
 
 
@@ -48,7 +48,7 @@ def test_every_edge_is_exact(cpu, multiplied, simd):
 
 
 @pytest.mark.option("cpu.matmul")
-def test_other_products_stay_with_torch(cpu, multiplied):
+def test_other_gemms_stay_with_torch(cpu, multiplied):
     def fn(x, w, added):
         return x @ w, torch.addmm(added, x, w.t()), F.linear(x.double(), w.double())
 

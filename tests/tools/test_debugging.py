@@ -11,7 +11,7 @@ import spotweld
 
 
 @pytest.fixture(autouse=True)
-def products_stay_calls():
+def gemms_stay_calls():
     with spotweld.override({"fusion.matmul": False}):
         yield
 

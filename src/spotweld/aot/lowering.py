@@ -14,7 +14,7 @@ from spotweld.aot.fractions import TranslatorWithFractions
 from spotweld.aot.shapes import Shapes
 from spotweld.aot.tracing import Traced, Weight
 from spotweld.autotune import merges
-from spotweld.driver.gemm_autotune import race_products
+from spotweld.driver.gemm_autotune import autotune_gemms
 from spotweld.errors import ExportError
 from spotweld.frontend import collectives
 from spotweld.frontend.lowering.pointwise import register_late_operators
@@ -69,7 +69,7 @@ def lower(traced: Traced, shapes: Shapes, device: torch.device, options: Options
     _finish_graph(traced, Editor(module, options))
     use_one_form_of_attention(Editor(module, options))
     _move(module.graph, device)
-    race_products(module, options, None)
+    autotune_gemms(module, options, None)
     setting = rewriter.after_autograd(module)
     if _lift_attributes(traced):
         _move(module.graph, device)

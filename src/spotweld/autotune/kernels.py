@@ -120,9 +120,9 @@ class _Search:
         for choice, variant in variants:
             if variant.spilled_bytes() <= self.spill_limit:
                 loaded.append((choice, variant.load()))
-        return bool(loaded) and self._race(loaded)
+        return bool(loaded) and self._benchmark(loaded)
 
-    def _race(self, loaded: list[tuple[Choice, Function]]) -> bool:
+    def _benchmark(self, loaded: list[tuple[Choice, Function]]) -> bool:
         timed = [(self.trials.seconds(f, self.calls), choice, f) for choice, f in loaded]
         for seconds, choice, function in sorted(timed, key=lambda entry: entry[0])[:3]:
             if seconds < self.best_seconds and self._beats_best(function):

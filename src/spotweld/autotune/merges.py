@@ -15,7 +15,7 @@ from spotweld.ir.kernel import Guard
 from spotweld.ir.plan import BoundKernel, Buffer, Invoke, View, buffer_of
 from spotweld.options import Options
 from spotweld.passes.fuse.kernels import make_kernel
-from spotweld.passes.fuse.stage import Program, Role, Stage
+from spotweld.passes.fuse.stage import Role, Stage, StageGraph
 from spotweld.passes.fuse.units import Unit
 from spotweld.targets.interface import Choice, Target
 from spotweld.torch_shim.dtypes import TORCH_DTYPES
@@ -37,27 +37,27 @@ def _is_doubtful(first: Sequence[Stage], second: Sequence[Stage], merged: Sequen
 
 
 def judge_for(
-    options: Options, choose_target: ChooseTarget | None, program: Program
+    options: Options, choose_target: ChooseTarget | None, staged: StageGraph
 ) -> MergeJudge | None:
     """With no way to a target, nothing is timed and only records count."""
     choose_target = choose_target if options.tune.fusion else None
     is_wanted = choose_target or always_reads(options)
-    return MergeJudge(options, choose_target, program) if is_wanted else None
+    return MergeJudge(options, choose_target, staged) if is_wanted else None
 
 
 class MergeJudge:
     """Says whether to merge two groups of one program's stages."""
 
     def __init__(
-        self, options: Options, choose_target: ChooseTarget | None, program: Program
+        self, options: Options, choose_target: ChooseTarget | None, staged: StageGraph
     ) -> None:
-        self.options, self.choose_target, self.homes = options, choose_target, program.homes
-        self.symbols = {b.symbol for received in program.inputs for b in received.bindings}
+        self.options, self.choose_target, self.homes = options, choose_target, staged.homes
+        self.symbols = {b.symbol for received in staged.inputs for b in received.bindings}
         # Who touches each buffer. Stages go by their order, since aligning them makes copies.
         self.users: dict[Buffer, set[int]] = defaultdict(set)
-        for out in (out for out in program.outputs if isinstance(out, Buffer | View)):
+        for out in (out for out in staged.outputs if isinstance(out, Buffer | View)):
             self.users[buffer_of(out)].add(-1)
-        for order, work in enumerate(program.work):
+        for order, work in enumerate(staged.work):
             if isinstance(work, Invoke):
                 touched = list(map(buffer_of, work.operands))
             else:
@@ -88,7 +88,9 @@ class MergeJudge:
         name = records.hashed_name("".join(names))
         if name not in self.decided:
             key = Key(name, machine, f"the fusion of {title_of(parts[0].kernel)}")
-            search = self.choose_target and partial(self._race, self.choose_target, parts, device)
+            search = self.choose_target and partial(
+                self._benchmark, self.choose_target, parts, device
+            )
             choice = choose(key, Candidates({"merged": True}, device, search), self.options)
             self.decided[name] = bool(choice["merged"])
         return self.decided[name]
@@ -98,7 +100,7 @@ class MergeJudge:
         written = (stage.target.buffer for stage in stages)
         return make_kernel(stages, self.homes, {b for b in written if self.users[b] - own})
 
-    def _race(
+    def _benchmark(
         self, choose_target: ChooseTarget, parts: list[BoundKernel], device: torch.device
     ) -> Choice:
         together, apart = _seconds(parts, choose_target(device, self.options), device)

@@ -14,7 +14,7 @@ from torch import fx
 from spotweld import progress, torch_shim
 from spotweld.autotune import merges
 from spotweld.autotune.gemm import Run
-from spotweld.driver.gemm_autotune import race_products
+from spotweld.driver.gemm_autotune import autotune_gemms
 from spotweld.errors import is_our_fault
 from spotweld.frontend.lowering.pointwise import register_late_operators
 from spotweld.frontend.rewrites.pipeline import Rewriter
@@ -84,7 +84,7 @@ class Compilation:
     def plan(self) -> Plan:
         self._clock = time.perf_counter()
         register_late_operators()
-        race_products(self.module, self.options, self._compile_trial)
+        autotune_gemms(self.module, self.options, self._compile_trial)
         setting = Setting(self.options)
         if self.rewriter:
             setting = self.rewriter.after_autograd(self.module)

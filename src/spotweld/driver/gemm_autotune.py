@@ -33,7 +33,7 @@ _TRIAL_SETTINGS = {
 }
 
 
-def race_products(module: fx.GraphModule, options: Options, compile_: Compile | None) -> None:
+def autotune_gemms(module: fx.GraphModule, options: Options, compile_: Compile | None) -> None:
     """Marks the GEMMs that win as generated. Without `compile_`, only records count."""
     compile_ = compile_ if options.tune.gemm else None
     if options.fusion.matmul is not None or not (compile_ or always_reads(options)):
@@ -44,8 +44,8 @@ def race_products(module: fx.GraphModule, options: Options, compile_: Compile | 
         machine = _machine(result.device)
         name = _record_name(_copied(region), machine)
         if name not in decided:
-            key = Key(name, machine, f"a product of {' x '.join(map(str, result.shape))}")
-            search = compile_ and partial(_race, region, options, compile_, key.title)
+            key = Key(name, machine, f"a GEMM of {' x '.join(map(str, result.shape))}")
+            search = compile_ and partial(_benchmark, region, options, compile_, key.title)
             choice = choose(key, Candidates({"generated": False}, result.device, search), options)
             decided[name] = bool(choice["generated"])
         for node in siblings if decided[name] else ():
@@ -53,7 +53,7 @@ def race_products(module: fx.GraphModule, options: Options, compile_: Compile | 
 
 
 def _machine(device: torch.device) -> str:
-    """Empty where there are no tensor cores to race with."""
+    """Empty where there are no tensor cores to autotune for."""
     return records.machine_of(device) if device.type == "cuda" else ""
 
 
@@ -66,7 +66,7 @@ def _is_fixed(node: fx.Node) -> bool:
 
 
 def _sibling_groups(module: fx.GraphModule, options: Options) -> Iterator[list[fx.Node]]:
-    """GEMMs of one shape with one left factor become one kernel, and so race as one."""
+    """GEMMs of one shape with one left factor become one kernel, and so are autotuned as one."""
     groups: dict[tuple[fx.Node, torch.Size], list[fx.Node]] = {}
     values = translate(module, options.updated({"compile.fallback": True})).names
     for node in (node for node in module.graph.nodes if node.target in gemm.FROM_ATEN):
@@ -85,7 +85,7 @@ def _sibling_groups(module: fx.GraphModule, options: Options) -> Iterator[list[f
 
 
 def _with_followers(siblings: list[fx.Node]) -> list[fx.Node]:
-    """The products, and what our kernels would make of their results before the next call."""
+    """The GEMMs, and what our kernels would make of their results before the next call."""
     region, beyond = dict.fromkeys(siblings), set[fx.Node]()
     device = nodes.example(siblings[0]).device
     later = [node for node in siblings[0].graph.nodes if node >= siblings[0]]
@@ -131,7 +131,7 @@ def _record_name(module: fx.GraphModule, machine: str) -> str:
     return records.hashed_name(json.dumps([machine, steps, layouts]))
 
 
-def _race(region: list[fx.Node], options: Options, compile_: Compile, title: str) -> Choice:
+def _benchmark(region: list[fx.Node], options: Options, compile_: Compile, title: str) -> Choice:
     library, generated = _copied(region), _copied(region)
     examples = [nodes.example(x) for x in library.graph.find_nodes(op="placeholder")]
     for node in generated.graph.nodes:

@@ -11,7 +11,7 @@ from spotweld.fusion import switches
 from spotweld.fusion.arguments import as_device
 from spotweld.fusion.container import Fusion
 from spotweld.fusion.offline import kernel_text
-from spotweld.fusion.programs import Program, Programs, plan_for
+from spotweld.fusion.programs import CompiledFusion, PlanCache, plan_for
 from spotweld.fusion.sharding.mesh import Sharding
 from spotweld.fusion.specialization import Definition
 from spotweld.fusion.steering import Steering
@@ -28,8 +28,8 @@ class FusionExecutorCache:
         definition = Definition(fusion)
         self._fusion, self.fusion_id = fusion, fusion_id
         self._steering = Steering() if auto_schedule else Steering.of(fusion._schedule)
-        self._programs = Programs(definition, self._steering)
-        self._sharded: dict[Any, Programs] = {}  # for DTensors, by their mesh and placements
+        self._programs = PlanCache(definition, self._steering)
+        self._sharded: dict[Any, PlanCache] = {}  # for DTensors, by their mesh and placements
 
     def fusion(self) -> Fusion:
         return self._fusion
@@ -77,7 +77,7 @@ class FusionExecutorCache:
         latest = self._programs.latest
         return list(latest.specialization.shardings) if latest else []
 
-    def _text(self, program: Program, with_graph: bool) -> str:
+    def _text(self, program: CompiledFusion, with_graph: bool) -> str:
         made, executable = program.specialization, program.executable
         definition = self._programs.definition
         plan = executable.plan if executable else plan_for(definition, made, program.switches)

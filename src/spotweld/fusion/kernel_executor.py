@@ -12,7 +12,7 @@ from spotweld.fusion import switches
 from spotweld.fusion.container import Fusion
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.parameters import CompileParams, LaunchParams, SchedulerType
-from spotweld.fusion.programs import Programs
+from spotweld.fusion.programs import PlanCache
 from spotweld.fusion.specialization import Definition
 from spotweld.fusion.steering import Steering
 
@@ -25,8 +25,8 @@ class KernelExecutor:
     ) -> None:
         self.fusion_id, self.concrete_id = fusion_id, concrete_id
         self.runtime_id, self.group_id = runtime_id, group_id
-        self._programs: dict[Steering, Programs] = {}
-        self._compiled: Programs | None = None
+        self._programs: dict[Steering, PlanCache] = {}
+        self._compiled: PlanCache | None = None
         self._device: Any = None
 
     def compile(
@@ -44,7 +44,7 @@ class KernelExecutor:
         steering = Steering.of(fusion._schedule).constrained(launch_constraints, compile_params)
         if scheduler_type is not SchedulerType.none:
             steering = replace(steering, scheduler=scheduler_type)
-        programs, device = Programs(definition, steering), compile_params and compile_params.device
+        programs, device = PlanCache(definition, steering), compile_params and compile_params.device
         if not isinstance(args, list | tuple) or args or not definition.inputs:
             programs.latest = programs.obtain(args, device, switches.resolve())
         self._compiled, self._programs, self._device = programs, {steering: programs}, device
@@ -80,12 +80,12 @@ class KernelExecutor:
 
         return any(gpu_at(index).has_dependent_launch for index in gpus)
 
-    def _ready(self, user: str) -> Programs:
+    def _ready(self, user: str) -> PlanCache:
         if self._compiled is None:
             raise FusionError(f"KernelExecutor.{user} needs a call of compile first")
         return self._compiled
 
-    def _under(self, steering: Steering) -> Programs:
+    def _under(self, steering: Steering) -> PlanCache:
         if steering not in self._programs:
-            self._programs[steering] = Programs(self._ready("run").definition, steering)
+            self._programs[steering] = PlanCache(self._ready("run").definition, steering)
         return self._programs[steering]

@@ -13,7 +13,7 @@ from spotweld.fusion.container import Fusion
 from spotweld.fusion.definition import FusionDefinition
 from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.executor_cache import FusionExecutorCache
-from spotweld.fusion.programs import Programs
+from spotweld.fusion.programs import PlanCache
 from spotweld.fusion.sharding.layout import Layout
 from spotweld.fusion.sharding.mesh import Communicator, DeviceMesh, Placement, Sharding
 from spotweld.fusion.values import TensorView
@@ -92,7 +92,7 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
     key = mesh, tuple(map(placements.get, definition.inputs))
     if key not in cache._sharded:
         layout = Layout(DeviceMesh(mesh), placements)
-        cache._sharded[key] = Programs(definition.laid_out(layout), cache._steering)
+        cache._sharded[key] = PlanCache(definition.laid_out(layout), cache._steering)
     outputs = cache._sharded[key].execute(args)
     cache._programs.latest = cache._sharded[key].latest
     return [

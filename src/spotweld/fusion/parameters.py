@@ -137,7 +137,7 @@ class ReductionParams(HeuristicParams):
 
 
 class MatmulParams(HeuristicParams):
-    """It fits no fusion, since a library runs matrix products."""
+    """It fits no fusion, since a library runs GEMMs."""
 
     def __init__(self) -> None:
         super().__init__(SchedulerType.matmul, {})

@@ -33,7 +33,7 @@ _REMEMBERED_CALLS = 1024
 
 
 @dataclass(frozen=True)
-class Program:
+class CompiledFusion:
     specialization: Specialization
     switches: Switches
     executable: Executable | None  # none if torch runs the fusion
@@ -44,7 +44,7 @@ class Program:
 class _Call:
     """Arguments that have passed the checks."""
 
-    program: Program
+    program: CompiledFusion
     matches: Callable[[Any], bool]
     settings: tuple[Any, ...]
 
@@ -58,13 +58,13 @@ def plan_for(definition: Definition, specialization: Specialization, chosen: Swi
     return plan_graph(specialization.graph, chosen.options, may_add_copies=False)
 
 
-class Programs:
+class PlanCache:
     def __init__(self, definition: Definition, steering: Steering, is_timed: bool = False) -> None:
         self.definition, self.steering = definition, steering
         self.is_timed = is_timed
-        self._timed: Programs | None = None  # a twin for the profiler, so that others pay nothing
-        self.all: list[Program] = []
-        self.latest: Program | None = None
+        self._timed: PlanCache | None = None  # a twin for the profiler, so that others pay nothing
+        self.all: list[CompiledFusion] = []
+        self.latest: CompiledFusion | None = None
         self._keys = CallKeys(definition.inputs, definition.steering)
         self._by_call: dict[Any, _Call] = {}
         self._previous: _Call | None = None
@@ -87,7 +87,7 @@ class Programs:
             call.program if call else self._learn(inputs, device, enable, disable)
         )
         if current.profiler is not None and not self.is_timed:
-            self._timed = self._timed or Programs(self.definition, self.steering, is_timed=True)
+            self._timed = self._timed or PlanCache(self.definition, self.steering, is_timed=True)
             current.profiler.profile = FusionProfile()
             return self._timed.execute(inputs, device, enable, disable)
         return program.run([*inputs])
@@ -104,7 +104,7 @@ class Programs:
     def _key(self, inputs: Any, device: Any, enable: Any, disable: Any) -> Any:
         return self._keys.key(inputs), device, tuple(enable), tuple(disable), scope.key
 
-    def _learn(self, inputs: Any, device: Any, enable: Any, disable: Any) -> Program:
+    def _learn(self, inputs: Any, device: Any, enable: Any, disable: Any) -> CompiledFusion:
         program = self.obtain(inputs, device, switches.resolve(enable, disable))
         if len(self._by_call) >= _REMEMBERED_CALLS:
             self._by_call.clear()
@@ -114,13 +114,15 @@ class Programs:
             self._previous = self._by_call[self._key(inputs, device, enable, disable)] = call
         return program
 
-    def find(self, inputs: Any, device: Any, chosen: Switches | None = None) -> Program | None:
+    def find(
+        self, inputs: Any, device: Any, chosen: Switches | None = None
+    ) -> CompiledFusion | None:
         self.definition.check(inputs)
         place = str(device_of(inputs, device))
         fitting = (p for p in self.all if p.specialization.sizes_for(inputs, place) is not None)
         return next((p for p in fitting if chosen in (None, p.switches)), None)
 
-    def obtain(self, inputs: Any, device: Any, chosen: Switches) -> Program:
+    def obtain(self, inputs: Any, device: Any, chosen: Switches) -> CompiledFusion:
         if program := self.find(inputs, device, chosen):
             return program
         definition, place = self.definition, device_of(inputs, device)
@@ -140,7 +142,7 @@ class Programs:
                 run = partial(_as_defined, run)
             if definition.written:
                 run = partial(self._overwriting, run, place, chosen)
-        self.all.append(Program(specialization, chosen, executable, run))
+        self.all.append(CompiledFusion(specialization, chosen, executable, run))
         return self.all[-1]
 
     def _target_for(self, dumps: frozenset[str], device: torch.device, options: Options) -> Target:
@@ -167,7 +169,7 @@ class Programs:
         return outputs
 
 
-_execute_untraced = torch.compiler.disable(Programs.execute)
+_execute_untraced = torch.compiler.disable(PlanCache.execute)
 
 
 def _as_defined(run: Run, args: list[Any]) -> list[torch.Tensor]:

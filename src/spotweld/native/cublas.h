@@ -1,4 +1,4 @@
-// Matrix products through cuBLASLt. It is column-major, so it computes `result^T = b^T @ a^T`.
+// GEMMs through cuBLASLt. It is column-major, so it computes `result^T = b^T @ a^T`.
 #pragma once
 
 #include "library.h"
@@ -45,7 +45,7 @@ struct CublasLt : Library {
 
 class CublasMatmul : public Kernel {
  public:
-  // What a product may give up for speed.
+  // What a GEMM may give up for speed.
   enum Allowance : i64 { TF32 = 1, F16_PARTIAL_SUMS = 2, BF16_PARTIAL_SUMS = 4 };
 
   // Null where cuBLASLt has no algorithm for the sizes and layouts.

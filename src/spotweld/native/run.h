@@ -28,7 +28,7 @@ struct Matmul {
 struct MatmulRecord {
   struct Operand { i64 slot, offset, batch, row, column; };  // no slot is -1; offsets count bytes
   i64 type, activation, alpha, beta, batch, m, n, k;
-  i64 siblings;  // products that share `a`; each adds a `b` and a `bias` to the operands
+  i64 siblings;  // GEMMs that share `a`; each adds a `b` and a `bias` to the operands
 
   const Operand& operand(i64 which, i64 sibling = 0) const {
     return reinterpret_cast<const Operand*>(this + 1)[which + 2 * sibling];

@@ -11,7 +11,7 @@ from spotweld.passes.comm.donation import donate_to_collectives
 from spotweld.passes.comm.overlap import overlap_collectives
 from spotweld.passes.fuse.fuse import Judge, group_stages
 from spotweld.passes.fuse.kernel_dedup import share_kernels
-from spotweld.passes.fuse.stage import Program
+from spotweld.passes.fuse.stage import StageGraph
 from spotweld.passes.fuse.staging import make_stages
 from spotweld.passes.fuse.units import order_units
 from spotweld.passes.graph.concats import concats_as_views
@@ -33,7 +33,7 @@ def plan_graph(
     graph: Graph,
     options: Options,
     finished: Callable[[str, object], None] = lambda *_: None,
-    judge_for: Callable[[Program], Judge | None] = lambda _: None,
+    judge_for: Callable[[StageGraph], Judge | None] = lambda _: None,
     may_add_copies: bool = True,
 ) -> Plan:
     """`finished` gets the name and the product of each phase. A judge may veto merges."""
@@ -48,13 +48,13 @@ def plan_graph(
     graph = split_interleaved_reductions(graph)
     verify_graph(graph)
     finished("simplifying", graph)
-    program = make_stages(graph, options.fusion)
-    finished("staging", program)
-    units = group_stages(program, options.fusion, judge_for(program))
+    staged = make_stages(graph, options.fusion)
+    finished("staging", staged)
+    units = group_stages(staged, options.fusion, judge_for(staged))
     finished("grouping", units)
-    units = donate_to_collectives(program, units)
-    units = overlap_collectives(program, units, options.comm)
-    plan = make_plan(program, order_units(units, options.fusion))
+    units = donate_to_collectives(staged, units)
+    units = overlap_collectives(staged, units, options.comm)
+    plan = make_plan(staged, order_units(units, options.fusion))
     if options.memory.reorder:
         plan = lower_peak(plan)
     finished("ordering", plan)

@@ -23,7 +23,7 @@ from spotweld.targets.cpu.target import CpuTarget
 
 _LEAST_DEPTH, _LEAST_WIDTH, _LEAST_WEIGHTS = 128, 16, 1 << 16
 _LONGEST_SHORT_SIDE = 768  # with more, MKL's packing of both operands pays off
-_PRODUCT = struct.Struct("15q")
+_GEMM = struct.Struct("15q")
 
 
 def own_gemm(step: Invoke, options: Options) -> Callable[..., Tensor] | None:
@@ -62,7 +62,7 @@ class _Multiplier:
         capability = torch.backends.cpu.get_cpu_capability()
         target = CpuTarget(capability, torch.get_num_threads, CachingBuilder(options), options)
         flags = [*toolchain.flags_for(target.isa), "-ffp-contract=fast"]
-        self.binary = target.compile(prelude.for_products(target.isa.vector_bytes), flags)
+        self.binary = target.compile(prelude.for_gemm(target.isa.vector_bytes), flags)
         self.thread_count, self.openmp = target.thread_count, openmp_functions() or [0, 0, 0]
         self.allocate = allocate or (
             lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device="cpu")
@@ -78,12 +78,12 @@ class _Multiplier:
         if not suits or (bias and bias[0].stride() != (1,)):
             return torch.addmm(*bias, a, b) if bias else torch.mm(a, b)
         result = self.allocate((m, n), (n, 1), torch.float32)
-        record = _PRODUCT.pack(
+        record = _GEMM.pack(
             *self.openmp,
             *(a.data_ptr(), m, a_steps[0], n),
             *(b.data_ptr(), n, b_steps[1], 1),
             *(k, self.thread_count(), result.data_ptr(), bias[0].data_ptr() if bias else 0),
         )
         if self.multiply(record):
-            raise MemoryError("no memory for the workspace of a matrix product")
+            raise MemoryError("no memory for the workspace of a GEMM")
         return result

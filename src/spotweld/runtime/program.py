@@ -28,7 +28,7 @@ from spotweld.torch_shim import running
 from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
 Template = tuple[int, Any, tuple[Any, ...]]
-_THREADS_SHIFT = 8  # in the settings, above the bits of the products' precision
+_THREADS_SHIFT = 8  # in the settings, above the bits of the GEMMs' precision
 
 
 class _Part(IntEnum):

@@ -41,7 +41,7 @@ ROUNDINGS_DOWN, TO_FLOAT = (functions.TruncToInt, functions.FloorToInt), functio
 FLOOR_DIVISIONS = (functions.FloorDiv,)
 REMAINDERS = (functions.Mod, functions.PythonMod)
 MINIMUM, MAXIMUM, IDENTITY = functions.Min, functions.Max, functions.Identity
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution")
+_GEMMS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution")
 
 
 def through_autograd(
@@ -75,7 +75,7 @@ def through_autograd(
         )(module, example_inputs)
 
     def without_autocast(joint: torch.fx.GraphModule) -> None:
-        _refuse_mixed_products(joint)
+        _refuse_mixed_gemms(joint)
         rewrite_joint(joint)
 
     # Otherwise each gradient is first copied to be contiguous, though it mostly comes in the layout
@@ -102,10 +102,10 @@ def through_autograd(
         return trace(rewrite_joint)
 
 
-def _refuse_mixed_products(joint: torch.fx.GraphModule) -> None:
+def _refuse_mixed_gemms(joint: torch.fx.GraphModule) -> None:
     """Eager's operators raise this error, and their fake ones do not."""
     for node in joint.graph.nodes:
-        if str(node.target).removeprefix("aten.").removesuffix(".default") in _PRODUCTS:
+        if str(node.target).removeprefix("aten.").removesuffix(".default") in _GEMMS:
             operands = (x.meta.get("val") for x in node.all_input_nodes)
             if len({x.dtype for x in operands if isinstance(x, torch.Tensor)}) > 1:
                 raise RuntimeError(f"the operands of {node.target} differ in type")

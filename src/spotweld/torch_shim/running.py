@@ -17,7 +17,7 @@ def _allows(setting: bool | tuple[bool, bool]) -> tuple[bool, bool]:
 
 
 def matmul_precision() -> int:
-    """torch's settings for products on a GPU, as the bits of native/cublas.h and torch_run.h."""
+    """torch's settings for GEMMs on a GPU, as the bits of native/cublas.h and torch_run.h."""
     c = torch._C
     half, splits_half = _allows(c._get_cublas_allow_fp16_reduced_precision_reduction())
     brain, splits_brain = _allows(c._get_cublas_allow_bf16_reduced_precision_reduction())

@@ -1,4 +1,4 @@
-"""The product of 8-bit floats on a GPU's tensor cores."""
+"""The GEMM of 8-bit floats on a GPU's tensor cores."""
 
 from torch import Tensor, _scaled_mm, dtype
 

@@ -100,7 +100,7 @@ _HEADS = "{}.unflatten(-1, ({{k}}, -1)).transpose(1, 2)"
 _Q = _V = _HEADS.format("F.linear({x}, ${c}, {c}$, ${c}$)")
 _K = _HEADS.format("F.linear({x}, ${c}, {c}$)")  # a bias's gradient would be only rounding errors
 _CAUSAL = "torch.ones({x}.shape[-2], {x}.shape[-2], dtype=torch.bool, device={x}.device).triu(1)"
-PRODUCTS = (
+GEMMS = (
     "F.linear({x}, ${n}, {c}$)", "F.linear({x}, ${n}, {c}$, ${n}$)", "{x} @ ${c}, {n}$ + ${n}$",
     "{act}(F.linear({x}, ${n}, {c}$, ${n}$))", "{y} + F.linear({x}, ${c}, {c}$, ${c}$)",
     "{act}(F.linear({x}, ${c}, {c}$) + {z})", "{x} @ {y}.mT / {c}", "{x} @ ${c}$",
@@ -170,7 +170,7 @@ LOSSES = (
     "F.cosine_similarity({x}, {y}, {d}, 1e-3)",  # the default is zero in float16
     "{x} + {z}", "{x}.mean({d})",
 )  # fmt: skip
-LAYERS = PRODUCTS * 3 + ATTENTION * 2 + IMAGES * 3 + NORMS * 2 + POINTWISE * 2 + VIEWS + MOVES
+LAYERS = GEMMS * 3 + ATTENTION * 2 + IMAGES * 3 + NORMS * 2 + POINTWISE * 2 + VIEWS + MOVES
 ACTIVATIONS = (
     "F.relu", "F.relu", "F.gelu", "(lambda t: F.gelu(t, approximate='tanh'))", "F.silu",
     "torch.tanh", "torch.sigmoid", "F.softplus", "F.leaky_relu", "F.elu", "F.mish", "F.relu6",

@@ -1,4 +1,4 @@
-"""Products of halves on tensor cores, with what comes before and after them."""
+"""GEMMs of halves on tensor cores, with what comes before and after them."""
 
 from dataclasses import replace
 
@@ -48,7 +48,7 @@ def test_layouts_and_edges(gpu_platform, warpgroups, sizes, dtype, transposed):
     assert forcing.taken == 1
 
 
-def test_two_products_and_their_gate_are_one_kernel(gpu_platform):
+def test_two_gemms_and_their_gate_are_one_kernel(gpu_platform):
     def fn(x, gate, up, scales):
         dequantised = up.to(x.dtype) * scales
         return F.silu(F.linear(x, gate)) * F.linear(x, dequantised)
@@ -85,7 +85,7 @@ def test_tensor_cores_never_round_a_factor():
     assert methods(lambda a, b: (a[:, None] * b).sum(-1), (a, b))[0][0] != "tensor"
 
 
-def test_the_terms_of_a_product_never_go_to_memory(cpu):
+def test_the_terms_of_a_gemm_never_go_to_memory(cpu):
     plans, options = cpu.plans(), {**ON, "fusion.max_size": 1, "fusion.recompute_limit": 0}
     x, w = cpu.randn(40, 48, dtype=BF16), weight(cpu, 56, 48, dtype=BF16)
     cpu.check(lambda x, w: (F.linear(x, w), F.linear(x, -w)), x, w, options=options)
@@ -96,7 +96,7 @@ def test_the_terms_of_a_product_never_go_to_memory(cpu):
 @pytest.mark.parametrize(
     "gpu", [H100, A100, replace(H100, is_later=True)], ids=["sm_90", "sm_80", "PTX"]
 )
-def test_large_products_compile_without_spills(gpu):
+def test_large_gemms_compile_without_spills(gpu):
     x, w = torch.empty(4096, 1024, dtype=BF16), torch.empty(3072, 1024, dtype=BF16)
     (text,) = sources(lambda x, w: F.gelu(F.linear(x, w)), (x, w), gpu, options=ON)
     assert ("warpgroups" in text) == (gpu is H100)

@@ -1,4 +1,4 @@
-// Matrix products on the CPU, through a CBLAS library.
+// GEMMs on the CPU, through a CBLAS library.
 #pragma once
 
 #include <cmath>

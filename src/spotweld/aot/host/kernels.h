@@ -1,4 +1,4 @@
-// Chooses and prepares what a package's steps run: our kernels, products, and cuDNN's plans.
+// Chooses and prepares what a package's steps run: our kernels, GEMMs, and cuDNN's plans.
 #pragma once
 
 #include <optional>
@@ -34,15 +34,15 @@ class Prepared {
 };
 
 // cuBLASLt takes no empty inner size, so this multiplies a column of zeros by a row of zeros.
-class EmptyProduct : public Kernel {
-  std::shared_ptr<const Kernel> product;
+class EmptyGemm : public Kernel {
+  std::shared_ptr<const Kernel> gemm;
   Block zeros;
 
  public:
   static std::shared_ptr<const Kernel> prepare(Matmul m, const Device& device, i64 allowed) {
     m.k = 1, m.alpha = 1, m.strides[Matmul::A] = {0, 1, 1}, m.strides[Matmul::B] = {0, m.n, 1};
-    const auto made = std::make_shared<EmptyProduct>();
-    if (!(made->product = CublasMatmul::prepare(m, device.index, allowed))) return nullptr;
+    const auto made = std::make_shared<EmptyGemm>();
+    if (!(made->gemm = CublasMatmul::prepare(m, device.index, allowed))) return nullptr;
     const std::string nothing(std::max(m.m, m.n) * m.element_bytes(), 0);
     const Handle stream = device.new_stream();
     made->zeros = device.allocate(nothing.size());
@@ -53,7 +53,7 @@ class EmptyProduct : public Kernel {
   void launch(Context& context, const Words& given) const override {
     Words words = given;
     words[Matmul::A] = words[Matmul::B] = i64(zeros.get());
-    product->launch(context, words);
+    gemm->launch(context, words);
   }
 };
 
@@ -80,7 +80,7 @@ class Kernels {
   std::mutex loading;
   std::vector<FileContents> images;  // of the binaries, on a GPU
   std::vector<Handle> libraries;     // or modules
-  Prepared<Kernel> products;
+  Prepared<Kernel> gemms;
   Prepared<CudnnPlan> plans;
 
   // Of a list of variants, the first whose conditions are all at least zero.
@@ -157,15 +157,15 @@ class Kernels {
     return all;
   }
 
-  std::shared_ptr<const Kernel> product(const Matmul& m) {
+  std::shared_ptr<const Kernel> gemm(const Matmul& m) {
     if (blas && m.type == Matmul::F32) return std::make_shared<BlasMatmul<float>>(*blas, team, m);
     if (blas) return std::make_shared<BlasMatmul<double>>(*blas, team, m);
     Words key{0, 0, m.type, m.activation, m.batch, m.m, m.n, m.k, m.has_c, m.has_bias, m.alignment};
     std::memcpy(&key[0], &m.alpha, 8), std::memcpy(&key[1], &m.beta, 8);
     for (const Matmul::Strides& step : m.strides) key.insert(key.end(), {step.batch, step.row, step.column});
-    return products.get(key, [&] {
+    return gemms.get(key, [&] {
       const i64 allowed = program["allowances"].integer();
-      return m.k ? CublasMatmul::prepare(m, device.index, allowed) : EmptyProduct::prepare(m, device, allowed);
+      return m.k ? CublasMatmul::prepare(m, device.index, allowed) : EmptyGemm::prepare(m, device, allowed);
     });
   }
 

@@ -173,7 +173,7 @@ class Session {
       return session.kernels.launch(record["launches"].at(detail(step).integer()), tape->sizes);
     }
 
-    std::shared_ptr<const Kernel> choose(const Matmul& matmul) override { return session.kernels.product(matmul); }
+    std::shared_ptr<const Kernel> choose(const Matmul& matmul) override { return session.kernels.gemm(matmul); }
 
     void call(i64 step) override {
       const Json& call = detail(step);

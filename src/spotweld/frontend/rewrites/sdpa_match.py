@@ -103,7 +103,7 @@ def _match(last: fx.Node) -> _Match | None:
 
 
 def _score_step(match: _Match, node: fx.Node, name: str) -> Any:
-    """Takes in one step between the product and the softmax, and returns the scores before it."""
+    """Takes in one step between the GEMM and the softmax, and returns the scores before it."""
     if node.kwargs or len(node.args) != (3 if name in ("masked_fill", "where") else 2):
         return None
     if name in ("mul", "div"):
@@ -116,7 +116,7 @@ def _score_step(match: _Match, node: fx.Node, name: str) -> Any:
         return None  # the mask would be scaled or masked too
     match.masking = name
     if name == "add":
-        scores, match.mask = node.args if _comes_from_a_product(node.args[0]) else node.args[::-1]
+        scores, match.mask = node.args if _comes_from_a_gemm(node.args[0]) else node.args[::-1]
         mask = traced(match.mask)
         return scores if isinstance(mask, Tensor) and mask.is_floating_point() else None
     if name == "masked_fill" or (name == "where" and node.op == "call_function"):
@@ -128,7 +128,7 @@ def _score_step(match: _Match, node: fx.Node, name: str) -> Any:
     return None
 
 
-def _comes_from_a_product(node: Any) -> bool:
+def _comes_from_a_gemm(node: Any) -> bool:
     while _name(node) in ("to", "mul", "div", "add", "masked_fill") and node.args:
         node = node.args[0]
     return _name(node) == "matmul"

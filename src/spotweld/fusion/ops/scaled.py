@@ -1,4 +1,4 @@
-"""The product of scaled 8-bit floats."""
+"""The GEMM of scaled 8-bit floats."""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ class IterDomain:
 
 
 class Domain:
-    """As in nvFuser, the result of a reduction or a matrix product keeps its reduced axes."""
+    """As in nvFuser, the result of a reduction or a GEMM keeps its reduced axes."""
 
     def __init__(self, tensor: TensorView) -> None:
         self.mesh: DeviceMesh | None = None

@@ -21,7 +21,7 @@ from spotweld.ir.index import ZERO
 
 _READ_ONLY_SIZES = ("rand_like", "randn_like", "shape", "size")
 _SHAPE_ARGUMENTS = {"broadcast_in_dim": "shape", "expand": "shape", "reshape": "new_shape"}
-_PRODUCTS = ("linear", "matmul")
+_GEMMS = ("linear", "matmul")
 
 
 class Propagation:
@@ -116,7 +116,7 @@ class Propagation:
     ) -> Placement:
         """For each axis of the mesh, the label to divide by: one that an operand has already."""
         pairs = sorted(zip(tensors, labels, strict=True), key=lambda pair: -len(pair[1]))
-        if operation.name in _PRODUCTS:  # as in tensor parallelism, the weights stay put
+        if operation.name in _GEMMS:  # as in tensor parallelism, the weights stay put
             pairs = [(tensors[1], labels[1]), (tensors[0], labels[0])]
         wished = self.wished.get(operation.outputs()[0], self.whole)
         chosen: list[int | None] = []
@@ -140,9 +140,7 @@ class Propagation:
         """The ranks' partial results, as one."""
         wished, now = self.wished.get(operation.outputs()[0], self.whole), list(placement)
         # The backends' other reductions lose NaNs, and they cannot add one-byte types.
-        adds = operation.name in _PRODUCTS or (
-            operation.name == "sum" and TORCH[x.dtype].itemsize > 1
-        )
+        adds = operation.name in _GEMMS or (operation.name == "sum" and TORCH[x.dtype].itemsize > 1)
         for at, axis in enumerate(self.axes):
             dim = wished[at]
             if chosen[at] == placement[at]:

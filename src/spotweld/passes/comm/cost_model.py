@@ -17,7 +17,7 @@ from spotweld.passes.fuse.units import Unit
 class _Machine:
     launch: float
     memory: float  # bytes a second
-    narrow_flops: float  # of matrix products
+    narrow_flops: float  # of GEMMs
     flops: float
     latency: float  # of a collective, for each doubling of its ranks
     bandwidth: float  # GB/s, as the options are

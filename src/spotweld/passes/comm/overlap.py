@@ -15,7 +15,7 @@ from spotweld.ir.graph import CallKind, Collective
 from spotweld.ir.plan import Buffer, View, buffer_of
 from spotweld.options import CommOptions, FusionOptions
 from spotweld.passes.comm.cost_model import bytes_of, compute_seconds, transfer_seconds
-from spotweld.passes.fuse.stage import Program, Role
+from spotweld.passes.fuse.stage import Role, StageGraph
 from spotweld.passes.fuse.units import Unit, order_units
 
 _MARGIN = 1.5  # a transfer starts this many of its durations ahead, since estimates are rough
@@ -34,14 +34,14 @@ def _is(unit: Unit, kind: CallKind) -> bool:
     return unit.invoke is not None and unit.invoke.call.kind is kind
 
 
-def overlap_collectives(program: Program, units: list[Unit], options: CommOptions) -> list[Unit]:
+def overlap_collectives(staged: StageGraph, units: list[Unit], options: CommOptions) -> list[Unit]:
     """The same work, with the orders and dependencies that keep it where this pass puts it."""
     if not any(_is(unit, CallKind.COLLECTIVE) for unit in units):
         return units
     alone = order_units(units, FusionOptions(horizontal=False))
     sequence = _blocking([unit for pack in alone for unit in pack])
     if options.overlap:
-        sequence = _Scheduler(program, sequence, options).run()
+        sequence = _Scheduler(staged, sequence, options).run()
     new: dict[Unit, Unit] = {}
     fence: list[Unit] = []  # the latest start or wait: packing must not move a kernel across it
     for order, unit in enumerate(sequence):
@@ -114,7 +114,7 @@ class _Scheduler:
     blocking order: what is made sooner, and what a transfer keeps alive for longer.
     """
 
-    def __init__(self, program: Program, sequence: list[Unit], options: CommOptions) -> None:
+    def __init__(self, staged: StageGraph, sequence: list[Unit], options: CommOptions) -> None:
         self.wait_of = _waits(sequence)
         self.start_of = {wait: start for start, wait in self.wait_of.items()}
         self.work = [unit for unit in sequence if unit not in self.start_of]
@@ -136,11 +136,11 @@ class _Scheduler:
 
         self.touched = {unit: _touched(unit) for unit in sequence}
         self.users = Counter(buffer for buffers in self.touched.values() for buffer in buffers)
-        returned = [buffer_of(out) for out in program.outputs if isinstance(out, Buffer | View)]
+        returned = [buffer_of(out) for out in staged.outputs if isinstance(out, Buffer | View)]
         self.users.update(returned)
         self.lasting = set(returned)
         self.last_place = {b: self.place[unit] for unit in sequence for b in self.touched[unit]}
-        self.makes = self._made_by_each(program, sequence)
+        self.makes = self._made_by_each(staged, sequence)
         self.early: dict[Buffer, int] = {}  # with the place at which it would have been made
 
         self.deadline = self._deadlines()
@@ -148,8 +148,8 @@ class _Scheduler:
         self.flying: dict[Unit, float] = {}  # each wait that is still to come, and its end
         self.clock = self.link = self.computed = 0.0
 
-    def _made_by_each(self, program: Program, sequence: list[Unit]) -> dict[Unit, set[Buffer]]:
-        exists = {received.buffer for received in program.inputs}
+    def _made_by_each(self, staged: StageGraph, sequence: list[Unit]) -> dict[Unit, set[Buffer]]:
+        exists = {received.buffer for received in staged.inputs}
         makes: dict[Unit, set[Buffer]] = defaultdict(set)
         for unit in sequence:
             # What one kernel both computes and uses up is never in memory.

@@ -9,7 +9,7 @@ from spotweld.ir.plan import Buffer
 from spotweld.options import FusionOptions
 from spotweld.passes.fuse.domain import Refusal, arrange
 from spotweld.passes.fuse.domain_mapping import align
-from spotweld.passes.fuse.stage import Program, Role, Stage, bytes_touched
+from spotweld.passes.fuse.stage import Role, Stage, StageGraph, bytes_touched
 from spotweld.passes.fuse.units import Unit, make_units
 
 _SIBLINGS = 8  # how many later readers of a buffer each reader is tried with
@@ -21,9 +21,9 @@ Judge = Callable[[Sequence[Stage], Sequence[Stage], Sequence[Stage]], bool]
 
 
 def group_stages(
-    program: Program, options: FusionOptions, judge: Judge | None = None
+    staged: StageGraph, options: FusionOptions, judge: Judge | None = None
 ) -> list[Unit]:
-    units = make_units(program)
+    units = make_units(staged)
     merger = _Merger(units, options, judge)
     pairs = _candidates(units, options)
     nodes = {unit: unit.stages[0].node for unit in units if unit.stages}

@@ -108,7 +108,7 @@ def _is_steady_along_memory(view: Node, users: list[Node], grains: Mapping[Node,
     return True
 
 
-def _terms_of_products(graph: Graph, users: Mapping[Node, list[Node]]) -> set[Node]:
+def _gemm_terms(graph: Graph, users: Mapping[Node, list[Node]]) -> set[Node]:
     """The products that are only summed, and the casts of their factors."""
     terms: set[Node] = set()
     for node in reversed(graph.nodes):
@@ -122,7 +122,7 @@ def _terms_of_products(graph: Graph, users: Mapping[Node, list[Node]]) -> set[No
 
 
 def _serves_few_vectors(view: Node, users: list[Node], terms: set[Node]) -> bool:
-    """Whether a matrix meets so few vectors that a product computes each of its elements once."""
+    """Whether a matrix meets so few vectors that a GEMM computes each of its elements once."""
     most = 16 if view.dtype.is_narrow else 8
     size = view.inputs[0].numel.hint
     return terms.issuperset(users) and 4 * size <= view.numel.hint <= most * size
@@ -136,7 +136,7 @@ def choose_staged(
     widest: dict[Node, int] = {}  # the most elements that one of them has
     widest_moving: dict[Node, int] = {}  # the same, of those that need it anew in each lane
     steady: set[Node] = set()
-    terms = _terms_of_products(graph, users)
+    terms = _gemm_terms(graph, users)
     for node in reversed(graph.nodes):
         views = [user for user in users[node] if isinstance(user, Reindex)]
         uses[node] = len(users[node]) + sum(uses[view] - 1 for view in views)

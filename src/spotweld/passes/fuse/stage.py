@@ -83,7 +83,7 @@ def bytes_touched(buffer: Buffer, offset: Expr) -> int:
 
 
 @dataclass(frozen=True)
-class Program:
+class StageGraph:
     """A graph as stages and calls, in an order in which they could run."""
 
     arity: int

@@ -32,11 +32,11 @@ from spotweld.ir.plan import Buffer, Invoke, Receive, View
 from spotweld.options import FusionOptions
 from spotweld.passes.fuse.body import BodyBuilder
 from spotweld.passes.fuse.materialize import choose_staged, in_place_scatters
-from spotweld.passes.fuse.stage import Home, Program, Role, Stage, bytes_touched
+from spotweld.passes.fuse.stage import Home, Role, Stage, StageGraph, bytes_touched
 from spotweld.passes.layouts import grains
 
 
-def make_stages(graph: Graph, options: FusionOptions) -> Program:
+def make_stages(graph: Graph, options: FusionOptions) -> StageGraph:
     return _Stager(graph, options).run()
 
 
@@ -49,7 +49,7 @@ class _Stager:
         self.pinned: set[Buffer] = set()
         self.work: list[Stage | Invoke] = []
 
-    def run(self) -> Program:
+    def run(self) -> StageGraph:
         inputs = [self._receive(n, (n.position,)) for n in self.graph.nodes if isinstance(n, Input)]
         for node in self.graph.nodes:
             if isinstance(node, Call):
@@ -66,7 +66,7 @@ class _Stager:
             if isinstance(node, Update) and not self._is_done_in_place(node):
                 self._stage(node.inputs[1], Role.UPDATE, self.homes[node.inputs[0]])
         outputs = tuple(map(self._operand, self.graph.outputs))
-        return Program(self.graph.arity, tuple(inputs), tuple(self.work), self.homes, outputs)
+        return StageGraph(self.graph.arity, tuple(inputs), tuple(self.work), self.homes, outputs)
 
     def _is_done_in_place(self, node: Node) -> bool:
         return isinstance(node, Update) and node.inputs[1].inputs[0] in self.in_place
@@ -219,7 +219,7 @@ def _in_memory_order(stage: Stage) -> Stage:
             axes.sort(key=lambda axis: -strides[axis])
             break
     else:
-        # As in a matrix product, no read has every axis. The largest is walked along its memory.
+        # As in a GEMM, no read has every axis. The largest is walked along its memory.
         walked = guides and not stage.reduced.isdisjoint(guides[0][1].axes)
         steps = guides[0][1].strides() if walked else {}
         axes.sort(key=lambda axis: steps.get(axis) == 1)

@@ -12,7 +12,7 @@ from spotweld.ir.graph import CallKind, Node, leaves
 from spotweld.ir.index import Expr, Symbol
 from spotweld.ir.plan import Buffer, Invoke, View, buffer_of
 from spotweld.options import FusionOptions
-from spotweld.passes.fuse.stage import Program, Role, Stage, bytes_touched
+from spotweld.passes.fuse.stage import Role, Stage, StageGraph, bytes_touched
 
 _PACK_PARTS = 64
 _PACK_OPERATIONS = 2048
@@ -61,14 +61,14 @@ def _symbols_needed(invoke: Invoke) -> set[Symbol]:
     return {symbol for expr in exprs if isinstance(expr, Expr) for symbol in expr.symbols}
 
 
-def make_units(program: Program) -> list[Unit]:
+def make_units(staged: StageGraph) -> list[Unit]:
     """One unit for each stage and each call, with its direct dependencies."""
     writers: dict[Buffer, list[Unit]] = defaultdict(list)
     readers: dict[Buffer, list[Unit]] = defaultdict(list)
     binders: dict[Symbol, Unit] = {}
     ordered: list[Unit] = []
     units = []
-    for order, work in enumerate(program.work):
+    for order, work in enumerate(staged.work):
         if isinstance(work, Stage):
             unit, symbols = Unit(order, [work]), set(work.symbols)
             read, written = [buffer for buffer, _ in work.reads], [work.target.buffer]

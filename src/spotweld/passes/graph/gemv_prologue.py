@@ -1,4 +1,4 @@
-"""Moves a norm that only feeds matrix-vector products into them, which saves its launch."""
+"""Moves a norm that only feeds GEMVs into them, which saves its launch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MOST_ELEMENTS = 1 << 14  # of a vector, since each team of threads normalises a
 
 
 def absorb_norms(graph: Graph) -> Graph:
-    """The norm is written over the product's whole domain, so the two group like any others."""
+    """The norm is written over the GEMV's whole domain, so the two group like any others."""
     found = grains(graph)
     vectors = {view for node in graph.nodes if (view := _vector_of(node, found))}
     users, private = graph.users(), set(vectors)  # what has no other use than in such vectors
@@ -55,7 +55,7 @@ def _vector_of(node: Node, found: Mapping[Node, Grain]) -> Node | None:
 
 
 class _Spreader:
-    """Rebuilds values at each point of a product's domain, whose last dimension is summed."""
+    """Rebuilds values at each point of a GEMV's domain, whose last dimension is summed."""
 
     def __init__(
         self, builder: GraphBuilder, view: Node, private: set[Node], new: Mapping[Node, Node]

@@ -18,23 +18,23 @@ from spotweld.ir.plan import (
     buffers_used,
 )
 from spotweld.passes.fuse.kernels import make_kernel
-from spotweld.passes.fuse.stage import Program, Role
+from spotweld.passes.fuse.stage import Role, StageGraph
 from spotweld.passes.fuse.units import Unit
 
 
-def make_plan(program: Program, packs: list[list[Unit]]) -> Plan:
-    returned = [buffer_of(out) for out in program.outputs if isinstance(out, Buffer | View)]
+def make_plan(staged: StageGraph, packs: list[list[Unit]]) -> Plan:
+    returned = [buffer_of(out) for out in staged.outputs if isinstance(out, Buffer | View)]
     wanted = _leaving_their_unit([unit for pack in packs for unit in pack]) | set(returned)
     work: list[Work] = []
     for pack in packs:
         if pack[0].invoke:
             work.append(pack[0].invoke)
         else:
-            parts = [make_kernel(unit.stages, program.homes, wanted) for unit in pack]
+            parts = [make_kernel(unit.stages, staged.homes, wanted) for unit in pack]
             if parts := [part for part in parts if part.kernel.body]:
                 work.append(Launch(parts[0].buffers[0].device, tuple(parts)))
 
-    return with_lifetimes(Plan(program.arity, program.inputs, (), program.outputs), work)
+    return with_lifetimes(Plan(staged.arity, staged.inputs, (), staged.outputs), work)
 
 
 def with_lifetimes(plan: Plan, work: Sequence[Work], holding: Container[int] = ()) -> Plan:

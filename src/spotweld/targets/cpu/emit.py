@@ -37,14 +37,14 @@ _CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
-class Program:
+class Source:
     source: str
     recipe: Recipe
     workspace: Expr  # in bytes
     tasks: list[Expr]  # of each step; step n is the function `step{n}`
 
 
-def emit(form: Form, splits_rows: bool) -> Program:
+def emit(form: Form, splits_rows: bool) -> Source:
     return _Emitter(form, splits_rows).program()
 
 
@@ -65,7 +65,7 @@ class _Emitter:
         self.finishes_columns = bool(self.down) and not form.scans_down
         self.workspace, self.arrays = ZERO, list[str]()
 
-    def program(self) -> Program:
+    def program(self) -> Source:
         self._reserve_workspace()
         batch, phases = self.kernel.extents[0], range(max(self.kernel.phases.values()) + 1)
         tasks = batch * ROW_PARTS.expr * COLUMN_PARTS.expr
@@ -84,7 +84,7 @@ class _Emitter:
             lines += [f'extern "C" SW_APART int step{n}({_PARAMETERS}) {{', *head, *body]
             lines += ["  return 0;", "}", ""]
         counts = [count for _, count in steps]
-        return Program("\n".join(lines), self.printer.recipe, self.workspace, counts)
+        return Source("\n".join(lines), self.printer.recipe, self.workspace, counts)
 
     def _function(self, write: Callable[..., None], *args: object) -> list[str]:
         self.code.lines = []

@@ -1,4 +1,4 @@
-// float32 products of the form `a @ w.T`, as in a linear layer. One operand is packed into panels of
+// float32 GEMMs of the form `a @ w.T`, as in a linear layer. One operand is packed into panels of
 // vectors, a block at a time, and the other is read where it is. So weights need no copy at all.
 
 namespace sw {
@@ -17,7 +17,7 @@ struct Lines {
   i64 count, apart, apart_in_result;
 };
 
-struct Product {
+struct Gemm {
   void (*parallel)(void (*)(void*), void* data, unsigned threads, unsigned flags);
   int (*thread_number)();
   int (*team_size)();
@@ -77,7 +77,7 @@ struct Destination {
   }
 };
 
-static Destination destination(const Product& p, Range packed, Range direct) {
+static Destination destination(const Gemm& p, Range packed, Range direct) {
   const i64 x = p.packed.apart_in_result, y = p.direct.apart_in_result;
   const f32* const first = p.result + packed.begin * x + direct.begin * y;
   if (x == 1) return {first, y, direct.count, packed.count};
@@ -106,7 +106,7 @@ static void multiply_group(
 }
 
 // Adds a group's sums to the result, or for the first part of the depth to the bias.
-static void deliver(const Product& p, Workspace& room, Range packed, Range direct, bool is_first) {
+static void deliver(const Gemm& p, Workspace& room, Range packed, Range direct, bool is_first) {
   const auto put = [&](i64 row, i64 column, V sum, i64 left) SW_INLINE {
     f32* const to = p.result + row + column;
     const f32* const before = !is_first ? to : p.bias ? p.bias + column : nullptr;
@@ -139,7 +139,7 @@ static void deliver(const Product& p, Workspace& room, Range packed, Range direc
   }
 }
 
-template <int Rows> SW_APART void multiply_lines(const Product& p, i64 row, const i64* columns) {
+template <int Rows> SW_APART void multiply_lines(const Gemm& p, i64 row, const i64* columns) {
   Native<f32> total[Rows][STREAMS] = {};
   const auto step = [&](i64 k, auto count) SW_INLINE {
     SW_UNROLL for (int s = 0; s < STREAMS; ++s) {
@@ -161,7 +161,7 @@ template <int Rows> SW_APART void multiply_lines(const Product& p, i64 row, cons
 }
 
 // Memory bounds this, and a core reads it faster at several places that lie far apart.
-static void multiply_few_rows(const Product& p, i64 task) {
+static void multiply_few_rows(const Gemm& p, i64 task) {
   const Range own = share(p.direct.count, CACHE_LINE, task, p.threads);
   const i64 length = ceiling(own.count, STREAMS);
   for (i64 at = 0; at < length; ++at) {
@@ -181,13 +181,13 @@ static double cost(const Lines& packed, const Lines& direct, i64 parts, i64 thre
 }
 
 struct Call {
-  Product product;
+  Gemm gemm;
   i64 parts;
   bool has_few_rows, lacks_memory;
 };
 
 static void work(Call& call, i64 thread, i64 team) {
-  const Product& p = call.product;
+  const Gemm& p = call.gemm;
   if (call.has_few_rows) {
     for (i64 task = thread; task < p.threads; task += team) multiply_few_rows(p, task);
     return;
@@ -217,13 +217,13 @@ static void work(Call& call, i64 thread, i64 team) {
 
 static void work_in_team(void* data) {
   Call& call = *(Call*)data;
-  work(call, call.product.thread_number(), call.product.team_size());
+  work(call, call.gemm.thread_number(), call.gemm.team_size());
 }
 
 }  // namespace sw
 
 // `a` is given as the packed operand. Returns whether it ran out of memory.
-extern "C" int multiply(const sw::Product* given) {
+extern "C" int multiply(const sw::Gemm* given) {
   sw::Call call{*given, 1, given->packed.count < sw::FEW_ROWS, false};
   double least = __builtin_inf();
   for (i64 parts = 1; parts <= given->threads && !call.has_few_rows; ++parts) {
@@ -231,7 +231,7 @@ extern "C" int multiply(const sw::Product* given) {
       const sw::Lines& packed = swaps ? given->direct : given->packed;
       const sw::Lines& direct = swaps ? given->packed : given->direct;
       if (const double cycles = sw::cost(packed, direct, parts, given->threads); cycles < least)
-        least = cycles, call.parts = parts, call.product.packed = packed, call.product.direct = direct;
+        least = cycles, call.parts = parts, call.gemm.packed = packed, call.gemm.direct = direct;
     }
   }
   if (given->threads > 1) given->parallel(sw::work_in_team, &call, given->threads, 0);

@@ -31,7 +31,7 @@ def _vectors(lanes: int, vector_bytes: int) -> str:
     return text + _own("vector.h", "instructions.h", "memory.h")
 
 
-def for_products(vector_bytes: int) -> str:
+def for_gemm(vector_bytes: int) -> str:
     return _vectors(vector_bytes // 4, vector_bytes) + _own("gemm.h")
 
 

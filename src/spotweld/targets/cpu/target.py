@@ -11,7 +11,7 @@ from functools import partial
 from spotweld.ir.kernel import Kernel
 from spotweld.options import Options
 from spotweld.targets.cpu import prelude, toolchain
-from spotweld.targets.cpu.emit import Program, emit
+from spotweld.targets.cpu.emit import Source, emit
 from spotweld.targets.cpu.kernel_config import WORKERS, Form
 from spotweld.targets.cpu.launch import Part, Schedule, openmp_functions, runner
 from spotweld.targets.debugging import located
@@ -21,7 +21,7 @@ from spotweld.targets.printer import evaluate_recipe
 
 @dataclass(frozen=True)
 class _Built:
-    program: Program
+    program: Source
     binary: Build
 
 
@@ -33,7 +33,7 @@ class CpuTarget:
         self.capability, self.build, self.options = capability, build, options
         fixed = options.cpu.threads if openmp_functions() else 1
         self.thread_count = thread_count if fixed is None else lambda: fixed
-        self._forms: weakref.WeakKeyDictionary[Kernel, tuple[Form, dict[bool, Program]]]
+        self._forms: weakref.WeakKeyDictionary[Kernel, tuple[Form, dict[bool, Source]]]
         self._forms = weakref.WeakKeyDictionary()
 
     def specialize(

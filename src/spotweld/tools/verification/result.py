@@ -13,7 +13,7 @@ from spotweld.tools.verification.comparing import SEVERITY, Verdict
 
 @dataclass(frozen=True)
 class Check:
-    """Of one kernel or matrix product, or of a whole graph. The worst of all calls counts."""
+    """Of one kernel or GEMM, or of a whole graph. The worst of all calls counts."""
 
     graph: str
     name: str

@@ -1,4 +1,4 @@
-"""Matrix products with the work around them. Those with few rows have more weights than L2."""
+"""GEMMs with the work around them. Those with few rows have more weights than L2."""
 
 from functools import partial
 
