@@ -1,9 +1,9 @@
 import re
 
 from support import ROOT
+from write_doc_tables import refreshed
 
 import spotweld
-from spotweld.tools.reference import refreshed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_generated_tables_are_current():
     for page in PAGES:
         assert refreshed(page.read_text()) == page.read_text(), (
-            "run python -m spotweld.tools.reference"
+            "run python scripts/write_doc_tables.py"
         )
     reference = (ROOT / "docs" / "options.md").read_text()
     assert all(f"| `{name}` |" in reference for name in spotweld.Options().as_dict())

@@ -15,9 +15,8 @@ from spotweld import torch_shim
 from spotweld.errors import FallbackError
 from spotweld.frontend import checks, collectives, dictionaries, eager_rng, rng_replay
 from spotweld.frontend.lowering import LOWERINGS, Context, Layout, Transfer, Unsupported
+from spotweld.frontend.lowering.context import SEED_RANGE, Emitter
 from spotweld.frontend.sizes import Sizes
-from spotweld.ir.builder import GraphBuilder
-from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import (
     Binding,
     Call,
@@ -31,7 +30,6 @@ from spotweld.ir.graph import (
     Store,
     Strided,
     Update,
-    as_template,
     dense_strides,
     leaves,
     slowest_first,
@@ -45,7 +43,6 @@ from spotweld.torch_shim.dtypes import dtype_of, is_plain
 aten = torch.ops.aten
 _NOT_THE_USERS = torch.__path__[0], "<eval_with_key>"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_SEED_RANGE = (-(2**63), 2**63 - 1)
 GENERATED = "spotweld_is_generated"  # in the `meta` of a GEMM that tuning gives to our kernels
 
 
@@ -71,10 +68,10 @@ def _constant(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-class Translator:
+class Translator(Emitter):
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        super().__init__()
         self.module, self.options = module, options
-        self.builder = GraphBuilder()
         self.sizes = Sizes(self._evaluate_size)
         self.values: dict[fx.Node, Any] = {}
         # What exists at run time without our kernels: inputs, and the results of calls.
@@ -84,7 +81,6 @@ class Translator:
         updates = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
         self.overwritten = {update.args[0] for update in updates}
         self.updates: dict[fx.Node, Node] = {}
-        self.draws: dict[str, tuple[Node, int]] = {}
 
     def run(self) -> Graph:
         nodes = list(self.module.graph.nodes)
@@ -247,7 +243,7 @@ class Translator:
         state, kwargs = fx.node.map_arg(
             (wrapped.state_args, wrapped.state_kwargs), lambda n: self._operand(n, fresh=False)
         )
-        args: Any = (*state, aten.randint.low, *_SEED_RANGE, [])
+        args: Any = (*state, aten.randint.low, *SEED_RANGE, [])
         kwargs = {**kwargs, "dtype": torch.int64, "device": device}
         call = self.call(node.target, CallKind.HOST, args, kwargs, ordered=True)
         seed = self._seed(call, str(device), (1,) if wrapped.saves_state else ())
@@ -283,21 +279,6 @@ class Translator:
         return value
 
     # Calls
-
-    def call(
-        self,
-        target: Callable[..., Any],
-        kind: CallKind,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any] | None = None,
-        ordered: bool = False,
-    ) -> Call:
-        args, named, inputs = as_template(args, kwargs or {})
-        call = Call(
-            target=target, kind=kind, args=args, kwargs=named, inputs=inputs, ordered=ordered,
-            origin=self.builder.origin,
-        )  # fmt: skip
-        return self.builder.add(call)
 
     def _call_node(self, node: fx.Node, kind: CallKind, reason: str = "") -> Any:
         op = wrapped.op if (wrapped := rng_replay.unwrap(node)) else node.target
@@ -441,28 +422,3 @@ class Translator:
             strides=tuple(map(self.sizes, example.stride())),
             offset=self.sizes(example.storage_offset() - _example(base).storage_offset()),
         )
-
-    def in_kernels(self, number: Node, device: str) -> Node | None:
-        """A 0-d tensor that stands for one of the host's numbers, where kernels compute those."""
-        return None
-
-    def item(self, tensor: Node) -> Node:
-        """The Python number in a 0-d tensor."""
-        if not isinstance(tensor, External):
-            tensor = self.builder.derive(Store, tensor, inputs=(tensor,), strides=(), fresh=False)
-        call = self.call(torch.Tensor.item, CallKind.HOST, (tensor,))
-        return self.builder.add(Result(inputs=(call,), origin=self.builder.origin))
-
-    def _seed(self, call: Call, device: str, path: tuple[int, ...] = ()) -> Node:
-        seed = Result(inputs=(call,), path=path, dtype=DType.I64, device=device, strides=())
-        return self.builder.add(seed)
-
-    def next_seed(self, device: str) -> Node:
-        """A seed for one draw. Each call of the graph takes one number from torch's generator."""
-        if device not in self.draws:
-            kwargs = {"dtype": torch.int64, "device": torch.device(device)}
-            call = self.call(torch.randint, CallKind.HOST, (*_SEED_RANGE, ()), kwargs, True)
-            self.draws[device] = self._seed(call, device), 0
-        first, count = self.draws[device]
-        self.draws[device] = first, count + 1
-        return self.builder.map("add", first, self.builder.full_like(first, count))

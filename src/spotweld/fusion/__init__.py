@@ -1,10 +1,10 @@
 """nvFuser's explicit Python API, on GPUs and CPUs. docs/fusion.md is its manual."""
 
 from spotweld.fusion import multidevice, ops, pytorch_utils, schedule
-from spotweld.fusion.container import Fusion, FusionGuard
+from spotweld.fusion.container import FusionGuard
 from spotweld.fusion.datatypes import DataType
 from spotweld.fusion.declarations import compute_tensor_descriptor, define_scalar, define_tensor
-from spotweld.fusion.definition import FusionDefinition, version
+from spotweld.fusion.definition import Fusion, FusionDefinition, version
 from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.executor_cache import FusionExecutorCache
 from spotweld.fusion.kernel_executor import KernelExecutor

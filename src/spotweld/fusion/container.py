@@ -1,4 +1,4 @@
-"""Fusion, which holds a definition, and the guard that says which one is being written."""
+"""What holds a definition, and the guard that says which one is being written."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.lowering import Lowering
-from spotweld.fusion.parameters import CompileParams, HeuristicParams
+from spotweld.fusion.parameters import HeuristicParams
 from spotweld.fusion.values import Equality, Operation, TensorView, Val
 
 
-class Fusion:
+class IrContainer:
+    """All of a `Fusion` but its printing, which needs the compiler."""
+
     def __init__(self) -> None:
         self._draft = Lowering(is_draft=True)
         self._vals: list[Val] = []
@@ -60,26 +62,6 @@ class Fusion:
                 )
         self._outputs.append((output, alias_input))
 
-    def print_math(self, from_outputs_only: bool = True) -> str:
-        from spotweld.fusion.script import math_text
-
-        return math_text(self, from_outputs_only)
-
-    def print_kernel(self, compile_params: CompileParams | None = None) -> str:
-        """The CUDA text for inputs as they are declared, with 1024 for each symbolic size."""
-        from spotweld.fusion.offline import declared_kernel_text
-
-        return declared_kernel_text(self, compile_params)
-
-    def __eq__(self, other: object) -> bool:
-        from spotweld.fusion.script import translate_fusion
-
-        if not isinstance(other, Fusion):
-            return NotImplemented
-        return translate_fusion(self) == translate_fusion(other)
-
-    __hash__ = None  # type: ignore[assignment]
-
     def _check_owned(self, value: Any, name: str) -> None:
         if not isinstance(value, Val):
             raise FusionError(
@@ -97,6 +79,12 @@ class Fusion:
         return needed[::-1]
 
 
+def checked_fusion(fusion: Any, name: str = "fusion") -> IrContainer:
+    if not isinstance(fusion, IrContainer):
+        raise FusionError(f"{name} must be a Fusion, not a {type(fusion).__name__}")
+    return fusion
+
+
 class _Guards(threading.local):
     def __init__(self) -> None:
         self.stack: list[weakref.ref[FusionGuard]] = []
@@ -111,14 +99,12 @@ _guards = _Guards()
 class FusionGuard:
     """Makes a fusion the one that this thread's operations add to, for as long as it lives."""
 
-    def __init__(self, fusion: Fusion) -> None:
-        if not isinstance(fusion, Fusion):
-            raise FusionError(f"FusionGuard: fusion must be a Fusion, not {type(fusion).__name__}")
-        self._fusion, self._holds = fusion, True
+    def __init__(self, fusion: IrContainer) -> None:
+        self._fusion, self._holds = checked_fusion(fusion, "FusionGuard: fusion"), True
         _guards.stack = [weakref.ref(guard) for guard in (*_guards.living(), self)]
 
 
-def active_fusion(user: str) -> Fusion:
+def active_fusion(user: str) -> IrContainer:
     if guards := _guards.living():
         return guards[-1]._fusion
     raise FusionError(

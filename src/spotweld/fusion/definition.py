@@ -1,4 +1,4 @@
-"""FusionDefinition, which defines a fusion in a `with` block and then runs it."""
+"""Fusion, and FusionDefinition, which defines one in a `with` block and then runs it."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from spotweld.fusion import declarations, ops, schedule
-from spotweld.fusion.container import Fusion, FusionGuard, active_fusion
+from spotweld.fusion.container import FusionGuard, IrContainer, active_fusion
 from spotweld.fusion.datatypes import DataType
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.executor_cache import FusionExecutorCache
 from spotweld.fusion.kernel_executor import KernelExecutor
-from spotweld.fusion.parameters import HeuristicParams
+from spotweld.fusion.offline import declared_kernel_text
+from spotweld.fusion.parameters import CompileParams, HeuristicParams
 from spotweld.fusion.pytorch_utils import torch_dtype_to_nvfuser_dtype
-from spotweld.fusion.script import input_source, repro_script, translate_fusion
+from spotweld.fusion.script import input_source, math_text, repro_script, translate_fusion
 from spotweld.fusion.specialization import Definition
 from spotweld.fusion.steering import Steering
 from spotweld.fusion.validation import validated
@@ -27,6 +28,20 @@ from spotweld.fusion.values import TensorView, Val
 def version() -> str:
     """spotweld's."""
     return importlib.metadata.version("spotweld")
+
+
+class Fusion(IrContainer):
+    def print_math(self, from_outputs_only: bool = True) -> str:
+        return math_text(self, from_outputs_only)
+
+    def print_kernel(self, compile_params: CompileParams | None = None) -> str:
+        """The CUDA text for inputs as they are declared, with 1024 for each symbolic size."""
+        return declared_kernel_text(self, compile_params)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Fusion):
+            return NotImplemented
+        return translate_fusion(self) == translate_fusion(other)
 
 
 class FusionDefinition:
@@ -61,7 +76,7 @@ class FusionDefinition:
 
     # Defining
 
-    def _open(self, user: str) -> Fusion:
+    def _open(self, user: str) -> IrContainer:
         if (fusion := active_fusion(user)) is not self.fusion:
             raise FusionError(f"{user} needs this definition's fusion to be active, not another")
         return fusion

@@ -9,7 +9,7 @@ import torch
 
 from spotweld.fusion import switches
 from spotweld.fusion.arguments import as_device
-from spotweld.fusion.container import Fusion
+from spotweld.fusion.container import IrContainer
 from spotweld.fusion.offline import kernel_text
 from spotweld.fusion.programs import CompiledFusion, PlanCache, plan_for
 from spotweld.fusion.sharding.mesh import Sharding
@@ -24,14 +24,14 @@ class FusionExecutorCache:
     Without `auto_schedule`, it keeps to what `schedule.schedule` applied to the fusion.
     """
 
-    def __init__(self, fusion: Fusion, fusion_id: int = 0, auto_schedule: bool = True) -> None:
+    def __init__(self, fusion: IrContainer, fusion_id: int = 0, auto_schedule: bool = True) -> None:
         definition = Definition(fusion)
         self._fusion, self.fusion_id = fusion, fusion_id
         self._steering = Steering() if auto_schedule else Steering.of(fusion._schedule)
         self._programs = PlanCache(definition, self._steering)
         self._sharded: dict[Any, PlanCache] = {}  # for DTensors, by their mesh and placements
 
-    def fusion(self) -> Fusion:
+    def fusion(self) -> Any:
         return self._fusion
 
     def execute(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from spotweld.fusion import switches
-from spotweld.fusion.container import Fusion
+from spotweld.fusion.container import IrContainer
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.parameters import CompileParams, LaunchParams, SchedulerType
 from spotweld.fusion.programs import PlanCache
@@ -31,7 +31,7 @@ class KernelExecutor:
 
     def compile(
         self,
-        fusion: Fusion,
+        fusion: IrContainer,
         args: Sequence[Any] = (),
         launch_constraints: LaunchParams | None = None,
         compile_params: CompileParams | None = None,

@@ -8,17 +8,13 @@ the real sizes as its symbols' hints, and notes each fact that it relies on as a
 from __future__ import annotations
 
 import ctypes
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import torch
-from torch import fx
-
 from spotweld.frontend.lowering import Context, Layout, Unsupported
-from spotweld.frontend.translate import Translator
+from spotweld.frontend.lowering.context import Emitter
 from spotweld.fusion.datatypes import (
     COMPLEX,
     DataType,
@@ -44,7 +40,6 @@ from spotweld.ir.graph import (
 from spotweld.ir.index import ONE, Expr, Symbol, as_expr, minimum, nonnegative
 from spotweld.ir.structured import Placed
 from spotweld.ops import operands
-from spotweld.options import Options
 
 Problem = Callable[[], str]
 _POLYNOMIAL = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
@@ -73,16 +68,11 @@ class Value:
         )
 
 
-@functools.cache
-def _no_module() -> fx.GraphModule:
-    return fx.GraphModule(torch.nn.Module(), fx.Graph())
-
-
-class Lowering(Translator):
-    """A Translator with no FX graph, so that the lowerings of ATen operations serve here too."""
+class Lowering(Emitter):
+    """The lowerings of ATen operations serve here too, through `lowered`."""
 
     def __init__(self, device: str = "cpu", is_draft: bool = False) -> None:
-        super().__init__(_no_module(), Options())
+        super().__init__()
         self.device, self.is_draft = device, is_draft
         self.guards: set[Expr] = set()  # each is at least zero
         self.equalities: list[Expr] = []  # each is zero
@@ -247,15 +237,11 @@ class Lowering(Translator):
 
     # Nodes
 
-    def context(self, shape: Shape, dtype: DataType) -> Context:
-        layout = Layout(shape, kernel_type(dtype), self.device)
-        return Context(self, None, [layout])
-
     def lowered(
         self, lowering: Callable[..., Any], shape: Shape, dtype: DataType, *args: Any
     ) -> Node:
         """What the lowering of an ATen operation gives for a result of this shape and type."""
-        context = self.context(shape, dtype)
+        context = Context(self, None, [Layout(shape, kernel_type(dtype), self.device)])
         try:
             node = context.conformed(lowering(context, *args))
         except Unsupported as refusal:

@@ -8,8 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from spotweld.fusion.container import Fusion
-from spotweld.fusion.definition import FusionDefinition
+from spotweld.fusion.definition import Fusion, FusionDefinition
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.executor_cache import FusionExecutorCache
 from spotweld.fusion.script import translate_fusion

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from spotweld.fusion.container import Fusion
-from spotweld.fusion.definition import FusionDefinition
+from spotweld.fusion.definition import Fusion, FusionDefinition
 from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.executor_cache import FusionExecutorCache
 from spotweld.fusion.programs import PlanCache

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from spotweld.fusion import switches
-from spotweld.fusion.container import Fusion
+from spotweld.fusion.container import IrContainer
 from spotweld.fusion.datatypes import BOOLEAN, TORCH, category
 from spotweld.fusion.programs import plan_for
 from spotweld.fusion.specialization import Definition, specialize
@@ -64,7 +64,7 @@ def _example(value: Val, definition: Definition) -> Any:
     return torch.empty_permuted(shape, order, dtype=TORCH[value.dtype()], device=device)
 
 
-def declared_kernel_text(fusion: Fusion, compile_params: Any) -> str:
+def declared_kernel_text(fusion: IrContainer, compile_params: Any) -> str:
     definition = Definition(fusion)
     args = [_example(value, definition) for value in definition.inputs]
     definition.check(args)

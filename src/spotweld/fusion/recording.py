@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy
 
-from spotweld.fusion.container import Fusion, active_fusion
+from spotweld.fusion.container import IrContainer, active_fusion
 from spotweld.fusion.datatypes import DataType
 from spotweld.fusion.errors import FusionError
-from spotweld.fusion.values import Equality, Operation, TensorView, Val
+from spotweld.fusion.values import OPERATIONS, Equality, Operation, TensorView, Val
 from spotweld.ir.graph import Origin, map_leaves
 
 _OUR_FOLDER = str(Path(__file__).parent)
@@ -35,7 +35,7 @@ def plain_number(value: Any) -> Any:
     return next((plain(value) for kind, plain in kinds if isinstance(value, kind)), None)
 
 
-def _plain(value: Any, fusion: Fusion, name: str) -> Any:
+def _plain(value: Any, fusion: IrContainer, name: str) -> Any:
     """Only these few types are kept, so nothing of the user's can become code in a script."""
     if isinstance(value, Equality):
         value = value.recorded()
@@ -87,6 +87,7 @@ def recorded(lower: Callable[..., Any], name: str | None = None) -> Callable[...
 
     record.__name__ = record.__qualname__ = name
     record.__signature__ = signature  # type: ignore[attr-defined]
+    OPERATIONS[name] = record
     return record
 
 

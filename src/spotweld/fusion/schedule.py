@@ -8,7 +8,7 @@ from typing import Any
 
 from spotweld.fusion import programs, switches
 from spotweld.fusion.arguments import device_of
-from spotweld.fusion.container import Fusion
+from spotweld.fusion.container import IrContainer, checked_fusion
 from spotweld.fusion.errors import FusionError, loop_transform
 from spotweld.fusion.parameters import (
     HeuristicParams,
@@ -36,7 +36,7 @@ __all__ = [
 class _Question:
     """A fusion's plan for some inputs."""
 
-    def __init__(self, fusion: Fusion, inputs: Sequence[Any]) -> None:
+    def __init__(self, fusion: IrContainer, inputs: Sequence[Any]) -> None:
         definition, chosen = Definition(fusion), switches.resolve()
         definition.check(inputs)
         device = device_of(inputs, None)
@@ -66,21 +66,21 @@ class _Question:
 
 
 def can_schedule(
-    fusion: Fusion, scheduler_type: SchedulerType, inputs: Sequence[Any]
+    fusion: IrContainer, scheduler_type: SchedulerType, inputs: Sequence[Any]
 ) -> tuple[bool, str]:
     """Whether the scheduler can take the whole fusion and, if not, why."""
     answer = _Question(fusion, inputs).answer(scheduler_type)
     return (False, answer) if isinstance(answer, str) else (True, "")
 
 
-def find_compatible_schedulers(fusion: Fusion, inputs: Sequence[Any]) -> list[SchedulerType]:
+def find_compatible_schedulers(fusion: IrContainer, inputs: Sequence[Any]) -> list[SchedulerType]:
     question = _Question(fusion, inputs)
     kinds = [kind for kind in SchedulerType if kind is not SchedulerType.none]
     return [kind for kind in kinds if not isinstance(question.answer(kind), str)]
 
 
 def compute_heuristics(
-    fusion: Fusion, scheduler_type: SchedulerType, inputs: Sequence[Any]
+    fusion: IrContainer, scheduler_type: SchedulerType, inputs: Sequence[Any]
 ) -> HeuristicParams:
     answer = _Question(fusion, inputs).answer(scheduler_type)
     if isinstance(answer, str):
@@ -89,7 +89,7 @@ def compute_heuristics(
 
 
 def schedule(
-    fusion: Fusion,
+    fusion: IrContainer,
     scheduler_type: SchedulerType,
     inputs: Any = None,
     heuristic_params: HeuristicParams | None = None,
@@ -98,8 +98,7 @@ def schedule(
     params = inputs if isinstance(inputs, HeuristicParams) else heuristic_params
     if params is None:
         params = compute_heuristics(fusion, scheduler_type, inputs)
-    if not isinstance(fusion, Fusion):
-        raise FusionError(f"fusion must be a Fusion, not a {type(fusion).__name__}")
+    checked_fusion(fusion)
     if (own := Steering.of(params).scheduler) is not scheduler_type:
         raise FusionError(f"scheduler_type must be the parameters', {own}, not {scheduler_type}")
     fusion._schedule = copy.deepcopy(params)

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from spotweld.fusion.container import Fusion
+from spotweld.fusion.container import IrContainer, checked_fusion
 from spotweld.fusion.datatypes import DataType
-from spotweld.fusion.errors import FusionError
 from spotweld.fusion.recording import plain_number
 from spotweld.fusion.values import Operation, TensorView, Val
 from spotweld.ir.graph import leaves
@@ -49,10 +48,9 @@ def _declaration(value: Val) -> str:
     )
 
 
-def translate_fusion(fusion: Fusion) -> str:
+def translate_fusion(fusion: IrContainer) -> str:
     """The source of `nvfuser_fusion(fd)`. Equal definitions give equal text."""
-    if not isinstance(fusion, Fusion):
-        raise FusionError(f"fusion must be a Fusion, not a {type(fusion).__name__}")
+    checked_fusion(fusion)
     names: dict[Val, str] = {}
 
     def named(value: Val) -> str:
@@ -83,7 +81,7 @@ def translate_fusion(fusion: Fusion) -> str:
     return "\n    ".join([head, *(lines or ["pass"])]) + "\n"
 
 
-def math_text(fusion: Fusion, from_outputs_only: bool) -> str:
+def math_text(fusion: IrContainer, from_outputs_only: bool) -> str:
     names = {value: repr(value).partition(":")[0] for value in fusion._vals}
     lines = ["Inputs:", *(f"  {value}" for value in fusion._inputs), "Outputs:"]
     for output, alias in fusion._outputs:
@@ -111,7 +109,7 @@ def input_source(value: Any) -> str:
     return f"{values}.to('{value.device}', {value.dtype}).as_strided({shape}, {strides}, {start})"
 
 
-def repro_script(fusion: Fusion, inputs: Sequence[str] | None, version: str) -> str:
+def repro_script(fusion: IrContainer, inputs: Sequence[str] | None, version: str) -> str:
     lines = [
         f"# spotweld {version}, torch {torch.__version__}, CUDA {torch.version.cuda}",
         "import torch",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from spotweld.fusion.arguments import check_arguments
-from spotweld.fusion.container import Fusion
+from spotweld.fusion.container import IrContainer, checked_fusion
 from spotweld.fusion.datatypes import FLOATING, STAND_INS, DataType, category, kernel_type
 from spotweld.fusion.declarations import memory_order
 from spotweld.fusion.errors import FusionError, NotSupported
@@ -40,9 +40,8 @@ _MOST_PASSES = 6
 class Definition:
     """What a fusion was when an executor took it."""
 
-    def __init__(self, fusion: Fusion) -> None:
-        if not isinstance(fusion, Fusion):
-            raise FusionError(f"fusion must be a Fusion, not a {type(fusion).__name__}")
+    def __init__(self, fusion: IrContainer) -> None:
+        checked_fusion(fusion)
         self.inputs, self.outputs = fusion.inputs(), list(fusion._outputs)
         self.operations = fusion._needed_for(fusion.outputs())
         used = [*(x for op in self.operations for x in op.inputs()), *fusion.outputs()]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from spotweld.fusion.arguments import device_of
-from spotweld.fusion.container import Fusion
+from spotweld.fusion.container import IrContainer
 from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.reference import evaluate
 from spotweld.fusion.specialization import Definition, specialize
@@ -55,7 +55,7 @@ def _derived(definition: Definition, inputs: Sequence[Any], place: Any) -> list[
     return [x.clone() for x in evaluate(definition, inputs, place)]
 
 
-def get_val_tolerances(fusion: Fusion, args: Sequence[Any]) -> list[tuple[float, float]]:
+def get_val_tolerances(fusion: IrContainer, args: Sequence[Any]) -> list[tuple[float, float]]:
     """For each of the fusion's outputs, the `(atol, rtol)` that `validate` allows it."""
     definition = Definition(fusion)
     definition.check(args)
@@ -63,7 +63,7 @@ def get_val_tolerances(fusion: Fusion, args: Sequence[Any]) -> list[tuple[float,
 
 
 def validated(
-    fusion: Fusion,
+    fusion: IrContainer,
     run: Callable[[], list[torch.Tensor]],
     inputs: Sequence[Any],
     reference_outputs: Sequence[torch.Tensor] | None,

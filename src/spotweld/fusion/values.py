@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spotweld.fusion.datatypes import DataType
 from spotweld.fusion.errors import FusionError, loop_transform
@@ -14,8 +14,8 @@ from spotweld.fusion.sharding.domains import Domain, IterDomain
 from spotweld.fusion.sharding.mesh import DeviceMesh
 from spotweld.ir.graph import Origin, leaves
 
-if TYPE_CHECKING:
-    from spotweld.fusion.container import Fusion
+# By name, for the operators and methods of values. `recording.recorded` fills it.
+OPERATIONS: dict[str, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,8 @@ class Operation:
         return f"{self.outputs()} = {self.name}({self.inputs()})"
 
 
-def _call(name: str, *args: Any) -> Any:
-    from spotweld.fusion import ops
-
-    return getattr(ops, name)(*args)
-
-
 def _binary(name: str) -> tuple[Callable[[Val, Any], Any], Callable[[Val, Any], Any]]:
-    return (lambda a, b: _call(name, a, b)), (lambda a, b: _call(name, b, a))
+    return (lambda a, b: OPERATIONS[name](a, b)), (lambda a, b: OPERATIONS[name](b, a))
 
 
 class _Operators:
@@ -74,16 +68,16 @@ class _Operators:
     __le__, __ge__ = _binary("le")
 
     def __neg__(self) -> Any:
-        return _call("neg", self)
+        return OPERATIONS["neg"](self)
 
     def __abs__(self) -> Any:
-        return _call("abs", self)
+        return OPERATIONS["abs"](self)
 
     def __invert__(self) -> Any:
-        return _call("bitwise_not", self)
+        return OPERATIONS["bitwise_not"](self)
 
     def __pos__(self) -> Any:
-        return _call("set", self)
+        return OPERATIONS["set"](self)
 
     def __eq__(self, other: Any) -> Any:
         return Equality("eq", self, other) if isinstance(other, _COMPARABLE) else NotImplemented
@@ -110,13 +104,13 @@ class Equality(_Operators):
         return (self.lhs is self.rhs) == (self.name == "eq")
 
     def recorded(self) -> Val:
-        return _call(self.name, self.lhs, self.rhs)
+        return OPERATIONS[self.name](self.lhs, self.rhs)
 
 
 class Val(_Operators):
     """A scalar or a tensor of one fusion."""
 
-    def __init__(self, fusion: Fusion, draft: Value, definition: Operation | None = None) -> None:
+    def __init__(self, fusion: Any, draft: Value, definition: Operation | None = None) -> None:
         self._fusion, self._draft, self._definition = fusion, draft, definition
         self._number = len(fusion._vals)
         fusion._vals.append(self)
@@ -156,10 +150,10 @@ class TensorView(Val):
         return len(self._draft.shape)
 
     def size(self, dim: int) -> Val:
-        return _call("size", self, dim)
+        return OPERATIONS["size"](self, dim)
 
     def shape(self) -> list[Val]:
-        return _call("shape", self)
+        return OPERATIONS["shape"](self)
 
     # Axes. Of nvFuser's loop transforms, only those that shard a tensor exist.
 
@@ -184,9 +178,7 @@ class TensorView(Val):
         self._domain.set_mesh(mesh)
 
     def outer_split(self, axis: int, factor: int) -> TensorView:
-        from spotweld.fusion.declarations import define_scalar
-
-        self._domain.outer_split(axis, factor, define_scalar)
+        self._domain.outer_split(axis, factor, lambda n: OPERATIONS["define_scalar"](n, None))
         return self
 
     def split(self, axis: int, factor: int, inner_split: bool = True) -> TensorView:

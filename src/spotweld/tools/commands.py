@@ -12,7 +12,6 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from spotweld import saving
@@ -21,6 +20,7 @@ from spotweld.errors import OptionError, SpotweldError
 from spotweld.options import resolve, sources
 from spotweld.options.record import DEFINITIONS, GROUPS, advice
 from spotweld.tools import package_commands, wording
+from spotweld.tools.wording import print_table
 
 app = typer.Typer(
     help="A tensor fusion compiler for PyTorch.",
@@ -28,16 +28,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-
-def print_table(titles: list[str], rows: list[list[str | Text]]) -> None:
-    """Cells are text, never markup."""
-    table = Table(box=None, pad_edge=False, show_header=any(titles))
-    for title in titles:
-        table.add_column(title, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(wording.printable(c)) if isinstance(c, str) else c for c in row))
-    Console(width=None if sys.stdout.isatty() else 1000).print(table)
 
 
 @app.command()

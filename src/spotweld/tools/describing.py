@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from spotweld.autotune.timing import copy_bandwidth
 from spotweld.driver.compilation import Compilation
@@ -13,7 +14,59 @@ from spotweld.ir.plan import Buffer, Invoke, Launch, Plan, Work, buffer_of, buff
 from spotweld.passes.fuse.stage import Stage
 from spotweld.runtime.nvtx import name_of
 from spotweld.targets.interface import Sizes
-from spotweld.tools.report import CallReport, GraphReport, KernelReport, StepReport, Unfused
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """A generated kernel. Small independent ones that share a launch count as one."""
+
+    device: str
+    schedule: str  # "tile", "row" or "column"
+    ops: tuple[str, ...]
+    lines: tuple[str, ...]  # of the user's program, as "path:number"
+    source: str = field(repr=False)
+    name: str = field(default="", compare=False)  # as profilers show it
+    bytes: int = field(default=0, compare=False)  # the least that it must read and write
+    # With profiling: its time, and the time of a copy of as many bytes as a share of that.
+    seconds: float | None = field(default=None, compare=False)
+    share_of_floor: float | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class CallReport:
+    op: str
+    line: str
+
+
+@dataclass(frozen=True)
+class Unfused:
+    """Two operations that share memory traffic, and run in different kernels."""
+
+    first: CallReport
+    second: CallReport
+    reason: str
+
+
+@dataclass(frozen=True)
+class StepReport:
+    kind: str  # "kernel", or the kind of a call: "library", "fallback", "collective", ...
+    ops: tuple[CallReport, ...]
+    after: tuple[int, ...]  # the steps whose results it reads
+    results: tuple[str, ...]  # types and shapes
+    live_bytes: int  # of the graph's own tensors while it runs
+    seconds: float | None = None
+    kernel: KernelReport | None = None
+    number: int | None = None  # the kernel's place in `Report.kernels`
+
+
+@dataclass
+class GraphReport:
+    name: str
+    steps: list[StepReport]
+    unfused: list[Unfused]
+    rewrites: list[CallReport]
+    notes: list[str]
+    calls: int = 0
 
 
 def written_by(step: Work) -> list[Buffer]:

@@ -20,10 +20,8 @@ from spotweld.driver.watching import Watcher, watching
 from spotweld.options import Options
 from spotweld.tools.describing import describe
 from spotweld.tools.profiling import GraphProfiler
-from spotweld.tools.report import CallReport, Event, KernelReport, Report
+from spotweld.tools.report import Event, Report
 from spotweld.torch_shim import dynamo
-
-__all__ = ["CallReport", "KernelReport", "Report", "explain", "explaining"]
 
 
 class _GraphRecord(Watcher):

@@ -91,7 +91,6 @@ def inspect(
     """Check a package's files and describe it, without running any of its code."""
     from spotweld.aot import commands
     from spotweld.aot.folders import MANIFEST
-    from spotweld.tools.commands import print_table
 
     folder = commands.checked(package)
     if as_json:
@@ -105,6 +104,6 @@ def inspect(
             for role in ("input", "output", *["weight"] * weights)
             for record in folder.manifest[f"{role}s"]
         ]
-    print_table(["", ""], summary)
+    wording.print_table(["", ""], summary)
     print()
-    print_table(["", "Name", "Type", "Shape"], tensors)
+    wording.print_table(["", "Name", "Type", "Shape"], tensors)

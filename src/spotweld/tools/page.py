@@ -11,7 +11,7 @@ from importlib import resources
 import jinja2
 
 from spotweld.tools import wording
-from spotweld.tools.report import GraphReport, Report, StepReport, split_line
+from spotweld.tools.describing import GraphReport, StepReport
 
 _ROW, _LANE, _LANES = 34, 9, 9  # the diagram's pixels for a step and for a lane, and its lanes
 _CONTEXT = 2  # lines shown around one that a step comes from
@@ -25,7 +25,7 @@ class _Listing:
 
 def _listings(step: StepReport) -> Iterator[_Listing]:
     files: dict[str, set[int]] = defaultdict(set)
-    for path, number in (split_line(op.line) for op in step.ops if op.line):
+    for path, number in (wording.split_line(op.line) for op in step.ops if op.line):
         files[path].add(number)
     for path, numbers in files.items():
         near = {n + offset for n in numbers for offset in range(-_CONTEXT, _CONTEXT + 1)}
@@ -56,7 +56,7 @@ def _edges(graph: GraphReport) -> Iterator[tuple[str, str]]:
                 yield kind, f"M{right} {top}h{-reach}q-7 0-7 7v{height}q0 7 7 7h{reach}"
 
 
-def as_html(report: Report) -> str:
+def as_html(report: object, graphs: list[GraphReport]) -> str:
     # Layers repeat, and so do their panels.
     panels: dict[object, tuple[int, StepReport]] = {}
 
@@ -64,7 +64,7 @@ def as_html(report: Report) -> str:
         key = step.kind, step.ops, step.results, step.kernel
         return f"step{panels.setdefault(key, (len(panels), step))[0]}"
 
-    steps = [step for graph in report.graphs for step in graph.steps]
+    steps = [step for graph in graphs for step in graph.steps]
     for step in steps:
         panel(step)
     kernels = [step for step in steps if step.kernel]

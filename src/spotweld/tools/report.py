@@ -7,38 +7,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rich.text import Text
+
 from spotweld import saving
+from spotweld.tools import wording
+from spotweld.tools.describing import CallReport, GraphReport, KernelReport, Unfused
+from spotweld.tools.page import as_html
 
-
-@dataclass(frozen=True)
-class KernelReport:
-    """A generated kernel. Small independent ones that share a launch count as one."""
-
-    device: str
-    schedule: str  # "tile", "row" or "column"
-    ops: tuple[str, ...]
-    lines: tuple[str, ...]  # of the user's program, as "path:number"
-    source: str = field(repr=False)
-    name: str = field(default="", compare=False)  # as profilers show it
-    bytes: int = field(default=0, compare=False)  # the least that it must read and write
-    # With profiling: its time, and the time of a copy of as many bytes as a share of that.
-    seconds: float | None = field(default=None, compare=False)
-    share_of_floor: float | None = field(default=None, compare=False)
-
-
-@dataclass(frozen=True)
-class CallReport:
-    op: str
-    line: str
-
-
-@dataclass(frozen=True)
-class Unfused:
-    """Two operations that share memory traffic, and run in different kernels."""
-
-    first: CallReport
-    second: CallReport
-    reason: str
+_KINDS = {"library": "library call", "fallback": "fallback to ATen"}
+_STYLES = {"kernel": "green", "library": "blue", "fallback": "red", "unfused": "yellow"}
 
 
 @dataclass(frozen=True)
@@ -49,28 +26,6 @@ class Event:
     cause: str
 
 
-@dataclass(frozen=True)
-class StepReport:
-    kind: str  # "kernel", or the kind of a call: "library", "fallback", "collective", ...
-    ops: tuple[CallReport, ...]
-    after: tuple[int, ...]  # the steps whose results it reads
-    results: tuple[str, ...]  # types and shapes
-    live_bytes: int  # of the graph's own tensors while it runs
-    seconds: float | None = None
-    kernel: KernelReport | None = None
-    number: int | None = None  # the kernel's place in `Report.kernels`
-
-
-@dataclass
-class GraphReport:
-    name: str
-    steps: list[StepReport]
-    unfused: list[Unfused]
-    rewrites: list[CallReport]
-    notes: list[str]
-    calls: int = 0
-
-
 @dataclass
 class LineReport:
     """What one line of the user's program became."""
@@ -78,6 +33,21 @@ class LineReport:
     kernels: dict[int, list[str]] = field(default_factory=dict)  # operations, by kernel number
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)  # by kind and operation
     unfused: list[Unfused] = field(default_factory=list)
+
+    def outcomes(self) -> list[tuple[str, str]]:
+        """A kind and a sentence for each thing that happened to it."""
+        numbers: dict[str, list[int]] = {}
+        for number, ops in self.kernels.items():
+            numbers.setdefault(wording.short_ops(ops), []).append(number)
+        found = []
+        for names, kernels in numbers.items():
+            more = f" and {len(kernels) - 4} more" if len(kernels) > 4 else ""
+            listed = ", ".join(map(str, kernels[:4]))
+            found.append(("kernel", f"{names}: in kernel{'s' * (len(kernels) > 1)} {listed}{more}"))
+        for (kind, op), count in self.calls.items():
+            times = f", {count} times" if count > 1 else ""
+            found.append((kind, f"{wording.short_op(op)}: {_KINDS.get(kind, kind)}{times}"))
+        return found + [("unfused", _refusal(pair)) for pair in self.unfused]
 
 
 @dataclass
@@ -117,7 +87,9 @@ class Report:
             found.setdefault(rewrite.line, LineReport()).calls["rewrite", rewrite.op] += 1
         for pair in self.unfused:
             found.setdefault(pair.second.line, LineReport()).unfused.append(pair)
-        return dict(sorted(found.items(), key=lambda item: (not item[0], split_line(item[0]))))
+        return dict(
+            sorted(found.items(), key=lambda item: (not item[0], wording.split_line(item[0])))
+        )
 
     def add(self, graph: GraphReport) -> None:
         self.graphs.append(graph)
@@ -133,20 +105,14 @@ class Report:
                 lists[step.kind] += step.ops
 
     def __str__(self) -> str:
-        from spotweld.tools.terminal import as_text
-
-        return as_text(self).plain
+        return _as_text(self).plain
 
     def __rich__(self) -> object:
-        from spotweld.tools.terminal import as_text
-
-        return as_text(self)
+        return _as_text(self)
 
     def html(self) -> str:
         """One page, which loads nothing and runs no script."""
-        from spotweld.tools.page import as_html
-
-        return as_html(self)
+        return as_html(self, self.graphs)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the page."""
@@ -156,6 +122,49 @@ class Report:
         return target
 
 
-def split_line(line: str) -> tuple[str, int]:
-    path, _, number = line.rpartition(":")
-    return (path, int(number)) if number.isdecimal() else (line, 0)
+def _refusal(pair: Unfused) -> str:
+    first, second = (
+        wording.short_op(pair.first.op) or "a copy",
+        wording.short_op(pair.second.op) or "a copy",
+    )
+    elsewhere = pair.first.line and pair.first.line != pair.second.line
+    where = f" ({wording.short_line(pair.first.line)})" if elsewhere else ""
+    return f"{second} is not fused with {first}{where}: {pair.reason}"
+
+
+def _kernel_line(kernel: KernelReport) -> str:
+    text = f"{kernel.device} {kernel.schedule}: {wording.short_ops(kernel.ops)}"
+    if kernel.seconds is None:
+        return text
+    speed = (
+        f"{wording.speed(kernel.bytes, kernel.seconds)}, {kernel.share_of_floor:.0%} of the floor"
+    )
+    return f"{text}  [{wording.duration(kernel.seconds)}, {speed}]"
+
+
+def _as_text(report: Report) -> Text:
+    lines: list[tuple[str, str]] = [(f"kernels: {len(report.kernels)}", "bold")]
+    lines += [(f"  {n}. {_kernel_line(kernel)}", "") for n, kernel in enumerate(report.kernels)]
+    calls = {"library calls": report.library_calls, "fallbacks": report.fallbacks}
+    for title, listed in (calls | {"collectives": report.collectives}).items():
+        if listed or title in calls:
+            lines.append((f"{title}: {len(listed)}", "bold"))
+        lines += [(f"  {n} x {c.op} at {c.line or '?'}", "") for c, n in Counter(listed).items()]
+    for title, events in (("graph breaks", report.graph_breaks), ("recompiles", report.recompiles)):
+        lines.append((f"{title}: {len(events)}", "bold"))
+        lines += [(f"  {event.line or '?'}: {event.cause}", "yellow") for event in events]
+    if by_line := report.by_line():
+        lines.append(("by line:", "bold"))
+    for place, line in by_line.items():
+        title = f"{wording.short_line(place)}  {wording.source_of(place)}" if place else "no line"
+        lines.append((f"  {title}".rstrip(), ""))
+        lines += [(f"    {text}", _STYLES.get(kind, "")) for kind, text in line.outcomes()]
+    if notes := [f"  {graph.name}: {note}" for graph in report.graphs for note in graph.notes]:
+        lines += [("notes:", "bold"), *((note, "") for note in dict.fromkeys(notes))]
+    if seconds := report.compile_seconds:
+        lines.append((f"compile time: {wording.duration(sum(seconds.values()))}", "bold"))
+        lines.append((f"  {wording.phases(seconds)}", ""))
+    if report.seconds and report.eager_seconds:
+        ours, eager = map(wording.duration, (report.seconds, report.eager_seconds))
+        lines.append((f"run time: {ours}, eager {eager} ({report.speedup:.2f}x)", "bold"))
+    return Text("\n").join(Text(wording.printable(text), style) for text, style in lines)

@@ -15,7 +15,7 @@ from spotweld.driver.watching import Watcher
 from spotweld.errors import SpotweldError
 from spotweld.ir.printing import format_graph, format_plan
 from spotweld.options.compiling import ARTIFACTS
-from spotweld.tools import repro, terminal, wording
+from spotweld.tools import repro, wording
 from spotweld.tools.describing import describe
 from spotweld.tools.excerpt import cut, operations
 from spotweld.tools.report import Report
@@ -33,7 +33,7 @@ class Tracer(Watcher):
         if trace.log in ("info", "debug"):
             counts = wording.counted(len(report.kernels), "kernel")
             counts += f", {wording.counted(len(report.fallbacks), 'fallback')}"
-            say(f"compiled {compilation.name}: {counts}; {terminal.phases(compilation.seconds)}")
+            say(f"compiled {compilation.name}: {counts}; {wording.phases(compilation.seconds)}")
         if trace.log == "debug":
             say(str(report))
         if trace.dir:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import linecache
 import os
 import re
+import sys
 from collections.abc import Iterable
 
-from spotweld.tools.report import LineReport, Unfused, split_line
-
-_KINDS = {"library": "library call", "fallback": "fallback to ATen"}
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 
 def duration(seconds: float) -> str:
@@ -46,6 +47,11 @@ def short_line(line: str) -> str:
     return os.path.basename(line) or "?"
 
 
+def split_line(line: str) -> tuple[str, int]:
+    path, _, number = line.rpartition(":")
+    return (path, int(number)) if number.isdecimal() else (line, 0)
+
+
 def source_of(line: str) -> str:
     return linecache.getline(*split_line(line)).strip()
 
@@ -55,24 +61,15 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda c: ascii(c[0])[1:-1], text)
 
 
-def refusal(pair: Unfused) -> str:
-    first, second = short_op(pair.first.op) or "a copy", short_op(pair.second.op) or "a copy"
-    elsewhere = pair.first.line and pair.first.line != pair.second.line
-    where = f" ({short_line(pair.first.line)})" if elsewhere else ""
-    return f"{second} is not fused with {first}{where}: {pair.reason}"
+def phases(seconds: dict[str, float]) -> str:
+    return ", ".join(f"{name} {duration(time)}" for name, time in seconds.items())
 
 
-def outcomes(line: LineReport) -> list[tuple[str, str]]:
-    """A kind and a sentence for each thing that happened to a line."""
-    numbers: dict[str, list[int]] = {}
-    for number, ops in line.kernels.items():
-        numbers.setdefault(short_ops(ops), []).append(number)
-    found = []
-    for names, kernels in numbers.items():
-        more = f" and {len(kernels) - 4} more" if len(kernels) > 4 else ""
-        listed = ", ".join(map(str, kernels[:4]))
-        found.append(("kernel", f"{names}: in kernel{'s' * (len(kernels) > 1)} {listed}{more}"))
-    for (kind, op), count in line.calls.items():
-        times = f", {count} times" if count > 1 else ""
-        found.append((kind, f"{short_op(op)}: {_KINDS.get(kind, kind)}{times}"))
-    return found + [("unfused", refusal(pair)) for pair in line.unfused]
+def print_table(titles: list[str], rows: Iterable[Iterable[str | Text]]) -> None:
+    """Cells are text, never markup."""
+    table = Table(box=None, pad_edge=False, show_header=any(titles))
+    for title in titles:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(c)) if isinstance(c, str) else c for c in row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)

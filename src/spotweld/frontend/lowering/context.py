@@ -5,24 +5,34 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
 
 from spotweld import torch_shim
+from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Constant, Node, Scalar, Shape
+from spotweld.ir.graph import (
+    Call,
+    CallKind,
+    Constant,
+    External,
+    Node,
+    Result,
+    Scalar,
+    Shape,
+    Store,
+    as_template,
+)
 from spotweld.ir.index import Expr, as_expr, maximum, minimum, nonnegative
 from spotweld.ir.terms import Term
 from spotweld.torch_shim.dtypes import TORCH_DTYPES, dtype_of
 
-if TYPE_CHECKING:
-    from spotweld.frontend.translate import Translator
-
 aten, prims = torch.ops.aten, torch.ops.prims
 F = TypeVar("F", bound=Callable[..., Any])
 Size = int | Expr
+SEED_RANGE = (-(2**63), 2**63 - 1)
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -73,14 +83,62 @@ def from_the_end(position: Size, size: Expr) -> Expr:
     return position + size * minimum(maximum(-position, as_expr(0)), as_expr(1))
 
 
+class Emitter:
+    """A Graph under construction, and what lowerings ask of it. It needs no FX."""
+
+    def __init__(self) -> None:
+        self.builder = GraphBuilder()
+        self.draws: dict[str, tuple[Node, int]] = {}
+
+    def call(
+        self,
+        target: Callable[..., Any],
+        kind: CallKind,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+        ordered: bool = False,
+    ) -> Call:
+        args, named, inputs = as_template(args, kwargs or {})
+        call = Call(
+            target=target, kind=kind, args=args, kwargs=named, inputs=inputs, ordered=ordered,
+            origin=self.builder.origin,
+        )  # fmt: skip
+        return self.builder.add(call)
+
+    def in_kernels(self, number: Node, device: str) -> Node | None:
+        """A 0-d tensor that stands for one of the host's numbers, where kernels compute those."""
+        return None
+
+    def item(self, tensor: Node) -> Node:
+        """The Python number in a 0-d tensor."""
+        if not isinstance(tensor, External):
+            tensor = self.builder.derive(Store, tensor, inputs=(tensor,), strides=(), fresh=False)
+        call = self.call(torch.Tensor.item, CallKind.HOST, (tensor,))
+        return self.builder.add(Result(inputs=(call,), origin=self.builder.origin))
+
+    def _seed(self, call: Call, device: str, path: tuple[int, ...] = ()) -> Node:
+        seed = Result(inputs=(call,), path=path, dtype=DType.I64, device=device, strides=())
+        return self.builder.add(seed)
+
+    def next_seed(self, device: str) -> Node:
+        """A seed for one draw. Each call of the graph takes one number from torch's generator."""
+        if device not in self.draws:
+            kwargs = {"dtype": torch.int64, "device": torch.device(device)}
+            call = self.call(torch.randint, CallKind.HOST, (*SEED_RANGE, ()), kwargs, True)
+            self.draws[device] = self._seed(call, device), 0
+        first, count = self.draws[device]
+        self.draws[device] = first, count + 1
+        return self.builder.map("add", first, self.builder.full_like(first, count))
+
+
 class Context:
     """One operation that is being lowered. `shape`, `dtype` and `device` are its first result's."""
 
-    def __init__(self, translator: Translator, node: fx.Node, results: list[Layout]) -> None:
+    def __init__(self, translator: Emitter, node: fx.Node, results: list[Layout]) -> None:
         if not results:
             raise Unsupported("no tensor result")
-        self.translator, self.node, self.results = translator, node, results
-        self.builder = translator.builder
+        self.translator: Any = translator  # with an FX node, it is a Translator
+        self.builder, self.node, self.results = translator.builder, node, results
         self.shape, self.dtype, self.device = results[0].shape, results[0].dtype, results[0].device
 
     def conformed(self, value: Any) -> Any:

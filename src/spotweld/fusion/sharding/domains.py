@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spotweld.fusion.datatypes import DataType
 from spotweld.fusion.errors import FusionError, loop_transform
 from spotweld.fusion.sharding.mesh import MESH_TYPES, DeviceMesh, Placement
 from spotweld.ir.graph import leaves
-
-if TYPE_CHECKING:
-    from spotweld.fusion.values import TensorView
 
 REDUCTIONS = ("sum", "prod", "max", "min", "var", "var_mean", "welford")
 
@@ -72,7 +69,7 @@ class IterDomain:
 class Domain:
     """As in nvFuser, the result of a reduction or a GEMM keeps its reduced axes."""
 
-    def __init__(self, tensor: TensorView) -> None:
+    def __init__(self, tensor: Any) -> None:
         self.mesh: DeviceMesh | None = None
         self.placement: Placement = ()
         self.logical = [self._axis(tensor, dim, dim) for dim in range(tensor.ndim)]
@@ -85,7 +82,7 @@ class Domain:
                 self.logical.insert(dim, self._axis(source, dim, None))
         self.loop = list(self.logical)
 
-    def _axis(self, source: TensorView, dim: int, own: int | None) -> IterDomain:
+    def _axis(self, source: Any, dim: int, own: int | None) -> IterDomain:
         return IterDomain(self, own, lambda: source.size(dim))
 
     def set_mesh(self, mesh: Any) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from spotweld.tools import wording
-from spotweld.tools.report import split_line
 from spotweld.tools.verification.comparing import SEVERITY, Verdict
 
 
@@ -66,7 +65,7 @@ class Verification:
             lines = [f"wrong: {wrong.title}, in {wrong.graph}", f"  {wrong.detail}"]
             lines += [
                 f"  {line}  {wording.source_of(line)}".rstrip()
-                for line in sorted(wrong.lines, key=split_line)
+                for line in sorted(wrong.lines, key=wording.split_line)
             ]
         else:
             lines = [

@@ -1,4 +1,4 @@
-"""Writes the tables of the manual from the definitions: `python -m spotweld.tools.reference`."""
+"""Writes the manual's tables from the definitions: `python scripts/write_doc_tables.py`."""
 
 from __future__ import annotations
 
