@@ -19,7 +19,7 @@ from spotweld.ir.index import (
     nonnegative,
     within,
 )
-from spotweld.targets.cpu.affine_ranges import stretch_along
+from spotweld.targets.cpu.affine_ranges import affine_range
 
 M, N, SHIFT = Symbol("m", low=0), Symbol("n", low=2), Symbol("shift", low=None)
 OUTER, INNER, FLAT, FIXED = Axis(M.expr), Axis(N.expr), Axis(M.expr * N.expr), Axis(as_expr(12))
@@ -148,14 +148,14 @@ def test_equal_polynomials_are_one_key():
 @many
 @given(trees, st.sampled_from([INNER, FLAT, FIXED]))
 def test_an_index_moves_evenly_between_ends_that_agree(tree, axis):
-    if not (stretch := stretch_along(build(tree), axis, lanes=1)):
+    if not (affine := affine_range(build(tree), axis, lanes=1)):
         return
     for start, (first,) in samples(tree):
         if axis not in start:
             continue
         points = [start | {axis: at} for at in range(start[axis], axis.extent.evaluate(start))][:4]
-        if all(x.evaluate(start) == x.evaluate(points[-1]) for x in stretch.steady):
-            step = stretch.step.evaluate(start)
+        if all(x.evaluate(start) == x.evaluate(points[-1]) for x in affine.steady):
+            step = affine.step.evaluate(start)
             assert [compute(tree, x) for x in points] == [
                 first + step * n for n in range(len(points))
             ]

@@ -113,14 +113,14 @@ CASES = {
         (concats, "_rule"), lambda x: [torch.cat([-x[:, 5:], x[:, :5]], 1) * x], [(6, 12)]
     ),
     "rounding": Case((rounding, "round_where_observed"), _rounded, [(9, 33), (9, 33)]),
-    "product": Case(
+    "GEMV": Case(
         (gemm, "sum_of_products"),
         lambda bias, x, w: [torch.addmm(bias, x, w.T, beta=beta) for beta in (0, 2)],
         [(24,), (1, 32), (24, 32)],
         GENERATED,
     ),
-    "norm in a product": Case(
-        (norms, "absorb_norms"),
+    "norm in a GEMV": Case(
+        (norms, "fuse_gemv_prologues"),
         lambda x, w: [F.linear(F.rms_norm(x, (64,)), w)],
         [(1, 64), (24, 64)],
         GENERATED,
@@ -130,7 +130,7 @@ CASES = {
         kinds=("huge", "large", "tied", "masked"),
     ),
     "online softmax": Case(
-        (online_softmax, "with_online_sums"), lambda x: (x.softmax(1), x.log_softmax(1)),
+        (online_softmax, "with_online_softmax"), lambda x: (x.softmax(1), x.log_softmax(1)),
         [(3, 1203)],
         {"fusion.persistent": False}, is_for_gpus=True,
     ),

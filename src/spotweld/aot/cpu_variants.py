@@ -25,7 +25,7 @@ from spotweld.ir.plan import Launch
 from spotweld.targets.cpu import kernel_config as shares
 from spotweld.targets.cpu import prelude, toolchain
 from spotweld.targets.cpu.emit import emit
-from spotweld.targets.cpu.kernel_config import Form
+from spotweld.targets.cpu.kernel_config import LoopNest
 from spotweld.targets.cpu.target import CpuTarget
 from spotweld.targets.interface import Sizes
 from spotweld.targets.printer import dynamic_format
@@ -69,13 +69,13 @@ class CpuTabulator:
     def _variants(
         self, kernel: Kernel, when: list[Expr], ranges: Ranges, numbers: Numbering
     ) -> Iterator[Record]:
-        form = Form(kernel, self.target.isa.vector_bytes)
-        for sharing in self._ways(form, ranges):
-            yield self._record(form, replace(sharing, when=[*when, *sharing.when]), numbers)
+        nest = LoopNest(kernel, self.target.isa.vector_bytes)
+        for sharing in self._ways(nest, ranges):
+            yield self._record(nest, replace(sharing, when=[*when, *sharing.when]), numbers)
 
-    def _record(self, form: Form, sharing: _Sharing, numbers: Numbering) -> Record:
-        program, values = emit(form, sharing.splits_rows), sharing.values
-        text = prelude.for_kernel(form) + program.source
+    def _record(self, nest: LoopNest, sharing: _Sharing, numbers: Numbering) -> Record:
+        program, values = emit(nest, sharing.splits_rows), sharing.values
+        text = prelude.for_kernel(nest) + program.source
         recipe = [(with_values(expr, values), is_divisor) for expr, is_divisor in program.recipe]
         return {
             "when": list(map(numbers.size, sharing.when)),
@@ -88,14 +88,14 @@ class CpuTabulator:
             "workers": numbers.size(values[shares.WORKERS]),
         }
 
-    def _ways(self, form: Form, ranges: Ranges) -> Iterator[_Sharing]:
-        """`Form.share`, without its searches."""
-        kernel, options = form.kernel, self.target.options
+    def _ways(self, nest: LoopNest, ranges: Ranges) -> Iterator[_Sharing]:
+        """`LoopNest.share`, without its searches."""
+        kernel, options = nest.kernel, self.target.options
         batch, rows, columns = kernel.extents
         workers, may_be_long = ONE, bounds(columns, ranges)[1] >= _SHORTEST_SPLIT
-        if not form.is_serial:
+        if not nest.is_serial:
             threads = least(THREADS.expr, options.cpu.threads or THREADS.expr)
-            work = batch * rows * columns * form.weight
+            work = batch * rows * columns * nest.weight
             workers = most(least(threads, quotient(work, options.cpu.grain)), 1)
         values = {
             shares.WORKERS: workers,
@@ -107,8 +107,8 @@ class CpuTabulator:
         if kernel.schedule == "tile":
             values[shares.COLUMN_PARTS] = workers
         elif kernel.reductions(Level.COLUMN):
-            values |= _column_shares(form, workers)
-        elif options.fusion.split_reductions and form.can_split_rows and may_be_long:
+            values |= _column_shares(nest, workers)
+        elif options.fusion.split_reductions and nest.can_split_rows and may_be_long:
             split = {shares.ROW_PARTS: rows, shares.COLUMN_PARTS: quotient(workers, rows)}
             when = [rows - 1, workers - 2 * rows, columns - _SHORTEST_SPLIT]
             yield _Sharing(when, values | split, splits_rows=True)
@@ -128,13 +128,13 @@ def _classes(kernel: Kernel, ranges: Ranges) -> Iterator[tuple[list[Expr], list[
         yield when, [{s: max(high - n, low + 1) for s, (low, high) in own.items()} for n in (0, 1)]
 
 
-def _column_shares(form: Form, workers: Expr) -> dict[Symbol, Expr]:
-    (batch, rows, _), vectors, column_parts = form.kernel.extents, form.vectors, ONE
-    if form.kernel.schedule == "column":
+def _column_shares(nest: LoopNest, workers: Expr) -> dict[Symbol, Expr]:
+    (batch, rows, _), vectors, column_parts = nest.kernel.extents, nest.vectors, ONE
+    if nest.kernel.schedule == "column":
         column_parts = most(ceiling(vectors, shares.COLUMN_VECTORS), 1)
     to_fill = ceiling(workers, most(batch * column_parts, 1))
     row_parts = most(least(most(ceiling(rows, shares.ROWS_PER_SUM), to_fill), rows), 1)
-    if form.scans_down:
+    if nest.scans_down:
         row_parts, column_parts = ONE, most(column_parts, ceiling(workers, most(batch, 1)))
     merges = least(row_parts - 1, 1)  # 0 where each task finishes its own columns
     own, all_parts = workers * ceiling(vectors, column_parts), batch * row_parts * vectors

@@ -9,13 +9,13 @@ from spotweld.ops.context import Setting
 from spotweld.options import Options
 from spotweld.passes.comm.donation import donate_to_collectives
 from spotweld.passes.comm.overlap import overlap_collectives
-from spotweld.passes.fuse.fuse import Judge, group_stages
-from spotweld.passes.fuse.kernel_dedup import share_kernels
+from spotweld.passes.fuse.fuse import Judge, fuse_stages
+from spotweld.passes.fuse.kernel_dedup import dedup_kernels
 from spotweld.passes.fuse.stage import StageGraph
 from spotweld.passes.fuse.staging import make_stages
 from spotweld.passes.fuse.units import order_units
 from spotweld.passes.graph.concats import concats_as_views
-from spotweld.passes.graph.gemv_prologue import absorb_norms
+from spotweld.passes.graph.gemv_prologue import fuse_gemv_prologues
 from spotweld.passes.graph.lower_structured import lower_structured_ops
 from spotweld.passes.graph.reductions import (
     simplify_reductions,
@@ -23,9 +23,9 @@ from spotweld.passes.graph.reductions import (
     sum_rows_first,
 )
 from spotweld.passes.graph.rounding import round_where_observed
-from spotweld.passes.graph.transpose_operands import copy_crosswise_operands
+from spotweld.passes.graph.transpose_operands import transpose_operands
 from spotweld.passes.memory.liveness import make_plan
-from spotweld.passes.memory.memory_reorder import lower_peak
+from spotweld.passes.memory.memory_reorder import reorder_for_peak_memory
 from spotweld.passes.memory.reuse import reuse_in_place
 
 
@@ -42,25 +42,25 @@ def plan_graph(
     graph = round_where_observed(graph, options.numerics.round_every_op)
     graph = concats_as_views(graph)
     graph = simplify_reductions(graph, options.fusion)
-    graph = copy_crosswise_operands(graph) if may_add_copies else graph
+    graph = transpose_operands(graph) if may_add_copies else graph
     graph = sum_rows_first(graph)
-    graph = absorb_norms(graph)
+    graph = fuse_gemv_prologues(graph)
     graph = split_interleaved_reductions(graph)
     verify_graph(graph)
     finished("simplifying", graph)
     staged = make_stages(graph, options.fusion)
     finished("staging", staged)
-    units = group_stages(staged, options.fusion, judge_for(staged))
+    units = fuse_stages(staged, options.fusion, judge_for(staged))
     finished("grouping", units)
     units = donate_to_collectives(staged, units)
     units = overlap_collectives(staged, units, options.comm)
     plan = make_plan(staged, order_units(units, options.fusion))
     if options.memory.reorder:
-        plan = lower_peak(plan)
+        plan = reorder_for_peak_memory(plan)
     finished("ordering", plan)
     if options.memory.reuse:
         plan = reuse_in_place(plan)
-    plan = share_kernels(plan)
+    plan = dedup_kernels(plan)
     verify_plan(plan)
     finished("planning", plan)
     return plan

@@ -20,12 +20,12 @@ from spotweld.frontend.rewrites.layout import use_channels_last
 from spotweld.frontend.rewrites.masks import simplify_masks
 from spotweld.frontend.rewrites.nested_regions import inline_regions, region_bodies
 from spotweld.frontend.rewrites.pool_indices import narrow_pool_indices
-from spotweld.frontend.rewrites.sdpa_match import fuse_spelled_attention
+from spotweld.frontend.rewrites.sdpa_match import match_sdpa
 from spotweld.frontend.rewrites.simplify import (
+    cse,
+    dce,
     drop_copies,
-    drop_dead_code,
     drop_round_trips,
-    merge_common_subexpressions,
 )
 from spotweld.frontend.rewrites.splits import cancel_splits
 from spotweld.frontend.rewrites.upsampling import broadcast_upsampling
@@ -47,12 +47,12 @@ _JOINT: Rewrites = (
     (use_channels_last, "layout"),
 )
 _SEPARATE: Rewrites = (
-    (drop_dead_code, "simplify"),
+    (dce, "simplify"),
     (spell_out_complex_arithmetic, "patterns"),
     (cancel_splits, "patterns"),
     (drop_copies, "simplify"),
     (drop_round_trips, "simplify"),
-    (merge_common_subexpressions, "simplify"),
+    (cse, "simplify"),
     (fold_constants, "simplify"),
 )
 # The rewrites of structured ops that move work past other work.
@@ -100,7 +100,7 @@ class Rewriter:
             self._applied += broadcast_upsampling(module)
         if self.options.wants_rewrite("attention"):
             self._applied += lay_out_masks(module, self.options)
-            self._applied += fuse_spelled_attention(module, self.options)
+            self._applied += match_sdpa(module, self.options)
 
     def before_partition(self, joint: fx.GraphModule) -> None:
         self.is_training = True

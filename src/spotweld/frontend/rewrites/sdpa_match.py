@@ -49,7 +49,7 @@ class _Match:
     masking: str = ""  # "add", or how it sets scores to minus infinity: "masked_fill" or "where"
 
 
-def fuse_spelled_attention(module: fx.GraphModule, options: Options) -> list[Origin]:
+def match_sdpa(module: fx.GraphModule, options: Options) -> list[Origin]:
     applied: list[Origin] = []
     if not may_choose_kernels(module):
         return applied

@@ -14,7 +14,7 @@ from spotweld.frontend.rewrites.nodes import aten, example
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 
 
-def drop_dead_code(edit: Editor) -> None:
+def dce(edit: Editor) -> None:
     for node in edit.each():
         if not node.users and nodes.is_pure(node):
             if nodes.is_library_call(node):
@@ -68,7 +68,7 @@ def drop_round_trips(edit: Editor) -> None:
             edit.erase(direct)
 
 
-def merge_common_subexpressions(edit: Editor) -> None:
+def cse(edit: Editor) -> None:
     seen: dict[Any, fx.Node] = {}
     for node in edit.each():
         if not nodes.is_pure(node):

@@ -20,7 +20,7 @@ _LEAST_SHARE = 0.1  # of the smaller stage's traffic, for merging stages that on
 Judge = Callable[[Sequence[Stage], Sequence[Stage], Sequence[Stage]], bool]
 
 
-def group_stages(
+def fuse_stages(
     staged: StageGraph, options: FusionOptions, judge: Judge | None = None
 ) -> list[Unit]:
     units = make_units(staged)

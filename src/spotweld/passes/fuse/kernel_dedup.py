@@ -11,7 +11,7 @@ from spotweld.ir.kernel import Kernel, Slot, Value
 from spotweld.ir.plan import BoundKernel, Launch, Plan
 
 
-def share_kernels(plan: Plan) -> Plan:
+def dedup_kernels(plan: Plan) -> Plan:
     first: dict[Hashable, Kernel] = {}
 
     def shared(part: BoundKernel) -> BoundKernel:

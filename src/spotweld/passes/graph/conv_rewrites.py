@@ -30,7 +30,7 @@ def _with_inputs(c: Context, conv: Conv, *last: Node) -> Conv:
 # im2col
 
 
-def gather_patches(c: Context) -> Graph:
+def apply_im2col(c: Context) -> Graph:
     for conv in live_convolutions(c):
         taps, window = conv.filter_shape[2:], conv.window
         if window.groups == 1 and set(window.dilation) == {1} != set(taps):

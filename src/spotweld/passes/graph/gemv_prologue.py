@@ -13,7 +13,7 @@ _MOST_VECTORS = 2  # more go to tensor cores
 _MOST_ELEMENTS = 1 << 14  # of a vector, since each team of threads normalises all of it again
 
 
-def absorb_norms(graph: Graph) -> Graph:
+def fuse_gemv_prologues(graph: Graph) -> Graph:
     """The norm is written over the GEMV's whole domain, so the two group like any others."""
     found = grains(graph)
     vectors = {view for node in graph.nodes if (view := _vector_of(node, found))}

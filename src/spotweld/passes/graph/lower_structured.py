@@ -10,14 +10,14 @@ from spotweld.ir.structured import Structured
 from spotweld.ops import OPS, operands
 from spotweld.ops.context import Context, Setting
 from spotweld.passes.graph.batch_gemm import batch_sibling_gemms
-from spotweld.passes.graph.conv_rewrites import fold_batch_norms, gather_patches, join_biases
+from spotweld.passes.graph.conv_rewrites import apply_im2col, fold_batch_norms, join_biases
 from spotweld.passes.graph.pad_gemm import pad_gemms
 
 
 def lower_structured_ops(graph: Graph, setting: Setting) -> Graph:
     if not any(isinstance(node, Structured) for node in graph.nodes):
         return graph
-    for rewrite in (gather_patches, fold_batch_norms, join_biases):
+    for rewrite in (apply_im2col, fold_batch_norms, join_biases):
         graph = rewrite(Context(graph, setting))
     # An expansion may hold further structured ops, as attention holds GEMMs.
     while (expanded := _expand(Context(graph, setting))) is not graph:

@@ -57,7 +57,7 @@ class _Read(NamedTuple):
         return sorted(range(len(self.tensor.shape)), key=rank)
 
 
-def copy_crosswise_operands(graph: Graph) -> Graph:
+def transpose_operands(graph: Graph) -> Graph:
     orders: dict[Node, list[int]] = {}
     readers: set[Node] = set()  # that take the copies
     guides: set[Node] = set()  # whose layouts the copies have

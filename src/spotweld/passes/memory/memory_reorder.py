@@ -19,7 +19,7 @@ def _bytes(buffer: Buffer) -> int:
     return 0 if buffer.strides is None else max(buffer.span.hint, 0) * buffer.dtype.size
 
 
-def lower_peak(plan: Plan) -> Plan:
+def reorder_for_peak_memory(plan: Plan) -> Plan:
     """Pure steps move, between the others, which keep their places."""
     work, inputs = plan.work, {received.buffer for received in plan.inputs}
     if any(isinstance(step, Invoke) and step.call.kind is CallKind.COLLECTIVE for step in work):

@@ -8,15 +8,15 @@ from spotweld.ir.index import ONE, ZERO, Apply, Atom, Axis, Expr
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AffineRange:
     """Between two points at which each of `steady` is the same, an index moves by `step`."""
 
     step: Expr
     steady: tuple[Expr, ...] = ()
 
 
-def stretch_along(index: Expr, axis: Axis, lanes: int) -> Stretch | None:
-    """None if stretches of this many lanes are rare, or cannot be told from their ends."""
+def affine_range(index: Expr, axis: Axis, lanes: int) -> AffineRange | None:
+    """None if ranges of this many lanes are rare, or cannot be told from their ends."""
     step, steady = ZERO, list[Expr]()
     for atoms, size in index.by_axes().items():
         if any(axis in atom.axes for atom in atoms):
@@ -24,14 +24,14 @@ def stretch_along(index: Expr, axis: Axis, lanes: int) -> Stretch | None:
                 return None
             step += size * part.step
             steady += part.steady
-    return Stretch(step, tuple(dict.fromkeys(steady)))
+    return AffineRange(step, tuple(dict.fromkeys(steady)))
 
 
-def _of_atom(atom: Atom, axis: Axis, lanes: int) -> Stretch | None:
+def _of_atom(atom: Atom, axis: Axis, lanes: int) -> AffineRange | None:
     """What is added to `steady` only rises or only falls, so its ends speak for all between."""
     if not isinstance(atom, Apply):
-        return Stretch(ONE)
-    left, right = (stretch_along(side, axis, lanes) for side in (atom.left, atom.right))
+        return AffineRange(ONE)
+    left, right = (affine_range(side, axis, lanes) for side in (atom.left, atom.right))
     if not (left and right):
         return None
     inner = left.steady + right.steady
@@ -39,7 +39,7 @@ def _of_atom(atom: Atom, axis: Axis, lanes: int) -> Stretch | None:
         # Of a clamp the side that moves mostly wins, and of a reflection the one that moves on.
         sides = (left.step, atom.left), (right.step, atom.right)
         step, winner = max(sides, key=lambda side: (side[0] != 0, side[0].hint))
-        return Stretch(step, (*inner, atom.expr - winner))
+        return AffineRange(step, (*inner, atom.expr - winner))
     if atom.right.axes or atom.right.hint < lanes * abs(left.step.hint):
         return None
-    return Stretch(left.step if atom.op == "mod" else ZERO, (*inner, atom.left // atom.right))
+    return AffineRange(left.step if atom.op == "mod" else ZERO, (*inner, atom.left // atom.right))

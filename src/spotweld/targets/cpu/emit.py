@@ -21,7 +21,7 @@ from spotweld.targets.cpu.kernel_config import (
     TILE_COLUMNS,
     TILE_ROWS,
     WORKERS,
-    Form,
+    LoopNest,
 )
 from spotweld.targets.cpu.loop_fission import Sweep, Sweeps
 from spotweld.targets.cpu.loop_interchange import RunningTotal
@@ -44,25 +44,25 @@ class Source:
     tasks: list[Expr]  # of each step; step n is the function `step{n}`
 
 
-def emit(form: Form, splits_rows: bool) -> Source:
-    return _Emitter(form, splits_rows).program()
+def emit(nest: LoopNest, splits_rows: bool) -> Source:
+    return _Emitter(nest, splits_rows).program()
 
 
 class _Emitter:
-    def __init__(self, form: Form, splits_rows: bool) -> None:
-        self.form, self.kernel, self.splits_rows = form, form.kernel, splits_rows
+    def __init__(self, nest: LoopNest, splits_rows: bool) -> None:
+        self.nest, self.kernel, self.splits_rows = nest, nest.kernel, splits_rows
         kernel = self.kernel
         self.whole_rows = kernel.schedule == "row" and not splits_rows
         # The number of vectors, if a row is a single run of known length.
-        self.length = form.vectors.constant if self.whole_rows and not kernel.columns[1:] else None
+        self.length = nest.vectors.constant if self.whole_rows and not kernel.columns[1:] else None
         self.is_short = self.length is not None and self.length <= _SHORT_ROW
-        largest = _SHORT_ROW * form.lanes if self.is_short else _SMALL_CONSTANT
+        largest = _SHORT_ROW * nest.lanes if self.is_short else _SMALL_CONSTANT
         self.printer, self.code = SizePrinter(kernel, largest), Code()
-        self.values = ValueWriter(form, self.printer, self.code)
+        self.values = ValueWriter(nest, self.printer, self.code)
         self.names, self.size = self.values.names, self.printer.size
-        self.plan = Sweeps(form, has_scratch=not splits_rows)
+        self.plan = Sweeps(nest, has_scratch=not splits_rows)
         self.along, self.down = kernel.reductions(Level.ROW), kernel.reductions(Level.COLUMN)
-        self.finishes_columns = bool(self.down) and not form.scans_down
+        self.finishes_columns = bool(self.down) and not nest.scans_down
         self.workspace, self.arrays = ZERO, list[str]()
 
     def program(self) -> Source:
@@ -70,7 +70,7 @@ class _Emitter:
         batch, phases = self.kernel.extents[0], range(max(self.kernel.phases.values()) + 1)
         tasks = batch * ROW_PARTS.expr * COLUMN_PARTS.expr
         steps: list[tuple[list[str], Expr]] = []
-        if self.form.transposed:
+        if self.nest.transposed:
             steps.append((self._function(self._tiles), tasks))
         elif self.splits_rows:
             steps += [(self._function(self._rows, [phase]), tasks) for phase in phases]
@@ -96,16 +96,16 @@ class _Emitter:
     # Workspace
 
     def _reserve_workspace(self) -> None:
-        form, vector = self.form, self.form.vector_bytes
+        nest, vector = self.nest, self.nest.vector_bytes
         for value in self.down:
-            size = PARTIALS.expr * reducer_size(value) * form.lanes
+            size = PARTIALS.expr * reducer_size(value) * nest.lanes
             self._reserve(f"all_{self.names[value]}", self._lanes(value), size)
         for value in self.along if self.splits_rows else ():
             size = self.kernel.extents[1] * COLUMN_PARTS.expr * 16
             self._reserve(f"all_{self.names[value]}", self._total(value), size)
         for row in sorted({h.scratch for h in self.plan.homes.values() if h.output is None}):
-            self._reserve(f"scratch{row}", "char", form.vectors * vector, each_worker=True)
-        for load in form.transposed:
+            self._reserve(f"scratch{row}", "char", nest.vectors * vector, each_worker=True)
+        for load in nest.transposed:
             name, size = f"tile_{self.names[load]}", as_expr(TILE_ROWS * self._tile_pitch * vector)
             self._reserve(name, f"sw::Vec<{load.dtype}>", size, each_worker=True)
 
@@ -119,7 +119,7 @@ class _Emitter:
     @property
     def _tile_pitch(self) -> int:
         """In vectors. It is odd, so that the rows of a tile fall in different sets of the cache."""
-        return TILE_COLUMNS // self.form.lanes + 1
+        return TILE_COLUMNS // self.nest.lanes + 1
 
     def _lanes(self, value: Reduction) -> str:
         return reducer(value, f"sw::Vec<{value.args[0].dtype}>")
@@ -159,15 +159,15 @@ class _Emitter:
     def _own_columns(self, parts: Expr) -> None:
         """Takes the fastest digit off `task`, for the vectors from `begin` to `end`."""
         self.code(f"const I part = task % {self.size(parts)}, group = task / {self.size(parts)};")
-        if self.form.slabs == 1:
-            self._share(("begin", "end"), self.form.vectors, "part", parts)
+        if self.nest.slabs == 1:
+            self._share(("begin", "end"), self.nest.vectors, "part", parts)
             return
-        self._share(("first_slab", "end_slab"), self.form.slabs, "part", parts)
-        each = self.size(self.form.vectors // maximum(self.form.slabs, ONE))
+        self._share(("first_slab", "end_slab"), self.nest.slabs, "part", parts)
+        each = self.size(self.nest.vectors // maximum(self.nest.slabs, ONE))
         self.code(f"const I begin = first_slab * {each}, end = end_slab * {each};")
 
     def _own_partials(self, group: str) -> None:
-        vectors, row_parts = self.size(self.form.vectors), self.size(ROW_PARTS.expr)
+        vectors, row_parts = self.size(self.nest.vectors), self.size(ROW_PARTS.expr)
         reused = f"worker * {self.size(PARTIALS.expr // WORKERS.expr)} - begin"
         self.code(f"const I own = {row_parts} == 1 ? {reused} : {group} * {vectors};")
 
@@ -176,7 +176,7 @@ class _Emitter:
     def _rows(self, phases: Sequence[int]) -> None:
         kernel, code, row_parts = self.kernel, self.code, self.size(ROW_PARTS.expr)
         if self.whole_rows:
-            code(f"const I group = task, begin = 0, end = {self.size(self.form.vectors)};")
+            code(f"const I group = task, begin = 0, end = {self.size(self.nest.vectors)};")
         else:
             self._own_columns(COLUMN_PARTS.expr)
         if kernel.schedule == "tile":
@@ -219,30 +219,30 @@ class _Emitter:
 
     def _tiles(self) -> None:
         """Walks blocks of a plane. Strided loads come from a transposed copy of the block."""
-        form, code, size, pitch = self.form, self.code, self.size, self._tile_pitch
-        assert form.across is not None and form.last is not None
+        nest, code, size, pitch = self.nest, self.code, self.size, self._tile_pitch
+        assert nest.across is not None and nest.last is not None
         (sweep,), known = self.plan.sweeps, set[Value]()
-        planes, downs, alongs = form.tiles
-        across, last = self.printer.atoms[form.across], self.printer.atoms[form.last]
+        planes, downs, alongs = nest.tiles
+        across, last = self.printer.atoms[nest.across], self.printer.atoms[nest.last]
         self._share(("begin", "end"), planes * downs * alongs, "task", COLUMN_PARTS.expr)
         with code.block("for (I block = begin; block < end; ++block)"):
-            others = [axis for axis in self.kernel.columns[:-1] if axis is not form.across]
+            others = [axis for axis in self.kernel.columns[:-1] if axis is not nest.across]
             self._coordinates(others, f"block / {size(downs * alongs)}")
             code(
                 f"const I top = block / {size(alongs)} % {size(downs)} * {TILE_ROWS}, origin = 0;",
-                f"const I bottom = sw::min<I>(top + {TILE_ROWS}, {size(form.across.extent)});",
+                f"const I bottom = sw::min<I>(top + {TILE_ROWS}, {size(nest.across.extent)});",
                 f"const I start = block % {size(alongs)} * {pitch - 1};",
-                f"const I stop = sw::min<I>(start + {pitch - 1}, {size(form.run_vectors)});",
+                f"const I stop = sw::min<I>(start + {pitch - 1}, {size(nest.run_vectors)});",
             )
             with code.block():
-                code(f"const I {across} = top, {last} = start * {form.lanes};")
-                width = f"sw::min<I>({size(form.last.extent)} - {last}, {TILE_COLUMNS})"
-                for load in form.transposed:
-                    source = f"{self.values.address(load)}, {size(form.step(load) or ZERO)}"
+                code(f"const I {across} = top, {last} = start * {nest.lanes};")
+                width = f"sw::min<I>({size(nest.last.extent)} - {last}, {TILE_COLUMNS})"
+                for load in nest.transposed:
+                    source = f"{self.values.address(load)}, {size(nest.step(load) or ZERO)}"
                     tile = f"tile_{self.names[load]}, {pitch}"
                     code(f"sw::stage_transposed({tile}, {source}, bottom - top, {width});")
             with code.block(f"for (I {across} = top; {across} < bottom; ++{across})"):
-                for name in map(self.names.get, form.transposed):
+                for name in map(self.names.get, nest.transposed):
                     code(f"auto* line_{name} = tile_{name} + ({across} - top) * {pitch} - start;")
                 self._sweep(sweep, known)
 
@@ -257,13 +257,13 @@ class _Emitter:
             for name in map(self.names.get, self.down):
                 merged = f"sw::merge_parts(all_{name} + own + k, {parts}, {vectors})"
                 code(f"const auto {name} = {merged}.result();")
-            for value in filter(self.form.is_vector, values):
+            for value in filter(self.nest.is_vector, values):
                 self.values.emit(value)
 
-        vectors = self.size(self.form.vectors)
+        vectors = self.size(self.nest.vectors)
         with self._runs(None):
             for value in values:
-                if not self.form.is_vector(value):
+                if not self.nest.is_vector(value):
                     self.values.emit(value)
             self._vectors(step)
 
@@ -323,13 +323,13 @@ class _Emitter:
 
     def _ways(self, sweep: Sweep, totals: int) -> int:
         """How many accumulators each total needs for a loop not to wait on them."""
-        cost = self.form.total_cost(sweep.values) + totals
+        cost = self.nest.total_cost(sweep.values) + totals
         return 4 if cost <= 4 else 2 if cost <= 12 else 1
 
     @contextmanager
     def _runs(self, longest: int | None) -> Iterator[None]:
         """Cuts `begin` to `end` into pieces from `start` to `stop`, each in the run at `origin`."""
-        code, outer, run = self.code, self.kernel.columns[:-1], self.size(self.form.run_vectors)
+        code, outer, run = self.code, self.kernel.columns[:-1], self.size(self.nest.run_vectors)
         if not outer and not longest:
             code("const I origin = 0, start = begin, stop = end;")
             yield
@@ -353,7 +353,7 @@ class _Emitter:
     def _sweep(self, sweep: Sweep, known: set[Value]) -> None:
         code, todo = self.code, []
         for value in sweep.values:
-            if self.form.is_vector(value) or isinstance(value, Reduction):
+            if self.nest.is_vector(value) or isinstance(value, Reduction):
                 todo.append(value)
             elif value not in known:
                 self.values.emit(value)
@@ -403,11 +403,11 @@ class _Emitter:
             self.code(f"const auto {name} = all_{name}[own + k].result();")
 
     def _prefetch(self, sweep: Sweep) -> None:
-        for access, distance in prefetches(self.form, self.plan.sweeps, sweep, self.splits_rows):
+        for access, distance in prefetches(self.nest, self.plan.sweeps, sweep, self.splits_rows):
             self.code(f"sw::prefetch({self.values.address(access)} + {self.size(distance)});")
 
     def _vectors(self, step: Callable[[], None]) -> None:
-        last, lanes, code = self.form.last, self.form.lanes, self.code
+        last, lanes, code = self.nest.last, self.nest.lanes, self.code
         assert last is not None
         position, whole = self.printer.atoms[last], self.size(last.extent // lanes)
         place = f"const I {position} = (k - origin) * {lanes};"

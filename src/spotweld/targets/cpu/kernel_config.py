@@ -35,8 +35,8 @@ from spotweld.ir.kernel import (
 )
 from spotweld.ir.ops import PRIMITIVES
 from spotweld.options import Options
-from spotweld.targets.cpu.affine_ranges import Stretch, stretch_along
-from spotweld.targets.cpu.loop_interchange import RunningTotal, turned
+from spotweld.targets.cpu.affine_ranges import AffineRange, affine_range
+from spotweld.targets.cpu.loop_interchange import RunningTotal, interchanged
 from spotweld.targets.cpu.short_axes import SHORT_AXES, without_short_axis
 from spotweld.targets.interface import Sizes
 
@@ -64,7 +64,7 @@ class Shares:
     splits_rows: bool  # tasks share each row, and every pass over it is a step of its own
 
 
-class Form:
+class LoopNest:
     """Vectors run along the last column axis. Each run of that axis has its own tail."""
 
     def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
@@ -72,7 +72,7 @@ class Form:
         if kernel.schedule == "tile" and not self.writes_may_meet:
             kernel = without_short_axis(kernel)
         elif not self.writes_may_meet:
-            kernel = turned(kernel)
+            kernel = interchanged(kernel)
         kernel = with_two_pass_moments(kernel)
         self.scans_down = any(isinstance(value, RunningTotal) for value in kernel.body)
         self.kernel, self.vector_bytes = kernel, vector_bytes
@@ -103,11 +103,11 @@ class Form:
             return None
         return stride_along(value.index, self.last)
 
-    def stretch(self, value: Indexed) -> Stretch | None:
+    def affine_range(self, value: Indexed) -> AffineRange | None:
         """For an index without a step, the one that it has in most vectors."""
         if self.last is None or not self._moves_by_index(value):
             return None
-        return stretch_along(value.index, self.last, self.lanes)
+        return affine_range(value.index, self.last, self.lanes)
 
     def small_step(self, value: Value) -> int | None:
         """The step of a position or a test whose lanes lie within 32 bits of each other."""

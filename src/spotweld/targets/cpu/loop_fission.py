@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from spotweld.ir.kernel import Guard, Level, Load, Prefix, Reduction, Value, Write
-from spotweld.targets.cpu.kernel_config import Form
+from spotweld.targets.cpu.kernel_config import LoopNest
 
 _WORTH_KEEPING = 10  # the cost from which storing a value beats computing it again
 
@@ -30,8 +30,8 @@ class Home:
 
 
 class Sweeps:
-    def __init__(self, form: Form, has_scratch: bool) -> None:
-        self.form, self.kernel = form, form.kernel
+    def __init__(self, nest: LoopNest, has_scratch: bool) -> None:
+        self.nest, self.kernel = nest, nest.kernel
         self._results = {value for value in self.kernel.body if isinstance(value, Reduction)}
         self._goals = self._list_goals()
         self.sweeps = self._plan(self._worth_keeping())
@@ -57,15 +57,15 @@ class Sweeps:
         return self.kernel.needed(goals, self._results.difference(goals).union(stored))
 
     def _worth_keeping(self) -> set[Value]:
-        form, seen, kept = self.form, set[Value](), set[Value]()
+        nest, seen, kept = self.nest, set[Value](), set[Value]()
         for _, goals in self._goals:
             needed = self._needed(goals, kept)
             again = {arg for value in needed if value not in seen for arg in value.args} & seen
             for value in (value for value in needed if value in again):
-                if form.total_cost(self._needed([value], kept)) >= _WORTH_KEEPING:
+                if nest.total_cost(self._needed([value], kept)) >= _WORTH_KEEPING:
                     kept.add(value)
-            seen.update(filter(form.is_vector, needed))
-            seen -= self._results | form.only_compared
+            seen.update(filter(nest.is_vector, needed))
+            seen -= self._results | nest.only_compared
             # A scan cannot run twice, and what is written out anyway is kept at no cost.
             kept.update(value for value in needed if isinstance(value, Prefix))
             written = (goal.args[0] for goal in goals if self._can_hold(goal, goal.args[0]))
@@ -90,7 +90,7 @@ class Sweeps:
             and not write.combine
             and write.slot not in self.kernel.overwritten
             and self.kernel.buffers[write.slot].dtype is value.dtype
-            and self.form.step(write) == 1
+            and self.nest.step(write) == 1
         )
 
     def _find_homes(self) -> dict[Value, Home]:

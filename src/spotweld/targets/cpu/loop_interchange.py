@@ -20,7 +20,7 @@ class RunningTotal(Reduction):
     level: Level = Level.COLUMN
 
 
-def turned(kernel: Kernel) -> Kernel:
+def interchanged(kernel: Kernel) -> Kernel:
     """For kernels whose writes never meet."""
     if not kernel.rows or not kernel.columns or kernel.segment:
         return kernel

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, minimum
 from spotweld.ir.kernel import Access, Bind, Load, stride_along
-from spotweld.targets.cpu.kernel_config import Form
+from spotweld.targets.cpu.kernel_config import LoopNest
 from spotweld.targets.cpu.loop_fission import Sweep
 
 _LONGEST_ROW = 1 << 16  # elements; two longer rows would not stay in the cache
@@ -16,35 +16,35 @@ _BYTES_AHEAD = 2048
 
 
 def prefetches(
-    form: Form, sweeps: Sequence[Sweep], sweep: Sweep, splits_rows: bool
+    nest: LoopNest, sweeps: Sequence[Sweep], sweep: Sweep, splits_rows: bool
 ) -> Iterator[tuple[Access, Expr]]:
     """Accesses, and how many elements past each to ask for."""
-    kernel = form.kernel
-    if form.across is not None:
+    kernel = nest.kernel
+    if nest.across is not None:
         # A block's rows are short, and far apart.
-        for access, stride in _streams(form, sweep, form.across):
+        for access, stride in _streams(nest, sweep, nest.across):
             yield access, stride * _TILE_ROWS_AHEAD
     elif kernel.schedule == "row" and kernel.rows and sweeps[1:] and not splits_rows:
         # While a row is worked on in the cache, memory is free to deliver the next one.
-        if sweep is max(sweeps[1:], key=lambda later: form.total_cost(later.values)):
+        if sweep is max(sweeps[1:], key=lambda later: nest.total_cost(later.values)):
             fits = minimum(as_expr(_LONGEST_ROW) // kernel.extents[2], ONE)
-            for access, stride in _streams(form, sweeps[0], kernel.rows[-1]):
+            for access, stride in _streams(nest, sweeps[0], kernel.rows[-1]):
                 yield access, stride * fits
         if sweep is sweeps[0] and kernel.extents[2].hint in _MIDDLING_ROWS:
-            for access, _ in _streams(form, sweeps[-1], kernel.rows[-1]):
+            for access, _ in _streams(nest, sweeps[-1], kernel.rows[-1]):
                 if not isinstance(access, Load):
                     yield access, ZERO
     elif kernel.columns:
         # The processor's own prefetcher stops at the end of each page.
-        for access, _ in _streams(form, sweep, (kernel.rows[-1:] or kernel.columns)[0]):
+        for access, _ in _streams(nest, sweep, (kernel.rows[-1:] or kernel.columns)[0]):
             yield access, as_expr(_BYTES_AHEAD // kernel.buffers[access.slot].dtype.size)
 
 
-def _streams(form: Form, sweep: Sweep, axis: Axis) -> Iterator[tuple[Access, Expr]]:
+def _streams(nest: LoopNest, sweep: Sweep, axis: Axis) -> Iterator[tuple[Access, Expr]]:
     """The contiguous accesses that move with an axis, and their strides along it."""
     for value in sweep.values:
         if not isinstance(value, Access) or any(isinstance(arg, Bind) for arg in value.args):
             continue
         stride, is_masked = stride_along(value.index, axis), getattr(value, "masked", False)
-        if form.step(value) == 1 and stride is not None and stride != 0 and not is_masked:
+        if nest.step(value) == 1 and stride is not None and stride != 0 and not is_masked:
             yield value, stride

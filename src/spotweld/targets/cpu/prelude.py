@@ -3,7 +3,7 @@
 from spotweld.ir.dtypes import DType
 from spotweld.ir.kernel import Op, Random
 from spotweld.ir.ops import INTEGER_DIVISIONS
-from spotweld.targets.cpu.kernel_config import Form
+from spotweld.targets.cpu.kernel_config import LoopNest
 from spotweld.targets.printer import read_header
 
 _VECTOR_MATH = frozenset({
@@ -35,10 +35,10 @@ def for_gemm(vector_bytes: int) -> str:
     return _vectors(vector_bytes // 4, vector_bytes) + _own("gemm.h")
 
 
-def for_kernel(form: Form) -> str:
-    kernel = form.kernel
-    vectors = list(filter(form.is_vector, kernel.body))
-    text = _vectors(form.lanes, form.vector_bytes)
+def for_kernel(nest: LoopNest) -> str:
+    kernel = nest.kernel
+    vectors = list(filter(nest.is_vector, kernel.body))
+    text = _vectors(nest.lanes, nest.vector_bytes)
     ops = [value for value in vectors if isinstance(value, Op)]
     types = {value.dtype for value in ops if value.op in _VECTOR_MATH | _RARER_MATH}
     if headers := [header for dtype, header in _MATH_HEADERS.items() if dtype in types]:

@@ -12,7 +12,7 @@ from spotweld.ir.kernel import Kernel
 from spotweld.options import Options
 from spotweld.targets.cpu import prelude, toolchain
 from spotweld.targets.cpu.emit import Source, emit
-from spotweld.targets.cpu.kernel_config import WORKERS, Form
+from spotweld.targets.cpu.kernel_config import WORKERS, LoopNest
 from spotweld.targets.cpu.launch import Part, Schedule, openmp_functions, runner
 from spotweld.targets.debugging import located
 from spotweld.targets.interface import Build, Builder, Choice, Sizes
@@ -33,8 +33,8 @@ class CpuTarget:
         self.capability, self.build, self.options = capability, build, options
         fixed = options.cpu.threads if openmp_functions() else 1
         self.thread_count = thread_count if fixed is None else lambda: fixed
-        self._forms: weakref.WeakKeyDictionary[Kernel, tuple[Form, dict[bool, Source]]]
-        self._forms = weakref.WeakKeyDictionary()
+        self._nests: weakref.WeakKeyDictionary[Kernel, tuple[LoopNest, dict[bool, Source]]]
+        self._nests = weakref.WeakKeyDictionary()
 
     def specialize(
         self, kernels: Sequence[Kernel], sizes: Sizes, residues: Sequence[Sequence[int]]
@@ -61,12 +61,12 @@ class CpuTarget:
         return self.build(key, partial(toolchain.compile_library, text, flags, compiler))
 
     def schedule(self, kernel: Kernel, sizes: Sizes, threads: int) -> tuple[Part, _Built]:
-        if kernel not in self._forms:
-            self._forms[kernel] = Form(kernel, self.isa.vector_bytes), {}
-        form, programs = self._forms[kernel]
-        shares = form.share(sizes, threads, self.options)
+        if kernel not in self._nests:
+            self._nests[kernel] = LoopNest(kernel, self.isa.vector_bytes), {}
+        nest, programs = self._nests[kernel]
+        shares = nest.share(sizes, threads, self.options)
         if shares.splits_rows not in programs:
-            programs[shares.splits_rows] = emit(form, shares.splits_rows)
+            programs[shares.splits_rows] = emit(nest, shares.splits_rows)
         program, values = programs[shares.splits_rows], {**sizes, **shares.values}
         part = Part(
             kernel,
@@ -76,7 +76,7 @@ class CpuTarget:
             shares.values[WORKERS],
             shares.work,
         )
-        text = prelude.for_kernel(form) + program.source
+        text = prelude.for_kernel(nest) + program.source
         return part, _Built(program, self.compile(text, toolchain.flags_for(self.isa)))
 
 

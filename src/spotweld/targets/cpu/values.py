@@ -23,7 +23,7 @@ from spotweld.ir.kernel import (
     stride_along,
 )
 from spotweld.ir.ops import FOLDS
-from spotweld.targets.cpu.kernel_config import Form, if_small
+from spotweld.targets.cpu.kernel_config import LoopNest, if_small
 from spotweld.targets.printer import Code, Printer
 
 
@@ -51,14 +51,14 @@ class SizePrinter(Printer):
 class ValueWriter:
     """In a vector step, the last axis is the position of lane 0, and `count` the lanes in use."""
 
-    def __init__(self, form: Form, printer: SizePrinter, code: Code) -> None:
-        self.form, self.kernel, self.printer, self.code = form, form.kernel, printer, code
+    def __init__(self, nest: LoopNest, printer: SizePrinter, code: Code) -> None:
+        self.nest, self.kernel, self.printer, self.code = nest, nest.kernel, printer, code
         self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
         printer.atoms |= {v.axis: self.names[v] for v in self.kernel.body if isinstance(v, Bind)}
 
     def vector(self, value: Value) -> str:
         name = self.names[value]
-        return name if self.form.is_vector(value) else f"sw::splat<sw::Vec<{value.dtype}>>({name})"
+        return name if self.nest.is_vector(value) else f"sw::splat<sw::Vec<{value.dtype}>>({name})"
 
     def address(self, access: Access) -> str:
         # Kernels that fill the parts of a stack differ only in such a fixed place.
@@ -67,20 +67,20 @@ class ValueWriter:
 
     def has_stream(self, value: Value) -> bool:
         """Whether these random numbers come from a `stream_` variable."""
-        if not isinstance(value, Random) or self.form.is_vector(value.args[0]):
+        if not isinstance(value, Random) or self.nest.is_vector(value.args[0]):
             return False
-        return self.form.step(value) == 1
+        return self.nest.step(value) == 1
 
     def emit(self, value: Value) -> None:
         if isinstance(value, Write):
             self._write(value)
             return
-        is_vector = self.form.is_vector
+        is_vector = self.nest.is_vector
         if isinstance(value, Guard):
             holds = self.names[value.args[1]]
             holds = f"sw::all_of({holds}, count)" if is_vector(value.args[1]) else holds
             self.code(f"if (!{holds}) return {value.fault.value};")
-        if is_vector(value) and value not in self.form.only_compared:
+        if is_vector(value) and value not in self.nest.only_compared:
             self.code(f"const sw::Vec<{value.dtype}> {self.names[value]} = {self._vector(value)};")
         else:
             self.code(f"const {value.dtype} {self.names[value]} = {self._scalar(value)};")
@@ -103,14 +103,14 @@ class ValueWriter:
             return self.vector(value.args[0])
         if isinstance(value, Prefix):
             return f"scan_{name}({self.vector(value.args[0])}, sw::first_lanes(count))"
-        if isinstance(value, Op) and not self.form.only_compared.isdisjoint(value.args):
-            left, right = (self.form.small_step(arg) or 0 for arg in value.args)
+        if isinstance(value, Op) and not self.nest.only_compared.isdisjoint(value.args):
+            left, right = (self.nest.small_step(arg) or 0 for arg in value.args)
             first_lanes = ", ".join(self.names[arg] for arg in value.args)
             return f"sw::{value.op}(sw::gap({first_lanes}, {left - right}), sw::Vec<i32>{{}})"
         if not isinstance(value, Indexed):
             return self.printer.scalar(value, [self.vector(arg) for arg in value.args])
-        step, index = self.form.step(value), self.printer.index
-        if value in self.form.transposed:
+        step, index = self.nest.step(value), self.printer.index
+        if value in self.nest.transposed:
             return f"line_{name}[k]"
         if self.has_stream(value):
             return f"stream_{name}.at({self.names[value.args[0]]}, {index(value.index)})"
@@ -121,11 +121,11 @@ class ValueWriter:
         with self._one_lane(value):
             lane = f"{value.dtype}({self._scalar(value)})"
         each = f"sw::lanewise(count, [&](int lane) SW_INLINE {{ return {lane}; }})"
-        stretch = self.form.stretch(value)
-        if not stretch or not (even := self._even(value, stretch.step)):
+        affine = self.nest.affine_range(value)
+        if not affine or not (even := self._even(value, affine.step)):
             return each
         with self._one_lane(value):
-            ends = [f"[&](int lane) SW_INLINE {{ return {index(x)}; }}" for x in stretch.steady]
+            ends = [f"[&](int lane) SW_INLINE {{ return {index(x)}; }}" for x in affine.steady]
         holds = " && ".join(f"sw::is_steady(count, {end})" for end in ends)
         return f"{holds} ? {even} : {each}" if ends else even
 
@@ -145,10 +145,10 @@ class ValueWriter:
 
     def _places(self, access: Access) -> tuple[str, str, str] | None:
         """An address, a vector and a stride, if the lanes lie at a sum of multiples of vectors."""
-        assert self.form.last is not None
+        assert self.nest.last is not None
         index, size = access.index, self.printer.size
-        binds = [x for x in access.args if isinstance(x, Bind) and self.form.is_vector(x)]
-        step, terms = stride_along(index, self.form.last), []
+        binds = [x for x in access.args if isinstance(x, Bind) and self.nest.is_vector(x)]
+        step, terms = stride_along(index, self.nest.last), []
         for bind in binds:
             if (stride := stride_along(index, bind.axis)) is None:
                 return None
@@ -165,13 +165,13 @@ class ValueWriter:
         return self.address(access) + ("" if step == 1 else f", {self.printer.size(step)}")
 
     def _write(self, write: Write) -> None:
-        source, is_vector = write.args[0], self.form.is_vector(write)
-        if group := self.form.woven.get(write):
+        source, is_vector = write.args[0], self.nest.is_vector(write)
+        if group := self.nest.woven.get(write):
             if write is max(group, key=self.kernel.writes.index):
                 parts = ", ".join(self.vector(each.args[0]) for each in group)
                 self.code(f"sw::store_woven({self.address(group[0])}, count, {parts});")
             return
-        step = self.form.step(write) if is_vector else None
+        step = self.nest.step(write) if is_vector else None
         if step == 1 or (step is not None and not write.combine):
             self.code(self._store(write, self._place(write, step)))
             return
@@ -192,16 +192,16 @@ class ValueWriter:
         return f"sw::store({place}, {value}, count);"
 
     def _lane(self, value: Value) -> str:
-        return self.names[value] + ("[lane]" if self.form.is_vector(value) else "")
+        return self.names[value] + ("[lane]" if self.nest.is_vector(value) else "")
 
     @contextmanager
     def _one_lane(self, value: Value) -> Iterator[None]:
         """Indices printed in here are those of lane number `lane`."""
-        outer, last = self.printer.atoms, self.form.last
+        outer, last = self.printer.atoms, self.nest.last
         self.printer.atoms = outer | {
             arg.axis: self._lane(arg) for arg in value.args if isinstance(arg, Bind)
         }
-        if last is not None and self.form.is_vector(value):
+        if last is not None and self.nest.is_vector(value):
             self.printer.atoms[last] = f"({outer[last]} + lane)"
         yield
         self.printer.atoms = outer

@@ -8,7 +8,7 @@ from spotweld.ir.dtypes import DType
 from spotweld.ir.kernel import Kernel, Level, Op, Reduction, Value
 
 
-def with_online_sums(kernel: Kernel) -> Kernel:
+def with_online_softmax(kernel: Kernel) -> Kernel:
     """Turn each row's `sum(exp(x - max(x)))` into one reduction of `x`."""
 
     def rule(value: Value) -> Value:

@@ -14,7 +14,7 @@ from spotweld.targets.cuda.codegen.row import is_bulk
 from spotweld.targets.cuda.codegen.tile import as_tiles
 from spotweld.targets.cuda.gemm_match import Gemm, match_gemm
 from spotweld.targets.cuda.known_sizes import KnownSizes
-from spotweld.targets.cuda.online_softmax import with_online_sums
+from spotweld.targets.cuda.online_softmax import with_online_softmax
 from spotweld.targets.cuda.unroll_and_jam import GemvAxes, gemv_axes, unroll_and_jam
 from spotweld.targets.cuda.vectorization import FlatKernel, Spread, VectorAnalysis, VectorFacts
 
@@ -53,7 +53,7 @@ class Template:
 
     @cached_property
     def online(self) -> FlatKernel:
-        return FlatKernel(with_online_sums(self.kernel))
+        return FlatKernel(with_online_softmax(self.kernel))
 
     @cached_property
     def halves(self) -> tuple[Template, ...]:
