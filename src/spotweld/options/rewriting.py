@@ -49,8 +49,8 @@ class RewriteOptions(Group):
     layout: Switch = option("auto", "Run convolutions channels-last. Outputs keep eager's strides.")
     freeze: Literal["discard"] | bool = option(
         False,
-        "In inference, compute once what follows from weights alone; a change through `.data` then"
-        ' goes unseen. `"discard"` also frees the GPU weights that are then no longer read.',
+        "In inference, [keep](rewrites.md#freezing) what depends only on weights until they change."
+        ' `"discard"` also frees the GPU weights that are then no longer read.',
     )
     pack_weights: Switch = option(
         "auto", "With `rewrite.freeze` on the CPU, keep weights in oneDNN's or MKL's own layout."
@@ -61,4 +61,4 @@ class RewriteOptions(Group):
     passes: Passes = option(
         (), "Your functions that edit each ATen `fx.Graph`, after autograd and before our rewrites."
     )
-    late_passes: Passes = option((), "The same, after our rewrites.")
+    late_passes: Passes = option((), "The same, after our FX rewrites and before lowering.")
