@@ -16,11 +16,13 @@ from spotweld.errors import FallbackError
 from spotweld.frontend import checks, collectives, dictionaries, eager_rng, rng_replay
 from spotweld.frontend.lowering import LOWERINGS, Context, Layout, Transfer, Unsupported
 from spotweld.frontend.lowering.context import SEED_RANGE, Emitter
+from spotweld.frontend.redraws import is_control_flow
 from spotweld.frontend.sizes import Sizes
 from spotweld.ir.graph import (
     Binding,
     Call,
     CallKind,
+    ControlFlow,
     External,
     Graph,
     Input,
@@ -30,6 +32,7 @@ from spotweld.ir.graph import (
     Store,
     Strided,
     Update,
+    as_template,
     dense_strides,
     leaves,
     slowest_first,
@@ -37,6 +40,7 @@ from spotweld.ir.graph import (
 from spotweld.ir.index import Expr
 from spotweld.ops import FROM_ATEN, library, operands
 from spotweld.ops.context import AtenCall
+from spotweld.ops.control_flow import FROM_TORCH
 from spotweld.options import Options
 from spotweld.torch_shim.dtypes import dtype_of, is_plain
 
@@ -82,7 +86,7 @@ class Translator(Emitter):
         self.overwritten = {update.args[0] for update in updates}
         self.updates: dict[fx.Node, Node] = {}
 
-    def run(self) -> Graph:
+    def run(self, is_body: bool = False) -> Graph:
         nodes = list(self.module.graph.nodes)
         placeholders = [node for node in nodes if node.op == "placeholder"]
         self._receive(placeholders)
@@ -93,8 +97,8 @@ class Translator(Emitter):
             elif node.op == "call_function":
                 self.values[node] = self._operation(node)
         self.builder.origin = Origin()
-        viewed = torch_shim.views_of_mutated_inputs(self.module.graph)
-        results = enumerate(nodes[-1].args[0])
+        viewed = {} if is_body else torch_shim.views_of_mutated_inputs(self.module.graph)
+        results = enumerate(leaves(nodes[-1].args) if is_body else nodes[-1].args[0])
         outputs = [self._output(out, *viewed.get(at, ())) for at, out in results]
         names = {node.name: value for node, value in self.values.items() if isinstance(value, Node)}
         return replace(self.builder.finish(outputs, len(placeholders)), names=names)
@@ -156,6 +160,8 @@ class Translator(Emitter):
             return self._update(node)
         if collectives.communicates(node.target):
             return collectives.translate(self, node)
+        if is_control_flow(node) and node.target.__name__ in FROM_TORCH and not node.kwargs:
+            return self._control_flow(node, *FROM_TORCH[node.target.__name__])
         if wrapped := rng_replay.unwrap(node):
             return self._replay(node, wrapped)
         if isinstance(example, (*_SYMBOLIC, int, float)):
@@ -309,13 +315,32 @@ class Translator(Emitter):
             source in self.overwritten and not is_plain(_example(source))
             for source in node.all_input_nodes
         )
-        # A size that the host computes must be ready when the call's results are checked.
-        for result in leaves(example):
-            if isinstance(result, torch.Tensor) and is_plain(result):
-                self.sizes.prepare((*result.shape, *result.stride()))
+        self._prepare_sizes(example)
         results = self._results(self.call(target, kind, args, dict(kwargs), ordered), example)
         self.externals[node] = results if keys is None else dict(zip(keys, results, strict=True))
         return self.externals[node]
+
+    def _control_flow(self, node: fx.Node, kind: type[ControlFlow], target: Any) -> Any:
+        modules = [x for x in node.args if isinstance(x, fx.Node) and x.op == "get_attr"]
+        modules = [x for x in modules if isinstance(self.values[x], fx.GraphModule)]
+        bodies = tuple(Translator(self.values[x], self.options).run(is_body=True) for x in modules)
+        # A body may return its argument, which must then belong to nobody else.
+        others = tuple(x for x in node.args if x not in modules)
+        operands = fx.node.map_arg(others, lambda x: self._operand(x, fresh=True))
+        args, _, inputs = as_template(operands, {})
+        self._prepare_sizes(_example(node))
+        call = kind(
+            target=target, kind=CallKind.CONTROL_FLOW, args=args, inputs=inputs, bodies=bodies,
+            ordered=True, origin=self.builder.origin,
+        )  # fmt: skip
+        self.externals[node] = self._results(self.builder.add(call), _example(node))
+        return self.externals[node]
+
+    def _prepare_sizes(self, example: Any) -> None:
+        """A size that the host computes must be ready when a call's results are checked."""
+        for result in leaves(example):
+            if isinstance(result, torch.Tensor) and is_plain(result):
+                self.sizes.prepare((*result.shape, *result.stride()))
 
     def _results(self, call: Call, example: Any, path: tuple[int, ...] = ()) -> Any:
         if isinstance(example, list | tuple):

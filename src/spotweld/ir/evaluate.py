@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -120,7 +121,12 @@ class _Evaluator:
             return inputs[value.position] if isinstance(value, Operand) else self.resolve(value)
 
         kwargs = {name: map_leaves(argument, value) for name, value in call.kwargs}
-        return self.invoke(call, map_leaves(argument, call.args), kwargs)
+        args = map_leaves(argument, call.args)
+        if isinstance(call, graph.ControlFlow):
+            return call.target(
+                [partial(evaluate, x, invoke=self.invoke) for x in call.bodies], *args
+            )
+        return self.invoke(call, args, kwargs)
 
     def _tensor(self, node: Node, inputs: list[Any]) -> Array:
         match node:

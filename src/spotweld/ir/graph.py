@@ -79,6 +79,7 @@ class CallKind(Enum):
     LIBRARY = "library"  # matmul, convolution, attention and the like
     FALLBACK = "fallback"  # an operation that we do not generate
     HOST = "host"  # bookkeeping: scalars, asserts, seeds, transfers
+    CONTROL_FLOW = "control flow"  # runs sub-graphs
     COLLECTIVE = "collective"  # starts a transfer among ranks
     WAIT = "wait"  # ends one; its first input is what the start returned
 
@@ -99,6 +100,21 @@ class Call(Node):
     args: tuple[Any, ...] = ()
     kwargs: tuple[tuple[str, Any], ...] = ()
     ordered: bool = False  # has effects, so it stays, and keeps its place among such calls
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class ControlFlow(Call):
+    """A call that holds sub-graphs. Its target gets them, as functions, before its arguments."""
+
+    bodies: tuple[Any, ...]  # Graphs, until the pipeline makes each a Plan
+
+
+class Cond(ControlFlow):
+    """Of a predicate and a list of operands, for which it runs the first body or the second."""
+
+
+class While(ControlFlow):
+    """Of a list of carried values and one of fixed values. Its bodies are a test and a step."""
 
 
 class Pattern(Enum):

@@ -1,8 +1,9 @@
 """Text forms of the three IRs, for people."""
 
+from textwrap import indent
 from typing import Any
 
-from spotweld.ir.graph import Graph, Node
+from spotweld.ir.graph import ControlFlow, Graph, Node
 from spotweld.ir.kernel import Kernel
 from spotweld.ir.plan import Allocate, Buffer, Invoke, Launch, Plan, View, buffer_of
 
@@ -12,16 +13,24 @@ def _fields(item: object, *skipped: str) -> list[str]:
     return [f"{name}={getattr(value, 'name', value)}" for name, value in shown]
 
 
+def _bodies(node: Node) -> list[str]:
+    bodies = node.bodies if isinstance(node, ControlFlow) else ()
+    return [
+        indent((format_plan if isinstance(x, Plan) else format_graph)(x), "  | ") for x in bodies
+    ]
+
+
 def format_graph(graph: Graph) -> str:
     names = {node: f"n{i}" for i, node in enumerate(graph.nodes)}
     lines = []
     for node, name in names.items():
         parts = [names[x] for x in node.inputs]
-        parts += _fields(node, "shape", "dtype", "device", "inputs", "origin")
+        parts += _fields(node, "shape", "dtype", "device", "inputs", "origin", "bodies")
         head = f"{name}: {node.dtype}{list(node.shape)} = {type(node).__name__.lower()}"
         lines.append(
             f"{head}({', '.join(parts)})  # {node.origin.op} {node.origin.line}".rstrip("# ")
         )
+        lines += _bodies(node)
     outputs = (names[out] if isinstance(out, Node) else repr(out) for out in graph.outputs)
     return "\n".join([*lines, f"return {', '.join(outputs)}"])
 
@@ -66,6 +75,7 @@ def format_plan(plan: Plan) -> str:
         elif isinstance(step, Invoke):
             results = name(*(result.buffer for result in step.results))
             lines.append(f"{results or '_'} = {step.call.target}({name(*step.operands)})")
+            lines += _bodies(step.call)
         else:
             lines.append(f"release {name(*step.buffers)}")
     return "\n".join([*lines, f"return {name(*plan.outputs)}"])

@@ -30,6 +30,8 @@ def verify_graph(checked: Graph) -> None:
         problem = _node_problem(node) if seen.issuperset(node.inputs) else "comes before an input"
         if problem:
             raise InvalidIR(f"{type(node).__name__} of {node.origin} {problem}")
+        for body in node.bodies if isinstance(node, graph.ControlFlow) else ():
+            verify_graph(body) if isinstance(body, Graph) else verify_plan(body)
         seen.add(node)
 
 

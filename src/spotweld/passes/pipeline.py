@@ -1,9 +1,12 @@
 """The passes, in order."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from spotweld.ir.graph import Graph
+from spotweld.ir.builder import GraphBuilder
+from spotweld.ir.graph import ControlFlow, Graph, Node
 from spotweld.ir.plan import Plan
+from spotweld.ir.rewriter import rewrite
 from spotweld.ir.verify import verify_graph, verify_plan
 from spotweld.ops.context import Setting
 from spotweld.options import Options
@@ -38,6 +41,7 @@ def plan_graph(
 ) -> Plan:
     """`finished` gets the name and the product of each phase. A judge may veto merges."""
     verify_graph(graph)
+    graph = _with_bodies_planned(graph, options)
     graph = lower_structured_ops(graph, Setting(options))
     graph = round_where_observed(graph, options.numerics.round_every_op)
     graph = concats_as_views(graph)
@@ -64,3 +68,13 @@ def plan_graph(
     verify_plan(plan)
     finished("planning", plan)
     return plan
+
+
+def _with_bodies_planned(graph: Graph, options: Options) -> Graph:
+    def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if not isinstance(node, ControlFlow):
+            return None
+        bodies = tuple(plan_graph(body, options) for body in node.bodies)
+        return builder.add(replace(node, inputs=inputs, bodies=bodies))
+
+    return rewrite(graph, rule) if any(isinstance(x, ControlFlow) for x in graph.nodes) else graph

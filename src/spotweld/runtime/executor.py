@@ -14,6 +14,7 @@ from spotweld.options import Options
 from spotweld.passes.sections import Section, binds_sizes, split_plan
 from spotweld.runtime import nvtx, observing, streams
 from spotweld.runtime.accumulating import accumulate_in_place
+from spotweld.runtime.control_flow import with_bodies_bound
 from spotweld.runtime.cuda_graphs import capture_safety, capturing
 from spotweld.runtime.cuda_graphs.replaying import Replayer
 from spotweld.runtime.devices import TargetChooser
@@ -35,6 +36,7 @@ class Executable:
     """`run` takes a list of the inputs, and clears it. `notes` say how the plan is run."""
 
     def __init__(self, plan: Plan, options: Options, choose_target: TargetChooser) -> None:
+        plan = with_bodies_bound(plan, lambda body: Executable(body, options, choose_target).run)
         self.plan, self.options = plan, options
         self.notes: list[str] = []
         self.replayers: list[Replayer] = []

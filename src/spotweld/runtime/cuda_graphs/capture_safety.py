@@ -35,6 +35,8 @@ def obstacle(step: Work) -> str | None:
         return _library_obstacle(step)
     if call.kind is CallKind.FALLBACK:
         return "it is a fallback, which may wait for the GPU or keep state on the host"
+    if call.kind is CallKind.CONTROL_FLOW:
+        return "the host reads its condition"
     if call.kind is not CallKind.HOST:
         return "it communicates"
     args = list(leaves((call.args, call.kwargs)))
