@@ -13,7 +13,7 @@ from support import agree
 from torch import nn
 
 from spotweld.runtime.frozen_weights import Preparation
-from spotweld.torch_shim import cpu_libraries
+from spotweld.torch_shim import cpu_libraries, storages
 
 FROZEN = {"rewrite.freeze": True}
 
@@ -224,6 +224,26 @@ def test_writes_that_torch_does_not_count_are_seen(device_platform, preparations
         for _ in range(3):
             close(compiled(x), expected)
         assert len(preparations) == 1, name
+
+
+def test_watching_a_gpu_leaves_the_multi_tensor_operators_as_they_are():
+    def steps():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(3, 4)
+        for fused in (False, True):
+            model(torch.ones(3)).sum().backward()
+            torch.optim.AdamW(model.parameters(), foreach=not fused, fused=fused).step()
+        tensors = [model.weight.detach(), torch.ones(2, dtype=torch.float16)]
+        torch._foreach_mul_(tensors, [0.1, 3])
+        torch._foreach_add_(tensors, tensors, alpha=0.5)
+        torch._foreach_mul_([torch.eye(2).to_sparse(), torch.empty(2, device="meta")], 2)
+        torch.compile(lambda xs: torch._foreach_div_(xs, 7), backend="spotweld")(tensors)
+        return tensors
+
+    expected = steps()
+    storages.expose_hidden_writes()
+    torch.compiler.reset()
+    torch.testing.assert_close(steps(), expected, rtol=0, atol=0)
 
 
 def test_writes_to_inference_tensors_are_seen(device_platform):
