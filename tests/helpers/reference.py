@@ -1,6 +1,7 @@
 """Runs translated graphs on the reference evaluator, so that a test needs no C++ compiler."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -9,7 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 from spotweld import Options, torch_shim
 from spotweld.frontend.decompositions import decompositions
+from spotweld.frontend.joint import rewrite_joint
 from spotweld.frontend.lowering import LOWERINGS
+from spotweld.frontend.redraws import with_draws_saved
 from spotweld.frontend.translate import translate
 from spotweld.ir.dtypes import DType
 from spotweld.ir.evaluate import evaluate
@@ -97,7 +100,13 @@ def reference_backend(*passes):
 
     def backend(module, example_inputs):
         return torch_shim.through_autograd(
-            module, example_inputs, compile_graph, decompositions(), LOWERINGS
+            module,
+            example_inputs,
+            compile_graph,
+            decompositions(),
+            LOWERINGS,
+            partial(rewrite_joint, lambda _: None),
+            with_draws_saved,
         )
 
     return backend

@@ -8,7 +8,7 @@ import torch
 
 import spotweld
 from spotweld.ir.graph import Origin
-from spotweld.targets.cpu import toolchain
+from spotweld.native import toolchain
 from spotweld.targets.cuda import nvrtc
 from spotweld.targets.cuda.compiler import Compiler, entry_name
 from spotweld.targets.debugging import kernel_name

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from spotweld import Options
 from spotweld.cache import building, disk
-from spotweld.targets.cpu import toolchain
+from spotweld.native import toolchain
 
 fork = multiprocessing.get_context("fork")
 pytestmark = [

@@ -22,8 +22,9 @@ from spotweld.autotune.kernels import recorded_choice, wants_tuning
 from spotweld.ir.index import ONE, ZERO, Expr, Symbol
 from spotweld.ir.kernel import Kernel, Level
 from spotweld.ir.plan import Launch
+from spotweld.native import toolchain
 from spotweld.targets.cpu import kernel_config as shares
-from spotweld.targets.cpu import prelude, toolchain
+from spotweld.targets.cpu import prelude
 from spotweld.targets.cpu.emit import emit
 from spotweld.targets.cpu.kernel_config import LoopNest
 from spotweld.targets.cpu.target import CpuTarget

@@ -12,8 +12,8 @@ from pathlib import Path
 from spotweld.aot import folders
 from spotweld.cache.building import CachingBuilder
 from spotweld.errors import ExportError
+from spotweld.native.toolchain import compile_library
 from spotweld.options import Options
-from spotweld.targets.cpu.toolchain import compile_library
 from spotweld.targets.interface import Build
 
 _HOST = Path(__file__).parent / "host"

@@ -18,7 +18,9 @@ from spotweld.driver.gradient_layouts import return_in_memory_order, with_dimens
 from spotweld.driver.graph_cache import GraphCache
 from spotweld.frontend import eager_rng, foreach
 from spotweld.frontend.decompositions import decompositions, early_definitions
+from spotweld.frontend.joint import rewrite_joint
 from spotweld.frontend.lowering import LOWERINGS
+from spotweld.frontend.redraws import with_draws_saved
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.ir.graph import Graph
 from spotweld.options import Options
@@ -99,7 +101,8 @@ class Backend:
                 compile_graph,
                 table,
                 LOWERINGS,
-                rewriter.before_partition,
+                partial(rewrite_joint, rewriter.before_partition),
+                with_draws_saved,
                 bool(cache),
             )
         with torch_shim.real_tensors():

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import fx
 
-import spotweld
 from spotweld import torch_shim
 from spotweld.cache.disk import cache_folder, read_entry, write_entry
 from spotweld.driver import alias_guard
@@ -42,7 +41,7 @@ class _Stored:
 
 @cache
 def _source_digest() -> str:
-    root = Path(spotweld.__file__).parent
+    root = Path(__file__).parents[1]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(root.rglob("*.py"))))).hexdigest()
 
 

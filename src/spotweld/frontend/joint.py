@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from spotweld.frontend import collectives, redraws
 
 aten = torch.ops.aten
 _ALIASES = (aten.alias.default, aten.detach.default)
 _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
-def recompute_relu_masks(module: fx.GraphModule) -> None:
+def rewrite_joint(optional: Callable[[fx.GraphModule], None], module: fx.GraphModule) -> None:
+    redraws.refuse_redrawing_bodies(module)
+    _recompute_relu_masks(module)
+    optional(module)
+    collectives.pin_to_their_passes(module)
+
+
+def _recompute_relu_masks(module: fx.GraphModule) -> None:
     """Let a ReLU's gradient test its input, where that follows from a tensor that is read anyway.
 
     After a norm, the backward pass then reads two tensors instead of three.

@@ -13,6 +13,7 @@ from typing import Any
 
 from spotweld.errors import BuildError
 from spotweld.native import recipe
+from spotweld.native.toolchain import compile_library
 
 _BUILT = recipe.FOLDER / "_engine.abi3.so"
 
@@ -24,8 +25,6 @@ def _import(path: Path) -> Any:
 
 
 def _compile() -> bytes:
-    from spotweld.targets.cpu.toolchain import compile_library
-
     headers = sysconfig.get_path("include")
     if not Path(headers, "Python.h").exists():
         raise BuildError(

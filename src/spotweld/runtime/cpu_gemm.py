@@ -14,10 +14,11 @@ from torch import Tensor
 from spotweld.cache.building import CachingBuilder
 from spotweld.ir.dtypes import DType
 from spotweld.ir.plan import Invoke
+from spotweld.native import toolchain
 from spotweld.ops.gemm import Gemm
 from spotweld.options import Options
 from spotweld.runtime import pool
-from spotweld.targets.cpu import prelude, toolchain
+from spotweld.targets.cpu import prelude
 from spotweld.targets.cpu.launch import openmp_functions
 from spotweld.targets.cpu.target import CpuTarget
 

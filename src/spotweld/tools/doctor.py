@@ -66,7 +66,7 @@ def _cache() -> str:
 
 
 def _compiler() -> str:
-    from spotweld.targets.cpu.toolchain import find_compiler
+    from spotweld.native.toolchain import find_compiler
 
     return " ".join(find_compiler(resolve(None, None).build.cxx))
 

@@ -29,8 +29,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions, interp, reference
 
 from spotweld.errors import SpotweldError
-from spotweld.frontend import collectives, redraws
-from spotweld.frontend.joint import recompute_relu_masks
 from spotweld.torch_shim import autograd, caching, graphs
 
 Operator = torch._ops.OpOverload
@@ -50,7 +48,8 @@ def through_autograd(
     compiler: Compiler,
     decompositions: Mapping[Any, Callable[..., Any]],
     generated: Collection[Any],
-    rewrite_joint: Callable[[torch.fx.GraphModule], None] = lambda _: None,
+    rewrite_joint: Callable[[torch.fx.GraphModule], None],
+    also_saved: Callable[..., list[torch.fx.Node]],
     is_cached: bool = False,
 ) -> Callable[..., Any]:
     """Trace to ATen, split into forward and backward, and give each graph to `compiler`."""
@@ -70,7 +69,7 @@ def through_autograd(
             fw_compiler=caching.serializable(boxed) if is_cached else boxed,
             bw_compiler=boxed,
             decompositions=dict(decompositions),
-            partition_fn=partial(_partition, generated, rewrite),
+            partition_fn=partial(_partition, generated, rewrite, also_saved),
             keep_inference_input_mutations=True,
         )(module, example_inputs)
 
@@ -183,13 +182,15 @@ _PAD = torch.ops.aten.constant_pad_nd.default  # to our kernels, only a view wit
 
 
 def _partition(
-    generated: Collection[Any], rewrite: Callable[..., None], joint: Any, *args: Any, **kwargs: Any
+    generated: Collection[Any],
+    rewrite: Callable[..., None],
+    also_saved: Callable[..., Any],
+    joint: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Min-cut, told that what we generate fuses: its own list is of what Inductor's graphs hold."""
-    redraws.refuse_redrawing_bodies(joint)
-    recompute_relu_masks(joint)
     rewrite(joint)
-    collectives.pin_to_their_passes(joint)
     kinds = partitioners.get_default_op_list()
     for op in generated:
         kinds.fusible_ops.add(family(op))
@@ -202,7 +203,7 @@ def _partition(
     def choose_saved(graph: Any, nodes: Any, *args: Any, **kwargs: Any) -> Any:
         saved = choose(graph, nodes, *args, **kwargs)
         backward, is_forward = nodes.required_bw_nodes, nodes.is_required_fw
-        return redraws.with_draws_saved(joint, saved, backward, is_forward, _is_replayed)
+        return also_saved(joint, saved, backward, is_forward, _is_replayed)
 
     with mock.patch.multiple(
         partitioners, get_default_op_list=lambda: kinds, choose_saved_values_set=choose_saved

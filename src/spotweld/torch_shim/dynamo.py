@@ -19,8 +19,6 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalStateSource, LocalSource
 from torch._functorch import config as functorch_config
 
-from spotweld.options import CompileOptions
-
 
 def keeping_every_draw() -> AbstractContextManager[None]:
     """Tracing otherwise drops random operations whose results are unused."""
@@ -149,8 +147,8 @@ def skip_frame(reason: str) -> NoReturn:
     raise SkipFrame(f"spotweld leaves this function to Python: {reason}")
 
 
-def settings_for(options: CompileOptions, sharers: int = 1) -> dict[str, Any]:
-    """Dynamo's settings for a function that this many modules have in common."""
+def settings_for(options: Any, sharers: int = 1) -> dict[str, Any]:
+    """Dynamo's settings, from the `compile` options, for a function that `sharers` share."""
     found: dict[str, Any] = {}
     if options.recompile_limit or sharers > 1:
         limit = found["recompile_limit"] = (

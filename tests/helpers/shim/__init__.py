@@ -13,7 +13,7 @@ import torch
 
 from spotweld.cache.building import CachingBuilder
 from spotweld.driver.backend import Backend
-from spotweld.targets.cpu.toolchain import compile_library, find_compiler, load_library
+from spotweld.native.toolchain import compile_library, find_compiler, load_library
 from spotweld.targets.cuda import nvrtc
 from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.cuda.target import CudaTarget

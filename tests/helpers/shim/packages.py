@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import spotweld
 from shim import ENTRY, FLAGS, HERE, Shim, default_builder
 from spotweld.aot import machines
-from spotweld.targets.cpu.toolchain import compile_library
+from spotweld.native.toolchain import compile_library
 
 # Each file of inputs is run until it is replayed. A file of weights is loaded.
 SERVE = """

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from spotweld.ir.kernel import Kernel
+from spotweld.native import toolchain
 from spotweld.options import Options
-from spotweld.targets.cpu import prelude, toolchain
+from spotweld.targets.cpu import prelude
 from spotweld.targets.cpu.emit import Source, emit
 from spotweld.targets.cpu.kernel_config import WORKERS, LoopNest
 from spotweld.targets.cpu.launch import Part, Schedule, openmp_functions, runner

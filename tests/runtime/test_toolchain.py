@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from spotweld.cache import building
 from spotweld.errors import BuildError
-from spotweld.targets.cpu import toolchain
+from spotweld.native import toolchain
 
 
 def a_bit_of_everything(x, half, keep):
