@@ -1,4 +1,4 @@
-"""Spells out the casts of autocast, which torch forgets when it decomposes an operator."""
+"""Makes the casts of autocast explicit, since torch forgets them when it decomposes an operator."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def set_to(state: State) -> Iterator[None]:
         yield
 
 
-def spelled_out(program: Any, around: State) -> tuple[Any, bool]:
+def with_explicit_casts(program: Any, around: State) -> tuple[Any, bool]:
     """An ExportedProgram that needs no autocast to do what this one does under `around`.
 
     With it comes whether autocast was on anywhere.

@@ -43,12 +43,12 @@ class CudaTabulator:
     target: CudaTarget
 
     def __call__(self, launch: Launch, ranges: Ranges, numbers: Numbering) -> list[list[Record]]:
-        """The first table has all kernels, packed, for the example. Each other has one kernel."""
+        """The first table has all kernels, fused, for the example. Each other has one kernel."""
         kernels = [part.kernel for part in launch.parts]
         symbols = dict.fromkeys(symbol for kernel in kernels for symbol in kernel.symbols)
         is_example = [numbers.size(n * (s.expr - s.hint)) for s in symbols for n in (1, -1)]
         nothing = {"workspace": numbers.size(0), "grids": []}
-        tables = [[{"when": is_example, **self._packed(kernels, numbers)}, {"when": [], **nothing}]]
+        tables = [[{"when": is_example, **self._fused(kernels, numbers)}, {"when": [], **nothing}]]
         counts = [len(dynamic_format(kernel)) for kernel in kernels]
         for at, kernel in enumerate(kernels if symbols else ()):
             place = _Place(sum(counts[:at]), sum(counts))
@@ -56,7 +56,7 @@ class CudaTabulator:
             tables.append([{"when": is_example, **nothing}, *variants])
         return tables
 
-    def _packed(self, kernels: Sequence[Kernel], numbers: Numbering) -> Record:
+    def _fused(self, kernels: Sequence[Kernel], numbers: Numbering) -> Record:
         sizes = {symbol: symbol.hint for kernel in kernels for symbol in kernel.symbols}
         aligned = [[0] * len(kernel.buffers) for kernel in kernels]
         problem = self.target.problem(kernels[0], ExactSizes(sizes, aligned[0]))

@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from spotweld import progress
 from spotweld.aot import autocast, folders, host_code, small_sizes
 from spotweld.aot.formulas import Range, Ranges, bounds
+from spotweld.aot.interface import MAX_RANK
 from spotweld.aot.lowering import Lowered, check_graph, lower, memory_order
 from spotweld.aot.machines import Machine, machine_for
 from spotweld.aot.records import Record
@@ -28,10 +29,10 @@ from spotweld.errors import ExportError
 from spotweld.frontend.rewrites.nodes import example
 from spotweld.ir.plan import buffer_of
 from spotweld.options import Options, resolve
+from spotweld.targets.cuda.compiler import entry_name
 from spotweld.targets.interface import Build
 from spotweld.torch_shim import exporting, running
 
-_MOST_DIMENSIONS = 12  # SPOTWELD_MAX_RANK
 _ALLOWANCES = 7  # the bits of `matmul_precision` that cuBLASLt knows
 _ONLY_IN_PYTHON = (
     "tune.", "cudagraphs.", "streams.", "debug.", "memory.pool", "cpu.matmul", "cpu.pool_mb",
@@ -69,7 +70,7 @@ def export(
         tensors = [*map(example, traced.inputs.values()), *(w.tensor for w in traced.weights)]
         device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
         machine = machine_for(device, resolved)
-        package = _Package(traced, shapes, lower(traced, shapes, machine.device, resolved), machine)
+        package = _Package(traced, shapes, lower(traced, shapes, machine, resolved), machine)
         with folders.replacing(destination) as folder:
             package.write(folder, resolved)
             host_code.write(folder, host, resolved)
@@ -81,7 +82,7 @@ def _traced(
 ) -> tuple[Traced, Shapes]:
     with autocast.set_to(around):
         program = exported(module, args, kwargs, dynamic_shapes)
-    program, autocasts = autocast.spelled_out(program, around)
+    program, autocasts = autocast.with_explicit_casts(program, around)
     traced, model = trace(program), None
     traced.autocasts = autocasts
     if not isinstance(module, torch.export.ExportedProgram):
@@ -156,11 +157,7 @@ class _Package:
         name = f"kernels/{hashlib.sha256(binary).hexdigest()[:16]}.{'cubin' if is_gpu else 'so'}"
         (folder / "kernels").mkdir(exist_ok=True)
         (folder / name).write_bytes(binary)
-        if not is_gpu:
-            return {"file": name}
-        from spotweld.targets.cuda.compiler import entry_name
-
-        return {"file": name, "entry": entry_name(binary).decode()}
+        return {"file": name} | ({"entry": entry_name(binary).decode()} if is_gpu else {})
 
     def _program(self) -> tuple[Record, list[str]]:
         lowered = self.lowered
@@ -222,8 +219,8 @@ class _Package:
         return record | {"aliases": weight.names[1:]}
 
     def _tensor(self, name: str, tensor: torch.Tensor, is_input: bool) -> Record:
-        if tensor.dim() > _MOST_DIMENSIONS:
-            raise ExportError(f"{name} has more than {_MOST_DIMENSIONS} dimensions")
+        if tensor.dim() > MAX_RANK:
+            raise ExportError(f"{name} has more than {MAX_RANK} dimensions")
         sizes = list(map(expression, tensor.shape))
         ends: list[Any] = [bounds(self.lowered.sizes(n), self.ranges) for n in tensor.shape]
         if is_input:

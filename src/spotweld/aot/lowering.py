@@ -11,6 +11,7 @@ from torch import fx
 
 from spotweld.aot.attention import ATTENTION, use_one_form_of_attention
 from spotweld.aot.fractions import TranslatorWithFractions
+from spotweld.aot.machines import Machine
 from spotweld.aot.shapes import Shapes
 from spotweld.aot.tracing import Traced, Weight
 from spotweld.autotune import merges
@@ -60,19 +61,19 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 
 @torch.no_grad()
-def lower(traced: Traced, shapes: Shapes, device: torch.device, options: Options) -> Lowered:
-    if not _is_present(device, options):  # tuning records are named after the GPU at hand
+def lower(traced: Traced, shapes: Shapes, machine: Machine, options: Options) -> Lowered:
+    if not machine.is_present:  # tuning records are named after the GPU at hand
         options = options.updated({"cache.tuning": "off"})
     rewriter = Rewriter(options.updated(_NOT_FOR_PACKAGES))
     module, options = traced.module, rewriter.options
     register_late_operators()
     _finish_graph(traced, Editor(module, options))
     use_one_form_of_attention(Editor(module, options))
-    _move(module.graph, device)
+    _move(module.graph, machine.device)
     autotune_gemms(module, options, None)
     setting = rewriter.after_autograd(module)
     if _lift_attributes(traced):
-        _move(module.graph, device)
+        _move(module.graph, machine.device)
     _give_own_memory(edit := Editor(module, options))
     inputs = module.graph.find_nodes(op="placeholder")
     translator = TranslatorWithFractions(module, options)
@@ -90,15 +91,6 @@ def lower(traced: Traced, shapes: Shapes, device: torch.device, options: Options
         folding_inputs=[inputs[at] for at in folding.positions] if folding else [],
         outputs=list(map(example, module.graph.output_node().args[0])),
     )
-
-
-def _is_present(device: torch.device, options: Options) -> bool:
-    """Whether this machine has the hardware that the package is for."""
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return device.type != "cuda"
-    major, minor = torch.cuda.get_device_capability(device)
-    own = 10 * major + minor
-    return (options.aot.target or f"sm_{options.build.arch or own}") == f"sm_{own}"
 
 
 def refusal(op: str, line: str, reason: str) -> ExportError:

@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from spotweld.aot.records import Record, Tabulator
+from spotweld.aot.cpu_variants import CpuTabulator
+from spotweld.aot.cuda_variants import CudaTabulator
+from spotweld.aot.records import Record
 from spotweld.cache.building import CachingBuilder
 from spotweld.errors import OptionError
 from spotweld.options import Options
+from spotweld.runtime.devices import gpu_at, target_for
 from spotweld.targets.cuda.arch import TYPICAL_GPUS, Gpu
+from spotweld.targets.cuda.compiler import Compiler
+from spotweld.targets.cuda.target import CudaTarget
 
 
 @dataclass(frozen=True)
 class Machine:
     device: torch.device
     record: Record  # the manifest's "target"
-    tabulate: Tabulator
+    # For each part of a launch, it gives variants that together serve every size in the ranges.
+    tabulate: CpuTabulator | CudaTabulator
+
+    @property
+    def is_present(self) -> bool:
+        if self.device.type != "cuda":
+            return True
+        return torch.cuda.is_available() and gpu_at(self.device).arch == self.record["arch"]
 
 
 def machine_for(tensors_device: torch.device, options: Options) -> Machine:
     name, arch, present = options.aot.target, options.build.arch, None
     if tensors_device.type == "cuda" and name != "cpu":
-        from spotweld.targets.cuda.driver import gpu_at
-
-        present = gpu_at(tensors_device.index)
+        present = gpu_at(tensors_device)
         arch = arch or present.arch
     name = name or (f"sm_{arch}" if arch else "cpu")
     if name == "cpu":
@@ -42,37 +51,23 @@ def machine_for(tensors_device: torch.device, options: Options) -> Machine:
 
 
 def _processor(options: Options) -> Machine:
-    from spotweld.aot.cpu_variants import CpuTabulator
-    from spotweld.targets.cpu.target import CpuTarget
-
-    capability = torch.backends.cpu.get_cpu_capability()
-    target = CpuTarget(capability, torch.get_num_threads, CachingBuilder(options), options)
+    target: Any = target_for(torch.device("cpu"), options)
     instructions = [flag.removeprefix("-m") for flag in target.isa.flags]
     record = {"device": "cpu", "host": platform.machine(), "instructions": instructions}
     return Machine(torch.device("cpu"), record, CpuTabulator(target))
 
 
 class _AbsentGpu:
-    """A Device that compiles, and runs nothing."""
+    """The part of a Device that compiles. Export runs no kernel."""
 
     def __init__(self, gpu: Gpu, options: Options) -> None:
-        from spotweld.targets.cuda.compiler import Compiler
-
         compiler = Compiler(gpu.arch, options.updated({"build.arch": gpu.arch}))
         self.gpu, self.build_key, self.compile = gpu, compiler.build_key, compiler.compile
 
-    def load(self, variant: Any) -> Callable[..., None]:
-        raise AssertionError("export runs no kernel")
-
-    def spilled_bytes(self, binary: bytes) -> int:
-        raise AssertionError("export runs no kernel")
-
 
 def _gpu(gpu: Gpu, options: Options) -> Machine:
-    from spotweld.aot.cuda_variants import CudaTabulator
-    from spotweld.targets.cuda.target import CudaTarget
-
-    target = CudaTarget(_AbsentGpu(gpu, options), CachingBuilder(options), options)
+    device: Any = _AbsentGpu(gpu, options)
+    target = CudaTarget(device, CachingBuilder(options), options)
     record: Record = {"device": "cuda", "host": platform.machine()}
     record |= {"arch": gpu.arch, "shared_bytes": gpu.shared_bytes}
     return Machine(torch.device("cuda", 0), record, CudaTabulator(target))

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
-from spotweld.aot.formulas import Ranges
 from spotweld.ir.index import Expr
-from spotweld.ir.plan import Launch
 from spotweld.targets.interface import Build
 from spotweld.targets.printer import Recipe
 
@@ -29,8 +27,3 @@ class Numbering:
 
     def recipe(self, recipe: Recipe) -> list[int]:
         return [~self.size(expr) if is_divisor else self.size(expr) for expr, is_divisor in recipe]
-
-
-class Tabulator(Protocol):
-    def __call__(self, launch: Launch, ranges: Ranges, numbers: Numbering) -> list[list[Record]]:
-        """For each part of the launch, variants that together serve every size in the ranges."""

@@ -1,4 +1,4 @@
-"""Lets decoder layers share their compiled code, though each has its place in a key-value cache.
+"""Lets decoder layers share their compiled code, though each has its place in a KV cache.
 
 A layer of transformers calls `cache.update(keys, values, self.layer_idx)`, and Dynamo would trace
 it again for each index. For the length of a call, the index is therefore an object, and `update`

@@ -132,7 +132,7 @@ def _constant(c: Lowering, value: Any, dtype: Any) -> Value:
     dtype = number.dtype if dtype in (None, DataType.Null) else c.dtype(dtype)
     if category(number.dtype) == COMPLEX != category(dtype):
         c.fail(f"value must be real for {dtype}, not {value}")
-    return Value(c.converted(number, dtype), dtype, False)
+    return Value(c.converted(number, dtype).node, dtype, False)
 
 
 _define_constant = recorded(_constant, "define_scalar")

@@ -148,12 +148,7 @@ class FusionDefinition:
         _enable_options: Sequence[str] = (),
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
-        try:
-            programs = self.fec._programs
-        except AttributeError:
-            programs = None
-        if programs is None:
-            programs = self._executor_cache()._programs
+        programs = (self.fec if hasattr(self, "fec") else self._executor_cache())._programs
         if save_repro_inputs:
             self._saved_inputs = self._sources(inputs)
         return programs.execute(inputs, device, _enable_options, _disable_options)

@@ -14,11 +14,20 @@ class NotSupported(FusionError, NotImplementedError):
     """nvFuser has this, and spotweld does not."""
 
 
-def loop_transform(name: str) -> Callable[..., NoReturn]:
+def expect(value: Any, kind: type, name: str) -> None:
+    if not isinstance(value, kind):
+        raise FusionError(f"{name} must be a {kind.__name__}, not {value!r}")
+
+
+def unsupported(message: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotSupported(
-            f"{name}: nvFuser's loop transforms are not supported. To schedule by hand, edit the"
-            " parameter record from schedule.compute_heuristics and pass it to manual_execute"
-        )
+        raise NotSupported(message)
 
     return refuse
+
+
+def loop_transform(name: str) -> Callable[..., NoReturn]:
+    return unsupported(
+        f"{name}: nvFuser's loop transforms are not supported. To schedule by hand, edit the"
+        " parameter record from schedule.compute_heuristics and pass it to manual_execute"
+    )

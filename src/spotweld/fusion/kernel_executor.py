@@ -10,11 +10,12 @@ import torch
 
 from spotweld.fusion import switches
 from spotweld.fusion.container import IrContainer
-from spotweld.fusion.errors import FusionError
+from spotweld.fusion.errors import FusionError, expect
 from spotweld.fusion.parameters import CompileParams, LaunchParams, SchedulerType
 from spotweld.fusion.programs import PlanCache
 from spotweld.fusion.specialization import Definition
 from spotweld.fusion.steering import Steering
+from spotweld.runtime.devices import gpu_at
 
 
 class KernelExecutor:
@@ -39,8 +40,7 @@ class KernelExecutor:
     ) -> None:
         """Without `args`, planning waits for the first run."""
         definition = Definition(fusion)
-        if not isinstance(scheduler_type, SchedulerType):
-            raise FusionError(f"scheduler_type must be a SchedulerType, not {scheduler_type!r}")
+        expect(scheduler_type, SchedulerType, "scheduler_type")
         steering = Steering.of(fusion._schedule).constrained(launch_constraints, compile_params)
         if scheduler_type is not SchedulerType.none:
             steering = replace(steering, scheduler=scheduler_type)
@@ -73,12 +73,7 @@ class KernelExecutor:
         latest = self._ready("is_programmatic_dependent_launch_enabled").latest
         launchers = latest.executable.launchers if latest and latest.executable else []
         devices = {torch.device(launcher.device) for launcher in launchers}
-        gpus = [device.index for device in devices if device.type == "cuda"]
-        if not gpus:
-            return False
-        from spotweld.targets.cuda.driver import gpu_at  # a CPU machine may have no CUDA bindings
-
-        return any(gpu_at(index).has_dependent_launch for index in gpus)
+        return any(gpu_at(d).has_dependent_launch for d in devices if d.type == "cuda")
 
     def _ready(self, user: str) -> PlanCache:
         if self._compiled is None:

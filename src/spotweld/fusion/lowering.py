@@ -39,6 +39,7 @@ from spotweld.ir.graph import (
 )
 from spotweld.ir.index import ONE, Expr, Symbol, as_expr, minimum, nonnegative
 from spotweld.ir.structured import Placed
+from spotweld.ir.terms import Term
 from spotweld.ops import operands
 
 Problem = Callable[[], str]
@@ -104,6 +105,19 @@ class Lowering(Emitter):
             self.require(b - a, problem)
             self.equalities.append(a - b)
         return a if b.constant is None else b
+
+    def equal_shapes(self, a: Sequence[Expr], b: Sequence[Expr], problem: Problem) -> None:
+        if len(a) != len(b):
+            self.fail(problem())
+        for own, other in zip(a, b, strict=True):
+            self.equal(own, other, problem)
+
+    def require_shape(self, name: str, x: Value, shape: Sequence[Expr], what: str = "have") -> None:
+        self.equal_shapes(
+            x.shape,
+            shape,
+            lambda: f"{name} must {what} the shape {self.show(shape)}, not {self.show(x.shape)}",
+        )
 
     def is_negative(self, value: Expr) -> bool:
         """A draft takes what it cannot know to be false."""
@@ -239,7 +253,7 @@ class Lowering(Emitter):
 
     def lowered(
         self, lowering: Callable[..., Any], shape: Shape, dtype: DataType, *args: Any
-    ) -> Node:
+    ) -> Value:
         """What the lowering of an ATen operation gives for a result of this shape and type."""
         context = Context(self, None, [Layout(shape, kernel_type(dtype), self.device)])
         try:
@@ -248,12 +262,18 @@ class Lowering(Emitter):
             self.fail(str(refusal))
         if isinstance(node, Constant) and node.dtype is DType.F32:
             # The builder keeps all of a number's digits, which a later cast to Double would show.
-            return self.builder.full_like(node, ctypes.c_float(node.value).value)
-        return node
+            node = self.builder.full_like(node, ctypes.c_float(node.value).value)
+        return Value(node, dtype)
 
-    def converted(self, value: Value, dtype: DataType, shape: Shape | None = None) -> Node:
+    def converted(self, value: Value, dtype: DataType, shape: Shape | None = None) -> Value:
         shape = value.shape if shape is None else shape
         return self.lowered(Context.tensor, shape, dtype, value.node)
+
+    def term(self, value: Value, dtype: DataType, shape: Shape | None = None) -> Term:
+        return Term(self.builder, self.converted(value, dtype, shape).node)
+
+    def index(self, size: Expr) -> Value:
+        return Value(self.builder.iota(size, self.device), DataType.Index, False)
 
     def stored(self, value: Value, fresh: bool) -> Node:
         strides = dense_strides(value.shape, list(value.order or ()))

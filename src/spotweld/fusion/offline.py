@@ -17,19 +17,12 @@ from spotweld.fusion.switches import Switches
 from spotweld.fusion.values import TensorView, Val
 from spotweld.ir.graph import slowest_first
 from spotweld.ir.plan import Launch
-from spotweld.options import Options
 from spotweld.runtime.devices import target_for
 from spotweld.targets.cuda import nvrtc
 from spotweld.targets.cuda.arch import TYPICAL_GPUS
 from spotweld.targets.cuda.target import CudaTarget
 
 _SYMBOLIC_SIZE = 1024
-
-
-def _text_target(device: torch.device, options: Options) -> CudaTarget:
-    """For that GPU or, with any other device, for an H100."""
-    real: Any = target_for(device, options) if device.type == "cuda" else None
-    return CudaTarget.text_only(real.device.gpu if real else TYPICAL_GPUS["sm_90"], options)
 
 
 def kernel_text(
@@ -40,10 +33,14 @@ def kernel_text(
     steering: Steering,
     with_prelude: bool = False,
 ) -> str:
+    """For that GPU or, with any other device, for an H100."""
     place = str(device) if device.type == "cuda" else "cuda:0"
     plan = plan_for(definition, specialize(definition, args, place, chosen.static), chosen)
     steering.check(plan)
-    target = steering.applied_to(_text_target(device, steering.options(chosen.options)))
+    options = steering.options(chosen.options)
+    real: Any = target_for(device, options) if device.type == "cuda" else None
+    gpu = real.device.gpu if real else TYPICAL_GPUS["sm_90"]
+    target = steering.applied_to(CudaTarget.text_only(gpu, options))
     sources: list[str] = []
     for step in plan.steps:
         if isinstance(step, Launch):

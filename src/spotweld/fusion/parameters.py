@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, ClassVar
 
 from spotweld.fusion.datatypes import DataType
 from spotweld.fusion.errors import FusionError
@@ -73,9 +73,16 @@ class HeuristicParams:
     cparams: CompileParams
     _chosen: Mapping[str, Any]
     _assigned: dict[str, Any]
+    _usual: ClassVar = SchedulerType.none
+    _extra: ClassVar[Mapping[str, int]] = {}  # further fields, where there is `unroll`
 
-    def __init__(self, scheduler_type: SchedulerType, chosen: Mapping[str, Any]) -> None:
-        vars(self).update(scheduler_type=scheduler_type, _chosen=dict(chosen), _assigned={})
+    def __init__(
+        self, scheduler_type: SchedulerType | None = None, chosen: Mapping[str, Any] = _UNCHOSEN
+    ) -> None:
+        chosen = {**chosen, **(self._extra if "unroll" in chosen else {})}
+        vars(self).update(
+            scheduler_type=scheduler_type or self._usual, _chosen=chosen, _assigned={}
+        )
         vars(self).update(lparams=LaunchParams(), cparams=CompileParams())
 
     def _own_name(self, name: str) -> str:
@@ -112,13 +119,8 @@ class HeuristicParams:
 class PointwiseParams(HeuristicParams):
     """Kernels have one loop to unroll, so `unroll_factor_outer` multiplies `unroll`."""
 
-    def __init__(
-        self,
-        scheduler_type: SchedulerType = SchedulerType.pointwise,
-        chosen: Mapping[str, Any] = _UNCHOSEN,
-    ) -> None:
-        outer = {"unroll_factor_outer": 1} if "unroll" in chosen else {}
-        super().__init__(scheduler_type, {**chosen, **outer})
+    _usual = SchedulerType.pointwise
+    _extra: ClassVar = {"unroll_factor_outer": 1}
 
     def _required(self) -> dict[str, Any]:
         required = super()._required()
@@ -128,12 +130,7 @@ class PointwiseParams(HeuristicParams):
 
 
 class ReductionParams(HeuristicParams):
-    def __init__(
-        self,
-        scheduler_type: SchedulerType = SchedulerType.reduction,
-        chosen: Mapping[str, Any] = _UNCHOSEN,
-    ) -> None:
-        super().__init__(scheduler_type, chosen)
+    _usual = SchedulerType.reduction
 
 
 class MatmulParams(HeuristicParams):

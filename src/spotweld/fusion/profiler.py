@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from spotweld.autotune.timing import Stopwatch
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.steering import scheduler_of
 from spotweld.ir.kernel import Kernel, Load, Write
@@ -77,29 +77,20 @@ def _bytes(kernels: Sequence[Kernel], sizes: Sizes, kind: type[Load | Write]) ->
     )
 
 
-def _timed(run: Callable[..., None], facts: KernelProfile, *words: float) -> None:
-    if facts.device == "cpu":
-        began = time.perf_counter()
-        run(*words)
-        elapsed = (time.perf_counter() - began) * 1e3
-    else:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        run(*words)
-        end.record()
-        end.synchronize()
-        elapsed = start.elapsed_time(end)
-    if current.profiler is not None:
-        kernels = current.profiler.profile.kernel_profiles
-        kernels.append(replace(facts, name=f"kernel{len(kernels)}", time_ms=elapsed))
-
-
 class _TimedVariant:
     def __init__(self, variant: Variant, facts: KernelProfile) -> None:
         self.variant, self.facts, self.sources = variant, facts, variant.sources
 
     def load(self) -> Callable[..., None]:
-        return partial(_timed, self.variant.load(), self.facts)
+        return partial(self._timed, self.variant.load())
+
+    def _timed(self, run: Callable[..., None], *words: float) -> None:
+        stopwatch = Stopwatch(torch.device(self.facts.device))
+        run(*words)
+        elapsed = stopwatch.stop().seconds() * 1e3
+        if current.profiler is not None:
+            kernels = current.profiler.profile.kernel_profiles
+            kernels.append(replace(self.facts, name=f"kernel{len(kernels)}", time_ms=elapsed))
 
 
 class TimedTarget:

@@ -27,6 +27,7 @@ from spotweld.runtime.devices import target_for
 from spotweld.runtime.executor import Executable
 from spotweld.targets.interface import Target
 from spotweld.torch_shim.autograd import is_zero_tensor, materialized
+from spotweld.torch_shim.running import span
 
 Run = Callable[[list[Any]], list[torch.Tensor]]
 _REMEMBERED_CALLS = 1024
@@ -119,7 +120,7 @@ class PlanCache:
     ) -> CompiledFusion | None:
         self.definition.check(inputs)
         place = str(device_of(inputs, device))
-        fitting = (p for p in self.all if p.specialization.sizes_for(inputs, place) is not None)
+        fitting = (p for p in self.all if p.specialization.serves(inputs, place))
         return next((p for p in fitting if chosen in (None, p.switches)), None)
 
     def obtain(self, inputs: Any, device: Any, chosen: Switches) -> CompiledFusion:
@@ -189,15 +190,10 @@ def _follows_current_gpu(args: Sequence[Any], device: Any) -> bool:
 
 def _sharing_memory(args: Sequence[Any], tensors: list[int], written: list[int]) -> list[int]:
     """The written arguments whose bytes may also be another's."""
-    spans = {}
-    for position in tensors:
-        x = args[position]
-        if x.is_contiguous():
-            length = x.nbytes
-        else:
-            steps = zip(x.shape, x.stride(), strict=True)
-            length = (1 + sum((n - 1) * step for n, step in steps)) * x.itemsize
-        spans[position] = x.data_ptr(), x.data_ptr() + length
+    spans = {
+        at: (start := args[at].data_ptr(), start + span(args[at]) * args[at].itemsize)
+        for at in tensors
+    }
     return [
         position
         for position in written

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +56,19 @@ def _plain(value: Any, fusion: IrContainer, name: str) -> Any:
     return number
 
 
-def recorded(lower: Callable[..., Any], name: str | None = None) -> Callable[..., Any]:
-    """`lower` takes a Lowering and then the operation's arguments, with a Value for each Val."""
+def recorded(
+    lower: Callable[..., Any], name: str | None = None, keywords: Sequence[str] = ()
+) -> Callable[..., Any]:
+    """`lower` takes a Lowering and then the operation's arguments, with a Value for each Val.
+
+    `keywords` names them for one that takes any.
+    """
     name = name or lower.__name__.rstrip("_")
     label = name if name == "define_scalar" else f"ops.{name}"
-    signature = inspect.signature(lower)
-    parameters = list(signature.parameters.values())[1:]
+    parameters = [
+        inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD) for key in keywords
+    ]
+    parameters = parameters or list(inspect.signature(lower).parameters.values())[1:]
     signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
 
     @functools.wraps(lower)

@@ -12,7 +12,7 @@ from torch import Tensor
 from spotweld.fusion.datatypes import TORCH, DataType, common_type, number_type, widened
 from spotweld.fusion.errors import NotSupported
 from spotweld.fusion.lowering import Value
-from spotweld.fusion.ops import attention, library
+from spotweld.fusion.ops import attention, gemm
 from spotweld.fusion.ops.pointwise import POINTWISE
 from spotweld.fusion.recording import plain_number, substituted
 from spotweld.fusion.specialization import Definition
@@ -118,8 +118,8 @@ def _scaled_mm(to: Tensor, a: Tensor, b: Tensor, *others: Any) -> Tensor:
         _tensor(default if x is None else x, torch.float64, to.device)
         for x, default in zip(others, (1, 1, 1, 0, 1), strict=False)
     )
-    product = (a.double() @ b.double() * left * right).reshape(len(a), b.size(1))
-    return alpha * product + beta * bias
+    result = (a.double() @ b.double() * left * right).reshape(len(a), b.size(1))
+    return alpha * result + beta * bias
 
 
 def _embedding(
@@ -186,7 +186,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "sdpfa_bwd": lambda to, grad, q, k, v, _, __, p, is_causal, seed, offset, scale: (
         attention.gradients(grad, q, k, v, p, is_causal, scale, seed)
     ),
-    "grouped_mm": lambda to, a, b, offsets, *_: library.multiply_groups(a, b, offsets),
+    "grouped_mm": lambda to, a, b, offsets, *_: gemm.grouped_gemm(a, b, offsets),
     "scaled_mm": _scaled_mm,
     "linear": lambda to, *args: F.linear(*args),
     "topk": lambda to, x, k, dim, largest, sorted: tuple(

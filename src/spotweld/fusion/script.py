@@ -13,6 +13,7 @@ from spotweld.fusion.datatypes import DataType
 from spotweld.fusion.recording import plain_number
 from spotweld.fusion.values import Operation, TensorView, Val
 from spotweld.ir.graph import leaves
+from spotweld.torch_shim.running import span
 
 
 def _literal(value: Any, names: Mapping[Val, str]) -> str:
@@ -97,8 +98,7 @@ def input_source(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return _literal(plain_number(value), {})
     shape, strides, start = tuple(value.shape), tuple(value.stride()), value.storage_offset()
-    steps = zip(shape, strides, strict=True)
-    count = start + (1 + sum((n - 1) * step for n, step in steps) if value.numel() else 0)
+    count = start + span(value)
     if value.is_floating_point() or value.is_complex():
         values = f"torch.randn({count}{', dtype=torch.complex128' * value.is_complex()})"
     else:

@@ -97,17 +97,16 @@ class Specialization:
     guards: frozenset[Expr]
     shardings: tuple[Sharding, ...]  # of the returned tensors, if there is a mesh
 
-    def sizes_for(self, args: Sequence[Any], device: str) -> dict[Symbol, int] | None:
-        """The symbols' values, if the graph is right for these checked arguments."""
+    def serves(self, args: Sequence[Any], device: str) -> bool:
+        """Whether the graph is right for these checked arguments."""
         if (device, _devices(args)) != (self.device, self.devices):
-            return None
+            return False
         sizes = {s: _read(args, place) // divisor for s, (place, divisor) in self.sources.items()}
-        fits = (
+        return (
             all(value >= (symbol.low or 0) for symbol, value in sizes.items())
             and all(e.evaluate(sizes) == _read(args, place) for place, e in self.expected.items())
             and all(guard.evaluate(sizes) >= 0 for guard in self.guards)
         )
-        return sizes if fits else None
 
 
 def _devices(args: Sequence[Any]) -> tuple[Any, ...]:
@@ -257,7 +256,7 @@ class _Pass:
         node = self.c.builder.derive(
             Scalar, number, inputs=(number,), dtype=kernel_type(wide), device=self.c.device
         )
-        return Value(self.c.converted(Value(node, wide), dtype), dtype)
+        return self.c.converted(Value(node, wide), dtype)
 
     def _strides(self, position: int, shape: tuple[Expr, ...], order: Sequence[int]) -> Any:
         """The real layout, whatever was declared. Only a stride that leaves a gap is a symbol."""
@@ -298,8 +297,7 @@ class _Pass:
 
         if not isinstance(target.node, Input):
             c.fail(f"input {position} is overwritten, so it must be on {c.device}, not on the CPU")
-        for own, other in zip(target.shape, value.shape, strict=True):
-            c.equal(own, other, problem)
+        c.equal_shapes(target.shape, value.shape, problem)
         steps, reach = target.node.strides or (), ZERO
         for dim in sorted(range(len(steps)), key=lambda dim: steps[dim].hint):
             if target.shape[dim] != 1 and ZERO not in target.shape:
@@ -311,5 +309,5 @@ class _Pass:
                     ),
                 )
                 reach += steps[dim] * (target.shape[dim] - 1)
-        new = replace(target, node=c.converted(value, target.dtype, target.shape))
+        new = replace(target, node=c.converted(value, target.dtype, target.shape).node)
         c.builder.derive(Update, target.node, inputs=(target.node, c.stored(new, fresh=False)))

@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass, fields
 from typing import Any
 
 from spotweld.fusion.datatypes import DataType
-from spotweld.fusion.errors import FusionError
+from spotweld.fusion.errors import FusionError, expect
 from spotweld.fusion.parameters import CompileParams, HeuristicParams, LaunchParams, SchedulerType
 from spotweld.ir.graph import CallKind
 from spotweld.ir.kernel import Kernel, Level, Reduction, Value, Write
@@ -65,8 +65,7 @@ class Steering:
     def of(params: HeuristicParams | None) -> Steering:
         if params is None:
             return Steering()
-        if not isinstance(params, HeuristicParams):
-            raise FusionError(f"heuristic_params must be a HeuristicParams, not {params!r}")
+        expect(params, HeuristicParams, "heuristic_params")
         return Steering(params.scheduler_type, tuple(params._required().items())).constrained(
             params.lparams, params.cparams
         )
@@ -74,10 +73,8 @@ class Steering:
     def constrained(self, launch: LaunchParams | None, build: CompileParams | None) -> Steering:
         launch = LaunchParams() if launch is None else launch
         build = CompileParams() if build is None else build
-        if not isinstance(launch, LaunchParams):
-            raise FusionError(f"launch_constraints must be a LaunchParams, not {launch!r}")
-        if not isinstance(build, CompileParams):
-            raise FusionError(f"compile_params must be a CompileParams, not {build!r}")
+        expect(launch, LaunchParams, "launch_constraints")
+        expect(build, CompileParams, "compile_params")
         for own, size in zip(fields(launch), astuple(launch), strict=True):
             is_free = own.name in ("gdimx", "bdimx", "bdimy")
             if type(size) is not int or not (size in (-1, 1) or (is_free and size > 0)):

@@ -9,19 +9,16 @@ from spotweld.options.definition import Group, option
 
 @dataclass(frozen=True)
 class AotOptions(Group):
+    affects_code = False
+
     target: str | None = option(
         None,
         'What an [exported](export.md) package runs on: `"cpu"`, or a GPU architecture such as'
         ' `"sm_90"`. `None` is `build.arch` if that is set, and else the device of the tensors',
-        affects_code=False,
     )
     standalone: bool = option(
-        False,
-        "Also put a program in the package that runs, checks and times it",
-        affects_code=False,
+        False, "Also put a program in the package that runs, checks and times it"
     )
     bundle_blas: bool = option(
-        True,
-        "Put NumPy's OpenBLAS in a package for the CPU. Without it, the system's BLAS is used",
-        affects_code=False,
+        True, "Put NumPy's OpenBLAS in a package for the CPU. Without it, the system's BLAS is used"
     )

@@ -15,45 +15,43 @@ TRACE_FOLDER = "spotweld_trace"
 
 @dataclass(frozen=True)
 class CompileOptions(Group):
+    affects_code = False
+
     fallback: bool = option(
         True,
         "Operations that we do not generate run through ATen. If `False`, they raise "
         "`spotweld.FallbackError`, with the operation and your line",
+        affects_code=True,
     )
-    enabled: bool = option(True, "If `False`, everything runs eagerly", affects_code=False)
+    enabled: bool = option(True, "If `False`, everything runs eagerly")
     region: Literal["model", "blocks"] = option(
         "model",
         'What [`spotweld.compile`](compile.md) compiles: the whole `"model"`, or its repeated '
         '`"blocks"`',
-        affects_code=False,
     )
     blocks: tuple[str, ...] = option(
-        (), "The blocks' class names. If there are none, they are found", affects_code=False
+        (), "The blocks' class names. If there are none, they are found"
     )
     methods: tuple[str, ...] = option(
-        (), "Further methods or submodules to compile, by dotted name", affects_code=False
+        (), "Further methods or submodules to compile, by dotted name"
     )
     dynamic_methods: bool = option(
-        False, "Give those symbolic sizes, whatever `compile.dynamic` says", affects_code=False
+        False, "Give those symbolic sizes, whatever `compile.dynamic` says"
     )
-    fullgraph: bool = option(False, "A graph break is an error", affects_code=False)
+    fullgraph: bool = option(False, "A graph break is an error")
     dynamic: bool | None = option(
-        None,
-        "Symbolic sizes: always, never or, with `None`, once a size has changed",
-        affects_code=False,
+        None, "Symbolic sizes: always, never or, with `None`, once a size has changed"
     )
     recompile_limit: int | None = option(
         None,
         "How often one function may be traced before it runs eagerly. `None` is torch's limit, "
         "for each block",
         low=1,
-        affects_code=False,
     )
     data_dependent: bool | None = option(
         None,
         "Trace through `.item()`, `nonzero` and the like, with no graph break. `None` leaves it "
         "to torch's settings",
-        affects_code=False,
     )
 
 
@@ -83,26 +81,22 @@ class BuildOptions(Group):
 
 @dataclass(frozen=True)
 class TraceOptions(Group):
+    affects_code = False
+
     dir: str | None = option(
-        None,
-        "Write [each graph's stages](debugging.md#dumps) under this folder",
-        affects_code=False,
+        None, "Write [each graph's stages](debugging.md#dumps) under this folder"
     )
-    artifacts: tuple[Artifact, ...] = option(
-        (), "Which of them. If there are none, all", affects_code=False
-    )
+    artifacts: tuple[Artifact, ...] = option((), "Which of them. If there are none, all")
     log: Literal["quiet", "progress", "info", "debug"] = option(
         "progress",
         '`"quiet"`; `"progress"` of long compiles, in a terminal; `"info"` adds a line for each '
         'graph, with its time by phase; `"debug"` adds its kernels and refusals to fuse',
-        affects_code=False,
     )
 
     profile: Literal["off", "marks", "kernels"] = option(
         "off",
         '`"off"`; `"marks"` names each step in torch\'s profiler and in NVTX; `"kernels"` prints '
         "each step's time and GB/s, on every call",
-        affects_code=False,
     )
 
     @property
@@ -112,17 +106,14 @@ class TraceOptions(Group):
 
 @dataclass(frozen=True)
 class DebugOptions(Group):
+    affects_code = False
+
     nan: Literal["inf"] | bool = option(
         False,
         '[Stop](debugging.md#checks) at the first step that makes a NaN or, with `"inf"`, an '
         "infinity too",
-        affects_code=False,
     )
-    sync: bool = option(
-        False, "Wait for the GPU around each step, and name the step that fails", affects_code=False
-    )
+    sync: bool = option(False, "Wait for the GPU around each step, and name the step that fails")
     checks: bool = option(
-        False,
-        "Before each kernel, check the types, sizes, strides and storages of what it reads",
-        affects_code=False,
+        False, "Before each kernel, check the types, sizes, strides and storages of what it reads"
     )

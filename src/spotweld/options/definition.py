@@ -9,18 +9,14 @@ import types
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, cast
 
 from spotweld.errors import OptionError
 
 
-def option(default: Any, doc: str, *, low: float | None = None, affects_code: bool = True) -> Any:
-    """A field of a group. `doc` is its row in docs/options.md, and `low` its least value.
-
-    An option that cannot change what is compiled says `affects_code=False`, and so stays out of
-    cache keys.
-    """
-    return field(default=default, metadata={"doc": doc, "low": low, "affects_code": affects_code})
+def option(default: Any, doc: str, **facts: Any) -> Any:
+    """A field of a group. `doc` is its row in docs/options.md, and `facts` are its Definition's."""
+    return field(default=default, metadata={"doc": doc, **facts})
 
 
 @dataclass(frozen=True)
@@ -29,8 +25,8 @@ class Definition:
     kind: Any  # the field's annotation
     default: Any
     doc: str
-    low: float | None
-    affects_code: bool
+    low: float | None = None  # its least value
+    affects_code: bool = True  # if not, it stays out of cache keys
 
     def checked(self, value: Any) -> Any:
         """The value as it is stored: paths as text, lists as tuples."""
@@ -93,21 +89,20 @@ class Group:
     A field may be a bool, int, float, str, Literal, Callable or `tuple[X, ...]`, or a union.
     """
 
+    affects_code: ClassVar[bool] = True  # for the options that do not say
+
     def __post_init__(self) -> None:
-        for name, definition in definitions_of(self).items():
+        for name, definition in definitions_of(cast(Any, type(self))).items():
             object.__setattr__(self, name, definition.checked(getattr(self, name)))
 
 
-def definitions_of(group: Any) -> dict[str, Definition]:
-    kind: Any = type(group)
-    return _definitions(kind)
-
-
 @functools.cache
-def _definitions(group: Any) -> dict[str, Definition]:
+def definitions_of(group: Any) -> dict[str, Definition]:
     prefix = group.__name__.removesuffix("Options").lower()
-    kinds = typing.get_type_hints(group)
+    kinds, usual = typing.get_type_hints(group), {"affects_code": group.affects_code}
     return {
-        f.name: Definition(f"{prefix}.{f.name}", kinds[f.name], f.default, **f.metadata)
+        f.name: Definition(
+            f"{prefix}.{f.name}", kinds[f.name], f.default, **usual | dict(f.metadata)
+        )
         for f in fields(group)
     }

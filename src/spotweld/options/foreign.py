@@ -76,7 +76,7 @@ def _converted(entry: Counterpart | str, foreign: Foreign) -> list[Setting]:
     if value is None:
         return []
     where = foreign.where if foreign.where == label else f"{foreign.where}, as {label}"
-    definition = Definition(label, entry.kind, None, "", None, False)
+    definition = Definition(label, entry.kind, None, "")
     try:
         if foreign.is_text or (entry.kind is bool and type(value) is int):
             value = from_text(definition, str(value))

@@ -13,7 +13,7 @@ class FusionOptions(Group):
     max_size: int = option(256, "The most operations in a kernel", low=1)
     horizontal: bool = option(
         True,
-        "Merge kernels that only share a read, and pack small independent ones into one launch",
+        "Merge kernels that only share a read, and fuse small independent ones into one launch",
     )
     recompute_limit: int = option(
         48,

@@ -83,11 +83,11 @@ class Options:
         return {name: v for name, v in self.as_dict().items() if DEFINITIONS[name].affects_code}
 
 
-GROUPS: dict[str, type] = {group.name: type(group.default) for group in fields(Options)}
+GROUPS: dict[str, Any] = {group.name: type(group.default) for group in fields(Options)}
 DEFINITIONS: dict[str, Definition] = {
     definition.name: definition
-    for group in fields(Options)
-    for definition in definitions_of(group.default).values()
+    for group in GROUPS.values()
+    for definition in definitions_of(group).values()
 }
 
 

@@ -18,34 +18,34 @@ ROUNDING_REWRITES = ("attention", "fold_batch_norm", "epilogues", "depthwise")
 @dataclass(frozen=True)
 class RewriteOptions(Group):
     simplify: bool = option(
-        True, "Fold constants, merge common subexpressions, and drop needless copies."
+        True, "Fold constants, eliminate common subexpressions (CSE), and drop needless copies."
     )
     patterns: bool = option(
         True,
-        "Cancel `split` against `cat`, absorb transposes into matrix products, spell out"
+        "Cancel `split` against `cat`, absorb transposes into GEMMs, expand"
         " complex arithmetic, make nearest upsampling a broadcast,"
         " and save a max pool's positions in a narrow type.",
     )
     attention: Switch = option(
         "auto",
-        "Turn spelled-out attention into `scaled_dot_product_attention`, and a constant causal"
+        "Turn hand-written attention into `scaled_dot_product_attention`, and a constant causal"
         " mask into its flag.",
     )
     fold_batch_norm: Switch = option(
         "auto", "Fold a batch norm in eval mode into the convolution before it."
     )
     epilogues: Switch = option(
-        "auto", "Let a matrix product or a convolution apply its bias, residual and activation."
+        "auto", "Let a GEMM or a convolution apply its bias, residual and activation."
     )
-    batch_ops: Switch = option("auto", "Run matrix products of one input as one.")
-    conv_as_matmul: Switch = option("auto", "Run a 1x1 convolution as a matrix product.")
+    batch_ops: Switch = option("auto", "Run GEMMs of one input as one.")
+    conv_as_matmul: Switch = option("auto", "Run a 1x1 convolution as a GEMM.")
     conv_patches: Switch = option(
-        "auto", "Copy the windows of a convolution with few channels or pixels into channels."
+        "auto", "Run a convolution with few channels or pixels through im2col."
     )
     depthwise: Switch = option(
         "auto", "Generate a depthwise convolution with a short filter, so that it fuses."
     )
-    pad_matmul: Switch = option("auto", "Pad a matrix product's sizes to multiples of 16 bytes.")
+    pad_matmul: Switch = option("auto", "Pad a GEMM's sizes to multiples of 16 bytes.")
     layout: Switch = option("auto", "Run convolutions channels-last. Outputs keep eager's strides.")
     freeze: Literal["discard"] | bool = option(
         False,

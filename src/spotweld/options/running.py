@@ -11,21 +11,21 @@ from spotweld.options.definition import Group, option
 @dataclass(frozen=True)
 class MemoryOptions(Group):
     reuse: bool = option(
-        True, "A kernel or a product writes its result over a temporary that it reads last"
+        True, "A kernel or a GEMM writes its result over a temporary that it reads last"
     )
     reorder: bool = option(True, "Move steps that free memory forward, where that lowers the peak")
     pool: Literal["none", "small", "all"] = option(
         "small",
-        "Which temporaries share one allocation, packed by lifetime. Small is up to 1 MiB;"
+        "Which temporaries share one allocation, packed by liveness. Small is up to 1 MiB;"
         " larger ones go back to the allocator as soon as they are dead",
     )
 
 
 @dataclass(frozen=True)
 class CudaGraphsOptions(Group):
-    enabled: bool = option(False, "Record a call's GPU work once, and [replay](runtime.md) it")
-    shared_pool: bool = option(True, "All recordings on a stream share their temporaries' memory")
-    max_graphs: int = option(64, "The most recordings that a stretch of GPU work keeps", low=1)
+    enabled: bool = option(False, "Capture a call's GPU work once, and [replay](runtime.md) it")
+    shared_pool: bool = option(True, "All CUDA graphs on a stream share their temporaries' memory")
+    max_graphs: int = option(64, "The most CUDA graphs that a section of GPU work keeps", low=1)
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,11 @@ class StreamsOptions(Group):
 
 @dataclass(frozen=True)
 class CacheOptions(Group):
-    enabled: bool = option(
-        True, "Keep built kernels, plans and tuning records on disk", affects_code=False
-    )
-    dir: str | None = option(
-        None, "Where. `None` is `spotweld` in the user's cache folder", affects_code=False
-    )
-    max_mb: int = option(
-        2048,
-        "Beyond this, the least recently used kernels and graphs go",
-        low=1,
-        affects_code=False,
-    )
+    affects_code = False
+
+    enabled: bool = option(True, "Keep built kernels, plans and tuning records on disk")
+    dir: str | None = option(None, "Where. `None` is `spotweld` in the user's cache folder")
+    max_mb: int = option(2048, "Beyond this, the least recently used kernels and graphs go", low=1)
     tuning: Literal["keep", "read", "require", "retime", "off"] = option(
-        "keep", "How [tuning records](tuning.md#records) are used"
+        "keep", "How [tuning records](tuning.md#records) are used", affects_code=True
     )

@@ -9,6 +9,7 @@ from spotweld import torch_shim
 from spotweld.cache.building import CachingBuilder
 from spotweld.native import Memory
 from spotweld.options import Options
+from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.interface import Target
 
 TargetChooser = Callable[[torch.device, Options], Target]
@@ -18,6 +19,12 @@ def memory_of(device: torch.device, allocate: Callable[..., torch.Tensor] | None
     stream = partial(torch_shim.current_stream, device.index) if device.type == "cuda" else None
     allocate = allocate or torch_shim.allocator(device)
     return Memory(stream, allocate, torch.uint8, torch.Tensor.data_ptr)
+
+
+def gpu_at(device: torch.device) -> Gpu:
+    from spotweld.targets.cuda import driver  # a CPU machine may have no CUDA bindings
+
+    return driver.gpu_at(device.index)
 
 
 def target_for(device: torch.device, options: Options) -> Target:

@@ -62,9 +62,7 @@ def config(
     if as_json:
         print(json.dumps(rows, indent=2, default=repr))
     else:
-        cells: list[list[str | Text]] = [
-            [k, repr(r["value"]), r["source"]] for k, r in rows.items()
-        ]
+        cells = ([known, repr(row["value"]), row["source"]] for known, row in rows.items())
         print_table(["Option", "Value", "Source"], cells)
 
 
@@ -127,7 +125,7 @@ def info() -> None:
     folder = disk.cache_folder(options)
     state = f"at most {options.max_mb} MiB" if options.enabled else "not in use"
     print(wording.printable(f"{folder} ({state})"))
-    rows: list[list[str | Text]] = []
+    rows = []
     for kind in (*disk.REBUILDABLE, "tuning"):
         sizes = [size for _, size, _ in disk.entries(folder, [kind])]
         rows.append([kind, str(len(sizes)), wording.memory(sum(sizes))])

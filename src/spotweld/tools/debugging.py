@@ -21,6 +21,7 @@ from spotweld.tools.replaying import is_strided
 from spotweld.tools.stepping import Follower, followed
 from spotweld.tools.tracing import say
 from spotweld.torch_shim.dtypes import TORCH_DTYPES
+from spotweld.torch_shim.running import span
 
 
 class _Named(Follower):
@@ -68,8 +69,7 @@ class _LayoutChecker(_Named):
                     f" and gets {tensor.dtype}{list(tensor.shape)} by {list(tensor.stride())} on"
                     f" {tensor.device}"
                 )
-            last = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-            needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+            needed = (tensor.storage_offset() + span(tensor)) * tensor.itemsize
             if tensor.numel() and (held := tensor.untyped_storage().nbytes()) < needed:
                 raise CheckError(f"{self.title(step)} reads {needed} bytes of a storage of {held}")
 

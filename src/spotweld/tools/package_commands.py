@@ -1,16 +1,26 @@
-"""`spotweld export`, `spotweld run` and `spotweld inspect`."""
+"""`spotweld export`, `spotweld run` and `spotweld inspect`. Only the first needs torch."""
 
 from __future__ import annotations
 
 import json
+import math
+import timeit
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from spotweld import saving
+from spotweld.aot.arrays import Array
+from spotweld.aot.folders import CHECKSUMS, MANIFEST, Folder
+from spotweld.aot.interface import DTYPES
+from spotweld.aot.loading import load
+from spotweld.aot.tensor_files import read_tensors, write_tensors
+from spotweld.errors import ExportError
 from spotweld.tools import wording
 
+_WARM_UP_CALLS = 3
 _Package = Annotated[Path, typer.Argument(help="The package's folder.")]
 
 
@@ -29,11 +39,18 @@ def export(
     ] = False,
 ) -> None:
     """Compile a saved program into a package that runs without Python."""
-    from spotweld.aot.commands import export_file
+    import torch
 
+    from spotweld.aot import exporting
+
+    try:
+        program = torch.export.load(model)
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise ExportError(f"{model} is not a program from torch.export.save: {reason}") from None
     options = {"aot.target": target, "aot.standalone": standalone}
     path = output or model.with_suffix(".spotweld")
-    export_file(model, path, {name: value for name, value in options.items() if value})
+    exporting.export(program, path=path, options={k: v for k, v in options.items() if v})
     print(wording.printable(f"wrote {path}"))
 
 
@@ -54,31 +71,30 @@ def run(
     threads: Annotated[int | None, typer.Option(min=1, max=1 << 16, help="On the CPU.")] = None,
 ) -> None:
     """Run a package on the tensors of a file."""
-    from spotweld.aot import commands
-    from spotweld.aot.folders import CHECKSUMS, Folder
-    from spotweld.aot.loading import load
-
     if output:
         own = (package / name for name in (*Folder(package).files, CHECKSUMS))
         saving.check_is_none_of(output, [*filter(None, (inputs, expect, weights)), *own])
     model = load(package, gpu=gpu, cuda_graphs=cuda_graphs, threads=threads)
     if weights:
         model.replace_weights(weights)
-    given = commands.read_tensors(model, inputs, model.inputs, laid_out=True)
-    wanted = commands.read_tensors(model, expect, model.outputs, laid_out=False) if expect else []
+    given = read_tensors(model, inputs, model.inputs, laid_out=True)
+    wanted = read_tensors(model, expect, model.outputs, laid_out=False) if expect else []
     results = dict(zip((record["name"] for record in model.outputs), model.run(given), strict=True))
     all_match = True
     for at, (name, result) in enumerate(results.items()):
         print(wording.printable(f"{name}: {result.dtype} {result.shape}"))
         if wanted:
-            error = commands.relative_error(result, wanted[at])
-            allowed = commands.usual_tolerance(result.dtype) if tolerance is None else tolerance
+            error = _relative_error(result, wanted[at])
+            usual = 3e-2 if DTYPES[result.dtype][0] < 4 else 1e-3
+            allowed = usual if tolerance is None else tolerance
             print(f"  relative error {error:.3g}: {'matches' if error <= allowed else 'DIFFERS'}")
             all_match &= error <= allowed
     if output:
-        commands.write_tensors(output, results)
+        write_tensors(output, results)
     if benchmark:
-        seconds = commands.seconds_a_call(model, given, benchmark)
+        timer = timeit.Timer(lambda: model.run(given))
+        timer.timeit(_WARM_UP_CALLS)
+        seconds = timer.timeit(benchmark) / benchmark
         print(f"{seconds * 1e6:.1f} us a call, over {benchmark} calls")
     raise typer.Exit(not all_match)
 
@@ -89,21 +105,59 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print the manifest.")] = False,
 ) -> None:
     """Check a package's files and describe it, without running any of its code."""
-    from spotweld.aot import commands
-    from spotweld.aot.folders import MANIFEST
-
-    folder = commands.checked(package)
+    folder = Folder(package)
+    for name in folder.files:
+        folder.check(name)
     if as_json:
         print(json.dumps(folder.manifest, indent=2))
         return
     size = wording.memory(sum(size for _, size in folder.files.values()))
     with folder.reading(MANIFEST):
-        summary: list[Any] = [*map(list, commands.summary(folder)), ["size", size]]
-        tensors: list[Any] = [
-            [role, str(record["name"]), str(record["dtype"]), commands.shape_text(record)]
+        summary = [*_summary(folder), ("size", size)]
+        tensors = [
+            [role, str(record["name"]), str(record["dtype"]), _shape_text(record)]
             for role in ("input", "output", *["weight"] * weights)
             for record in folder.manifest[f"{role}s"]
         ]
     wording.print_table(["", ""], summary)
     print()
     wording.print_table(["", "Name", "Type", "Shape"], tensors)
+
+
+def _relative_error(got: Array, wanted: Array) -> float:
+    """The norm of the difference over that of `wanted`. Integers and bytes must be equal."""
+    import numpy as np
+
+    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+        return math.inf
+    if "float" not in got.dtype or "float8" in got.dtype:
+        return 0 if got.tobytes() == wanted.tobytes() else math.inf
+    x, y = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+    differs = (x != y) & ~(np.isnan(x) & np.isnan(y))
+    with np.errstate(all="ignore"):
+        error = np.linalg.norm(x[differs] - y[differs]) / np.linalg.norm(y[np.isfinite(y)])
+    return float(error) if differs.any() else 0
+
+
+def _summary(folder: Folder) -> Iterator[tuple[str, str]]:
+    manifest, target = folder.manifest, folder.manifest["target"]
+    device = (
+        f"sm_{target['arch']}" if "arch" in target else " ".join(["cpu", *target["instructions"]])
+    )
+    libraries = [manifest["blas"] or name for name in manifest["libraries"]]
+    yield "format", str(manifest["format"])
+    yield "target", f"{device}, on {target['host']} Linux"
+    yield "libraries", ", ".join(libraries) or "none"
+    yield "kernels", str(sum(name.startswith("kernels/") for name in folder.files))
+    yield "weights", str(len(manifest["weights"]))
+    yield "files", f"{len(folder.files)}, all intact"
+
+
+def _shape_text(record: Mapping[str, Any]) -> str:
+    """Such as `(1..8, 128)`."""
+    ends = zip(record["smallest"], record["largest"], strict=True)
+    sizes = (
+        str(low) if low == high else f"{low}..{'' if high < 0 else high}" for low, high in ends
+    )
+    order = "" if record["order"] == sorted(record["order"]) else f" in the order {record['order']}"
+    return f"({', '.join(sizes)}){order}"

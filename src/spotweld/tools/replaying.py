@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from spotweld.ir.graph import leaves
+from spotweld.torch_shim.running import span
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -30,10 +31,9 @@ def relaid(tensor: Tensor, convert: Convert = torch.clone) -> Tensor:
     tensor = tensor.detach()
     if not is_strided(tensor) or not tensor.numel():
         return convert(tensor)
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    offset = tensor.storage_offset()
-    lead = offset if offset <= 4 * span + 64 else offset % 16
-    memory = convert(tensor.as_strided((lead + span,), (1,), offset - lead))
+    length, offset = span(tensor), tensor.storage_offset()
+    lead = offset if offset <= 4 * length + 64 else offset % 16
+    memory = convert(tensor.as_strided((lead + length,), (1,), offset - lead))
     return memory.as_strided(tensor.shape, tensor.stride(), lead)
 
 

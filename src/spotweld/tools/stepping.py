@@ -58,25 +58,23 @@ class _Followed(Observer):
 
     def before(self, moment: Moment) -> None:
         at = self.places[id(moment.step)]
-        values = _values(self.work[at], moment)
+        values = _Rehomed(self.work[at], moment)
         for follower in self.active:
             follower.before(at, self.work[at], values, moment.sizes)
         self.running = self.work[at]
 
     def after(self, moment: Moment) -> None:
         at, self.running = self.places[id(moment.step)], None
-        values = _values(self.work[at], moment)
+        values = _Rehomed(self.work[at], moment)
         for follower in reversed(self.active):
             follower.after(at, self.work[at], values, moment.sizes)
 
 
-def _values(step: Work, moment: Moment) -> Mapping[Buffer, Any]:
-    """Of `step`'s buffers, some of which lie in others' memory in the step that really runs."""
-    return _Rehomed(step, moment) if step is not moment.step else moment.values
-
-
 class _Rehomed(dict[Buffer, Any]):
-    """Looks only when asked, which a follower that takes times never does."""
+    """The values of `step`'s buffers, some of which lie in others' memory in the step that runs.
+
+    It looks only when asked, which a follower that takes times never does.
+    """
 
     def __init__(self, step: Work, moment: Moment) -> None:
         self.step, self.moment = step, moment

@@ -42,3 +42,10 @@ def argument_names(op: Any) -> list[str]:
 def profiler_state() -> dict[str, Any]:
     """Its "_is_profiler_enabled" is the quickest way to know."""
     return vars(torch.autograd.profiler)
+
+
+def span(tensor: torch.Tensor) -> int:
+    """How many elements lie from its first to its last, with the gaps."""
+    if tensor.is_contiguous():  # as an empty one always is
+        return tensor.numel()
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))

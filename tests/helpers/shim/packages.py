@@ -16,7 +16,7 @@ from spotweld.native.toolchain import compile_library
 # Each file of inputs is run until it is replayed. A file of weights is loaded.
 SERVE = """
 import ctypes, pathlib, sys, spotweld
-from spotweld.aot import commands
+from spotweld.aot import tensor_files
 driver = ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
 ctypes.c_int.in_dll(driver, "major").value = int(sys.argv[2])
 ctypes.c_int.in_dll(driver, "largest_cluster").value = cluster = int(sys.argv[3])
@@ -26,7 +26,7 @@ for path in map(pathlib.Path, sys.argv[4:]):
     if path.suffix == ".weights":
         package.replace_weights(path)
         continue
-    inputs = commands.read_tensors(package, path, package.inputs, True)
+    inputs = tensor_files.read_tensors(package, path, package.inputs, True)
     results = package.run(inputs)
     first = [result.tobytes() for result in results]
     arrays = [(type(xs[0]._tensor) * len(xs))(*(x._tensor for x in xs)) for xs in (inputs, results)]
@@ -34,7 +34,7 @@ for path in map(pathlib.Path, sys.argv[4:]):
         result.fill_with(bytes(len(own)))
     library.spotweld_run(pointer, arrays[0], len(inputs), arrays[1], len(results), None)
     assert first == [result.tobytes() for result in results]
-    commands.write_tensors(path, {str(at): result for at, result in enumerate(results)})
+    tensor_files.write_tensors(path, {str(at): result for at, result in enumerate(results)})
     assert ctypes.c_int.in_dll(driver, "graph_launches").value
     ctypes.c_int.in_dll(driver, "graph_launches").value = 0
     assert cluster == 8 or ctypes.c_int.in_dll(driver, "refused_clusters").value

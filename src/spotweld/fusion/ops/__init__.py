@@ -2,15 +2,13 @@
 
 # isort: off
 from spotweld.fusion.ops.attention import sdpfa_bwd, sdpfa_fwd
-from spotweld.fusion.ops.creation import (
-    full, iota, normal, rand_like, randn_like, uniform,
+from spotweld.fusion.ops.creation import full, iota, normal, rand_like, randn_like, uniform
+from spotweld.fusion.ops.gemm import (
+    cutlass_nvfp4_grouped_mm, grouped_mm, linear, matmul, nv_block_quantize,
+    nv_grouped_block_quantize, preprocess_grouped_matmul_input_sf, scaled_mm,
 )  # fmt: skip
 from spotweld.fusion.ops.indexing import (
     embedding_fwd, gather, index_select, scatter, take_along_axis,
-)  # fmt: skip
-from spotweld.fusion.ops.library import (
-    argsort, cutlass_nvfp4_grouped_mm, grouped_mm, linear, matmul, nv_block_quantize,
-    nv_grouped_block_quantize, preprocess_grouped_matmul_input_sf, topk,
 )  # fmt: skip
 from spotweld.fusion.ops.pointwise import (
     abs, acos, acosh, add, addcmul, asin, asinh, atan, atan2, atanh, bitwise_and,
@@ -23,9 +21,8 @@ from spotweld.fusion.ops.pointwise import (
     sub, tan, tanh, threshold, truediv, trunc, where,
 )  # fmt: skip
 from spotweld.fusion.ops.reductions import (
-    cummax, cummin, cumprod, cumsum, max, min, prod, sum, var, var_mean, welford,
+    argsort, cummax, cummin, cumprod, cumsum, max, min, prod, sum, topk, var, var_mean, welford,
 )  # fmt: skip
-from spotweld.fusion.ops.scaled import scaled_mm
 from spotweld.fusion.ops.views import (
     broadcast, broadcast_in_dim, cat, expand, pad, permute, reshape, select, shape, size, slice,
     squeeze, stride_order, triu,

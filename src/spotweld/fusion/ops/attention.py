@@ -18,7 +18,7 @@ from spotweld.fusion.errors import FusionError
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.ops.pointwise import apply
 from spotweld.fusion.recording import recorded
-from spotweld.ir.graph import Constant, Node, Shape, dense_strides
+from spotweld.ir.graph import Constant, Node, dense_strides
 from spotweld.ir.index import Expr, product
 from spotweld.ir.structured import Attention, Placed
 from spotweld.ops import gemm, operands
@@ -81,16 +81,6 @@ def gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> 
         return torch.autograd.grad(attend(own[0], own[1], own[2], None, None, *settings), own, grad)
 
 
-def _same_shape(c: Lowering, name: str, x: Value, wanted: Shape) -> None:
-    def problem() -> str:
-        return f"{name} must have the shape {c.show(wanted)}, not {c.show(x.shape)}"
-
-    if len(x.shape) != len(wanted):
-        c.fail(problem())
-    for own, other in zip(x.shape, wanted, strict=True):
-        c.equal(own, other, problem)
-
-
 def _operands(c: Lowering, **arguments: Any) -> list[Value]:
     """Query, key and value, then any others of their type."""
     q, k, v, *_ = tensors = [c.tensor(x, name) for name, x in arguments.items()]
@@ -99,8 +89,8 @@ def _operands(c: Lowering, **arguments: Any) -> list[Value]:
     for name, x in zip(arguments, tensors, strict=True):
         if (x.dtype, x.rank) != (q.dtype, q.rank):
             c.fail(f"{name} must be {q!r}, as query is, not {x!r}")
-    _same_shape(c, "key", k, (*q.shape[:-2], k.shape[-2], q.shape[-1]))
-    _same_shape(c, "value", v, (*k.shape[:-1], v.shape[-1]))
+    c.require_shape("key", k, (*q.shape[:-2], k.shape[-2], q.shape[-1]))
+    c.require_shape("value", v, (*k.shape[:-1], v.shape[-1]))
     return tensors
 
 
@@ -139,14 +129,8 @@ def _attention(c: Lowering, tensors: list[Value], bias: Value | None, **settings
     inputs = [flat(x, *x.shape[-2:]) for x in tensors]
     inputs += [flat(bias, q.shape[-2], k.shape[-2])] if bias else []
     shape = (*inputs[0].shape[:3], v.shape[-1])
-    return builder.derive(
-        Attention,
-        q.node,
-        inputs=tuple(inputs),
-        shape=shape,
-        strides=dense_strides(shape),
-        **settings,
-    )
+    settings |= {"shape": shape, "strides": dense_strides(shape)}
+    return builder.derive(Attention, q.node, inputs=tuple(inputs), **settings)
 
 
 @recorded
@@ -169,7 +153,7 @@ def sdpfa_fwd(
             if (x := c.tensor(given, name)).dtype is not dtype or len(x.shape) > len(scores):
                 c.fail(f"{name} must be {dtype.name}, of rank {len(scores)} at most, not {x!r}")
             ends = zip(x.shape, scores[len(scores) - len(x.shape) :], strict=True)
-            _same_shape(c, name, x, tuple(own if own == 1 else full for own, full in ends))
+            c.require_shape(name, x, tuple(own if own == 1 else full for own, full in ends))
     numbers = _numbers(c, dropout_p=dropout_p, is_causal=is_causal, scale=scale)
     args = [q, k, v, bias, mask, *numbers]
     zero = seed = Value(c.operand(0, "").node, DataType.Int)
@@ -207,7 +191,7 @@ def sdpfa_bwd(
 ) -> tuple[Value, ...]:
     """The gradients of query, key and value. It repeats the forward pass."""
     q, k, v, grad = _operands(c, query=query, key=key, value=value, grad_output=grad_output)
-    _same_shape(c, "grad_output", grad, (*q.shape[:-1], v.shape[-1]))
+    c.require_shape("grad_output", grad, (*q.shape[:-1], v.shape[-1]))
     args = [grad, q, k, v, *_numbers(c, dropout_p=dropout_p, is_causal=is_causal, scale=scale)]
     args += _numbers(c, philox_seed=philox_seed if _may_drop(c, dropout_p) else None)
     return tuple(c.library(gradients, args, [(x.shape, x.dtype) for x in (q, k, v)]))

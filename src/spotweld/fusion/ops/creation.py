@@ -10,7 +10,6 @@ from spotweld.fusion.datatypes import BOOLEAN, FLOATING, INTEGER, DataType, cate
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.recording import recorded
 from spotweld.ir.graph import Shape, positions
-from spotweld.ir.terms import Term
 
 # Odd and large, so that nearby seeds and offsets give keys that are far apart.
 _SEED_FACTOR, _OFFSET_FACTOR = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
@@ -23,7 +22,7 @@ def _shape(c: Lowering, shape: Any) -> Shape:
 @recorded
 def full(c: Lowering, shape: Any, fill_value: Any, dtype: Any) -> Value:
     dtype = c.dtype(dtype)
-    return Value(c.converted(c.scalar(fill_value, "fill_value"), dtype, _shape(c, shape)), dtype)
+    return c.converted(c.scalar(fill_value, "fill_value"), dtype, _shape(c, shape))
 
 
 @recorded
@@ -38,9 +37,9 @@ def iota(
         c.fail(f"dtype must hold start and step, {first!r} and {stride!r}, not be {dtype.name}")
     wide = DataType.Int if kind == INTEGER else DataType.Double
     count = Value(c.builder.iota(positions(shape)[0], c.device, shape), DataType.Int)
-    a, i, b = (Term(c.builder, c.converted(x, wide, shape)) for x in (first, count, stride))
+    a, i, b = (c.term(x, wide, shape) for x in (first, count, stride))
     ramp = i if start is None and step is None else a + i * b
-    return Value(c.converted(Value(ramp.node, wide), dtype), dtype)
+    return c.converted(Value(ramp.node, wide), dtype)
 
 
 def _random(
@@ -58,16 +57,16 @@ def _random(
         c.fail("rng_seed and rng_offset must be given together, not one alone")
     args = [None, *(c.real(x, name).node for name, x in parameters.items())]
     if seed is None:
-        return Value(c.lowered(draw, shape, dtype, *args), dtype)
+        return c.lowered(draw, shape, dtype, *args)
     terms = []
     for name, given in (("rng_seed", seed), ("rng_offset", offset)):
         if category((x := c.scalar(given, name)).dtype) != INTEGER:
             c.fail(f"{name} must be an integer, not {x!r}")
-        terms.append(Term(c.builder, c.converted(x, DataType.Int)))
+        terms.append(c.term(x, DataType.Int))
     key = terms[0] * _SEED_FACTOR + terms[1] * _OFFSET_FACTOR
     others, c.draws = c.draws, {c.device: (key.node, 0)}
     try:
-        return Value(c.lowered(draw, shape, dtype, *args), dtype)
+        return c.lowered(draw, shape, dtype, *args)
     finally:
         c.draws = others
 

@@ -39,7 +39,7 @@ def index_select(c: Lowering, arg: Any, index: Any, dim: Any) -> Value:
         c.fail(f"index must be a vector, not have the shape {c.show(picks.shape)}")
     flat = c.builder.reshape(picks.node, (picks.node.numel,))
     shape = (*x.shape[:dim], flat.numel, *x.shape[dim + 1 :])
-    return Value(c.lowered(indexing.index_select, shape, x.dtype, x.node, dim, flat), x.dtype)
+    return c.lowered(indexing.index_select, shape, x.dtype, x.node, dim, flat)
 
 
 @recorded
@@ -47,7 +47,7 @@ def gather(c: Lowering, arg: Any, index: Any, dim: Any) -> Value:
     x = c.tensor(arg, "arg")
     picks, dim = _picks(c, index, rank=x.rank), c.dim(dim, len(x.shape))
     _check_fits(c, picks, x, "arg", but=dim)
-    return Value(c.lowered(indexing.gather, picks.shape, x.dtype, x.node, dim, picks.node), x.dtype)
+    return c.lowered(indexing.gather, picks.shape, x.dtype, x.node, dim, picks.node)
 
 
 @recorded
@@ -59,7 +59,7 @@ def take_along_axis(c: Lowering, arg: Any, index: Any, dim: Any) -> Value:
         c.builder.broadcast(v.node, (*common[:dim], v.shape[dim], *common[dim + 1 :]))
         for v in (x, picks)
     )
-    return Value(c.lowered(indexing.gather, places.shape, x.dtype, source, dim, places), x.dtype)
+    return c.lowered(indexing.gather, places.shape, x.dtype, source, dim, places)
 
 
 @recorded
@@ -73,8 +73,7 @@ def scatter(c: Lowering, arg: Any, index: Any, src: Any, dim: Any) -> Value:
         _check_fits(c, picks, source, "src")
     elif category(x.dtype) != COMPLEX:
         c.real(source, "src")
-    node = c.lowered(indexing.scatter, x.shape, x.dtype, x.node, dim, picks.node, source.node)
-    return Value(node, x.dtype)
+    return c.lowered(indexing.scatter, x.shape, x.dtype, x.node, dim, picks.node, source.node)
 
 
 @recorded
@@ -93,8 +92,7 @@ def embedding_fwd(
     if table.rank != 2:
         c.fail(f"weight must have rank 2, not {table.rank}")
     shape = (*picks.shape, table.shape[1])
-    node = c.lowered(indexing.embedding, shape, table.dtype, table.node, picks.node)
-    rows = Value(node, table.dtype)
+    rows = c.lowered(indexing.embedding, shape, table.dtype, table.node, picks.node)
     return rows if max_norm is None else _shortened(c, rows, max_norm, norm_type)
 
 
@@ -102,16 +100,15 @@ def _shortened(c: Lowering, rows: Value, max_norm: Any, norm_type: Any) -> Value
     if category(rows.dtype) != FLOATING:
         c.fail(f"with max_norm, weight must be floating-point, not {rows.dtype.name}")
     dtype, last = widened(rows.dtype), [len(rows.shape) - 1]
-    x = Term(c.builder, c.converted(rows, dtype))
+    x = c.term(rows, dtype)
     size, order = x.apply("abs"), c.real(2 if norm_type is None else norm_type, "norm_type")
-    powers = size.apply("pow", Term(c.builder, c.converted(order, dtype, rows.shape)))
+    powers = size.apply("pow", c.term(order, dtype, rows.shape))
     total = Term(c.builder, c.builder.reduce("sum", powers.node, last))
     limit, p = (
-        Term(c.builder, c.converted(number, dtype, total.node.shape))
-        for number in (c.real(max_norm, "max_norm"), order)
+        c.term(number, dtype, total.node.shape) for number in (c.real(max_norm, "max_norm"), order)
     )
     largest = Term(c.builder, c.builder.reduce("max", size.node, last))
     norm = where(p < math.inf, total.apply("pow", 1 / p), largest)
     factor = where(norm > limit, limit / (norm + 1e-7), norm.like(1))
     scaled = x * Term(c.builder, c.builder.broadcast(factor.node, rows.shape))
-    return Value(c.converted(Value(scaled.node, dtype), rows.dtype), rows.dtype)
+    return c.converted(Value(scaled.node, dtype), rows.dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,22 +84,22 @@ def apply(c: Lowering, name: str, **arguments: Any) -> Value:
         c.fail(f"{' and '.join(arguments)} must be {kinds}, not {came}")
     shape, result = c.broadcast_shape([x.shape for x in operands]), entry.rule.gives(dtype)
     is_tensor = any(x.is_tensor for x in operands)
-    nodes = [c.converted(x, dtype, shape) for x in operands]
+    values = [c.converted(x, dtype, shape) for x in operands]
     if entry.formula is None:
-        (value,) = c.library(entry.eager, [Value(x, dtype) for x in nodes], [(shape, result)])
+        (value,) = c.library(entry.eager, values, [(shape, result)])
         return replace(value, is_tensor=is_tensor)
-    node = c.lowered(entry.formula, shape, result, *(Term(c.builder, x) for x in nodes))
-    return Value(node, result, is_tensor, memory_order(operands, shape))
+    value = c.lowered(entry.formula, shape, result, *(Term(c.builder, x.node) for x in values))
+    return replace(value, is_tensor=is_tensor, order=memory_order(operands, shape))
 
 
-def _unary(name: str, rule: Rule, formula: Any, eager: Any = None) -> Callable[..., Any]:
+def _define(
+    parameters: str, name: str, rule: Rule, formula: Any, eager: Any = None
+) -> Callable[..., Any]:
     POINTWISE[name] = Pointwise(rule, eager or getattr(torch, name), formula)
-    return recorded(lambda c, arg: apply(c, name, arg=arg), name)
+    return recorded(lambda c, **arguments: apply(c, name, **arguments), name, parameters.split())
 
 
-def _binary(name: str, rule: Rule, formula: Any, eager: Any = None) -> Callable[..., Any]:
-    POINTWISE[name] = Pointwise(rule, eager or getattr(torch, name), formula)
-    return recorded(lambda c, lhs, rhs: apply(c, name, lhs=lhs, rhs=rhs), name)
+_unary, _binary = partial(_define, "arg"), partial(_define, "lhs rhs")
 
 
 def _primitive(op: str) -> Callable[..., Term]:
@@ -150,6 +151,10 @@ def _eager_div(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def _eager_erfcinv(x: torch.Tensor) -> torch.Tensor:
     return torch.special.ndtri(x / 2) * -math.sqrt(0.5)
+
+
+def _addcmul(x: Any, a: Any, b: Any, alpha: Any) -> Any:
+    return x + alpha * a * b
 
 
 def _same(x: torch.Tensor) -> torch.Tensor:
@@ -237,29 +242,15 @@ logical_right_shift = _binary("logical_right_shift", WHOLE, _logical_shift, _eag
 gcd = _binary("gcd", WHOLE, None)
 complex = _binary("complex", replace(REAL_FLOAT, gives=complex_type), None)
 
-POINTWISE["lerp"] = Pointwise(FLOAT, torch.lerp, _aten(pointwise.lerp))
-POINTWISE["addcmul"] = Pointwise(
-    NUMBER, lambda x, a, b, alpha: x + alpha * a * b, lambda c, x, a, b, alpha: x + alpha * a * b
+lerp = _define("start end weight", "lerp", FLOAT, _aten(pointwise.lerp))
+addcmul = _define("arg1 arg2 arg3 arg4", "addcmul", NUMBER, lambda c, *xs: _addcmul(*xs), _addcmul)
+threshold = _define(
+    "arg threshold value",
+    "threshold",
+    REAL,
+    lambda c, x, limit, value: choose(x <= limit, value, x),
+    lambda x, limit, value: torch.where(x <= limit, value, x),
 )
-POINTWISE["threshold"] = Pointwise(
-    REAL, lambda x, t, v: torch.where(x <= t, v, x), lambda c, x, t, v: choose(x <= t, v, x)
-)
-
-
-@recorded
-def lerp(c: Lowering, start: Any, end: Any, weight: Any) -> Value:
-    return apply(c, "lerp", start=start, end=end, weight=weight)
-
-
-@recorded
-def addcmul(c: Lowering, arg1: Any, arg2: Any, arg3: Any, arg4: Any) -> Value:
-    """`arg1 + arg4 * arg2 * arg3`."""
-    return apply(c, "addcmul", arg1=arg1, arg2=arg2, arg3=arg3, arg4=arg4)
-
-
-@recorded
-def threshold(c: Lowering, arg: Any, threshold: Any, value: Any) -> Value:
-    return apply(c, "threshold", arg=arg, threshold=threshold, value=value)
 
 
 @recorded
@@ -277,15 +268,15 @@ def where(c: Lowering, condition: Any, x: Any, y: Any) -> Value:
     if test.dtype is not DataType.Bool:
         c.fail(f"condition must be Bool, not {test.dtype.name}")
     dtype, shape = ANY.operand_type(choices), c.broadcast_shape([v.shape for v in operands])
-    nodes = [c.converted(choice, dtype, shape) for choice in choices]
-    node = c.builder.map("where", c.converted(test, DataType.Bool, shape), *nodes)
+    nodes = [c.converted(choice, dtype, shape).node for choice in choices]
+    node = c.builder.map("where", c.converted(test, DataType.Bool, shape).node, *nodes)
     return Value(node, dtype, any(v.is_tensor for v in operands), memory_order(operands, shape))
 
 
 @recorded
 def cast(c: Lowering, arg: Any, dtype: Any) -> Value:
     x, dtype = c.operand(arg, "arg"), c.dtype(dtype)
-    return replace(x, node=c.lowered(pointwise.convert, x.shape, dtype, x.node), dtype=dtype)
+    return replace(x, node=c.lowered(pointwise.convert, x.shape, dtype, x.node).node, dtype=dtype)
 
 
 @recorded

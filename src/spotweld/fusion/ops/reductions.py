@@ -1,9 +1,11 @@
-"""Reductions and scans."""
+"""Reductions and scans, and the sorts, which torch runs between our kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from spotweld.frontend.lowering import reductions
 from spotweld.fusion.datatypes import COMPLEX, FLOATING, DataType, category, real_type, widened
@@ -52,9 +54,9 @@ def _fold(op: str) -> Callable[..., Any]:
         dtype = natural if dtype in (None, DataType.Null) else c.dtype(dtype)
         for d in dims if op in ("max", "min") else ():
             c.require(x.shape[d] - 1, lambda: f"arg must not be empty, as {c.show(x.shape)} is")
-        wide = c.converted(Value(c.converted(x, dtype), dtype), widened(dtype))
+        wide = c.converted(c.converted(x, dtype), widened(dtype)).node
         node = c.builder.reshape(c.builder.reduce(op, wide, dims), shape)
-        return Value(c.converted(Value(node, widened(dtype)), dtype), dtype)
+        return c.converted(Value(node, widened(dtype)), dtype)
 
     return recorded(lower, op)
 
@@ -63,12 +65,11 @@ def _scan(op: str) -> Callable[..., Any]:
     def lower(c: Lowering, arg: Any, dim: Any, init: Any = None) -> Value:
         x = c.tensor(arg, "arg")
         dtype, dim = _accumulated(c, op, x.dtype), c.dim(dim, len(x.shape) or 1)
-        node = c.converted(x, dtype)
+        node = c.converted(x, dtype).node
         node = c.builder.scan(op, node, dim) if x.shape else node
         if init is not None:
-            node = c.builder.map(
-                FOLDS[op], c.converted(c.scalar(init, "init"), dtype, x.shape), node
-            )
+            start = c.converted(c.scalar(init, "init"), dtype, x.shape)
+            node = c.builder.map(FOLDS[op], start.node, node)
         return Value(node, dtype)
 
     return recorded(lower, f"cum{op}")
@@ -89,7 +90,7 @@ def _moments(
     (dims, shape), dtype = _reduced(c, x, dims, keepdim), widened(x.dtype)
     variance = c.lowered(reductions.var, shape, dtype, x.node, dims, correction)
     mean = c.lowered(reductions.mean, shape, dtype, x.node, dims)
-    return Value(variance, real_type(dtype)), Value(mean, dtype)
+    return Value(variance.node, real_type(dtype)), mean
 
 
 @recorded
@@ -109,6 +110,39 @@ def welford(c: Lowering, arg: Any, dims: Any) -> tuple[Value, Value, Value]:
     """The mean, the sum of squared deviations from it, and the count."""
     variance, mean = _moments(c, arg, dims, 0, False)
     dims, shape = _reduced(c, arg, dims, False)
-    m2: Node = c.builder.reduce("m2", c.converted(arg, mean.dtype), dims)
-    count = c.builder.count(arg.node, dims, c.converted(c.operand(0, ""), DataType.Int, shape))
+    m2: Node = c.builder.reduce("m2", c.converted(arg, mean.dtype).node, dims)
+    count = c.builder.count(arg.node, dims, c.converted(c.operand(0, ""), DataType.Int, shape).node)
     return mean, Value(c.builder.reshape(m2, shape), variance.dtype), Value(count, DataType.Int)
+
+
+def _sortable(c: Lowering, arg: Any, dim: Any) -> tuple[Value, int]:
+    x = c.tensor(arg, "arg")
+    if category(x.dtype) == COMPLEX:
+        c.fail(f"arg must be real, not {x.dtype.name}")
+    return x, c.dim(dim, len(x.shape))
+
+
+@recorded
+def topk(
+    c: Lowering, arg: Any, k: Any, dim: Any = -1, largest: Any = True, sorted: Any = False
+) -> tuple[Value, Value]:
+    (x, dim), count = _sortable(c, arg, dim), c.size(c.integer(k, "k"), "k")
+    if x.dtype is DataType.Bool:
+        c.fail("arg must hold numbers, not Bool")
+    length = x.shape[dim]
+    c.require(length - count, lambda: f"k must be at most {c.show(length)}, not {c.show(count)}")
+    shape = (*x.shape[:dim], count, *x.shape[dim + 1 :])
+    args = [x, count, dim, c.flag(largest, "largest"), c.flag(sorted, "sorted")]
+    values, indices = c.library(torch.topk, args, [(shape, x.dtype), (shape, DataType.Int)])
+    return values, indices
+
+
+def _argsort(x: torch.Tensor, dim: int, descending: bool, stable: bool) -> torch.Tensor:
+    return torch.argsort(x, dim=dim, descending=descending, stable=stable)
+
+
+@recorded
+def argsort(c: Lowering, arg: Any, dim: Any, descending: Any = False, stable: Any = False) -> Value:
+    x, dim = _sortable(c, arg, dim)
+    args = [x, dim, c.flag(descending, "descending"), c.flag(stable, "stable")]
+    return c.library(_argsort, args, [(x.shape, DataType.Int)])[0]

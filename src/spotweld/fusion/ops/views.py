@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from spotweld.frontend.lowering import views
-from spotweld.fusion.datatypes import DataType, common_type
+from spotweld.fusion.datatypes import common_type
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.ops.pointwise import apply
 from spotweld.fusion.recording import recorded
@@ -18,13 +18,12 @@ from spotweld.ir.index import ONE, ZERO, Expr, Symbol, exact_quotient, product
 @recorded
 def size(c: Lowering, arg: Any, dim: Any) -> Value:
     x = c.tensor(arg, "arg")
-    return Value(c.builder.iota(x.shape[c.dim(dim, len(x.shape))], c.device), DataType.Index, False)
+    return c.index(x.shape[c.dim(dim, len(x.shape))])
 
 
 @recorded
 def shape(c: Lowering, arg: Any) -> list[Value]:
-    sizes = c.tensor(arg, "arg").shape
-    return [Value(c.builder.iota(size, c.device), DataType.Index, False) for size in sizes]
+    return list(map(c.index, c.tensor(arg, "arg").shape))
 
 
 @recorded
@@ -190,9 +189,7 @@ def pad(c: Lowering, arg: Any, pad_widths: Any, value: Any = None) -> Value:
     for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), start=1):
         sizes[-back] = c.size(sizes[-back] + before + after, "pad_widths")
     fill = c.scalar(0 if value is None else value, "value").node
-    return Value(
-        c.lowered(views.constant_pad, tuple(sizes), x.dtype, x.node, widths, fill), x.dtype
-    )
+    return c.lowered(views.constant_pad, tuple(sizes), x.dtype, x.node, widths, fill)
 
 
 @recorded
@@ -216,8 +213,8 @@ def cat(c: Lowering, tensors: Any, dim: Any = 0, manual_padding: Any = False) ->
             sizes[d] = sizes[d] + size if joins else c.equal(sizes[d], size, problem)
     if is_padded:
         total = functools.reduce(lambda a, b: apply(c, "add", lhs=a, rhs=b), parts)
-        return Value(c.converted(total, dtype), dtype)
-    return Value(c.lowered(views.cat, tuple(sizes), dtype, [x.node for x in parts], dim), dtype)
+        return c.converted(total, dtype)
+    return c.lowered(views.cat, tuple(sizes), dtype, [x.node for x in parts], dim)
 
 
 @recorded
@@ -225,5 +222,4 @@ def triu(c: Lowering, arg: Any, diagonal: Any = 0) -> Value:
     x = c.tensor(arg, "arg")
     if len(x.shape) < 2:
         c.fail(f"arg must have a rank of at least 2, not {len(x.shape)}")
-    node = c.lowered(views.triu, x.shape, x.dtype, x.node, c.integer(diagonal, "diagonal"))
-    return Value(node, x.dtype)
+    return c.lowered(views.triu, x.shape, x.dtype, x.node, c.integer(diagonal, "diagonal"))

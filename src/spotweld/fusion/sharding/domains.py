@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from spotweld.fusion.datatypes import DataType
-from spotweld.fusion.errors import FusionError, loop_transform
+from spotweld.fusion.errors import FusionError, expect, loop_transform
 from spotweld.fusion.sharding.mesh import MESH_TYPES, DeviceMesh, Placement
 from spotweld.ir.graph import leaves
 
@@ -86,8 +86,7 @@ class Domain:
         return IterDomain(self, own, lambda: source.size(dim))
 
     def set_mesh(self, mesh: Any) -> None:
-        if not isinstance(mesh, DeviceMesh):
-            raise FusionError(f"set_device_mesh: mesh must be a DeviceMesh, not {mesh!r}")
+        expect(mesh, DeviceMesh, "set_device_mesh: mesh")
         if mesh != self.mesh:
             self.mesh, self.placement = mesh, (None,) * len(mesh.shape)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from spotweld.fusion.datatypes import TORCH, DataType
+from spotweld.fusion.datatypes import TORCH
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.ops.pointwise import apply
 from spotweld.fusion.recording import substituted
@@ -98,9 +98,7 @@ class Propagation:
             for dim, axis in zip(placement, self.axes, strict=True):
                 if dim is not None:
                     sizes[dim] = share(c, sizes[dim], axis.line.size, dim)
-            arguments[_SHAPE_ARGUMENTS[name]] = [
-                Value(c.builder.iota(size, c.device), DataType.Index, False) for size in sizes
-            ]
+            arguments[_SHAPE_ARGUMENTS[name]] = list(map(c.index, sizes))
         results = _values(operation.lower(c, **arguments))
         if not is_partial:
             return results, placement
@@ -108,7 +106,7 @@ class Propagation:
         if bias is not None:
             features = tuple(0 if dim == len(shape) - 1 else None for dim in placement)
             summed = apply(c, "add", lhs=total, rhs=self.placed(bias, features))
-            total = replace(total, node=c.converted(summed, total.dtype))
+            total = replace(total, node=c.converted(summed, total.dtype).node)
         return [total], placement
 
     def _choose(

@@ -10,6 +10,7 @@ from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.sharding.mesh import Line
 from spotweld.ir.graph import Node, Shape, dense_strides
 from spotweld.ir.index import ONE, ZERO, Expr, as_expr, exact_quotient
+from spotweld.ops import operands
 from spotweld.torch_shim import distributed
 
 
@@ -81,8 +82,7 @@ class Transfers:
             return x.node
         x = replace(x, order=None)
         sent: Any = c.in_memory(x)
-        steps = zip(x.shape, sent.strides, dense_strides(x.shape), strict=True)
-        if any(size != 1 and stride != dense for size, stride, dense in steps):
+        if not operands.same_strides(x.shape, sent.strides, dense_strides(x.shape)):
             sent = c.stored(x, fresh=False)
         wait = start_and_wait(
             c.builder, distributed.operator(name), (sent, *args, group), {}, group

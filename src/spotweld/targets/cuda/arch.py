@@ -30,6 +30,10 @@ class Gpu:
         return self.arch == WGMMA_ARCH and not self.is_later
 
     @property
+    def has_fp8(self) -> bool:
+        return self.arch >= 89
+
+    @property
     def has_vector_atomics(self) -> bool:
         return self.arch >= 90
 

@@ -29,16 +29,21 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
-@cache
-def _open(index: int) -> tuple[Gpu, Any]:
+def _device(index: int) -> Any:
     _checked(cu.cuInit(0))
-    device = _checked(cu.cuDeviceGet(index))
+    return _checked(cu.cuDeviceGet(index))
+
+
+@cache
+def gpu_at(index: int) -> Gpu:
+    """It makes no context, which would take memory on a GPU that may only be asked about."""
+    device = _device(index)
 
     def attribute(name: str) -> int:
         key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return _checked(cu.cuDeviceGetAttribute(key, device))
 
-    gpu = Gpu(
+    return Gpu(
         name=_checked(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode(),
         arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
@@ -46,11 +51,11 @@ def _open(index: int) -> tuple[Gpu, Any]:
         registers=attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
         resident_threads=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
     )
-    return gpu, _checked(cu.cuDevicePrimaryCtxRetain(device))
 
 
-def gpu_at(index: int) -> Gpu:
-    return _open(index)[0]
+@cache
+def _context(index: int) -> Any:
+    return _checked(cu.cuDevicePrimaryCtxRetain(_device(index)))
 
 
 @contextmanager
@@ -64,21 +69,21 @@ def _current(context: Any) -> Iterator[None]:
 
 @cache
 def _function(index: int, binary: bytes) -> Any:
-    with _current(_open(index)[1]):
+    with _current(_context(index)):
         module = _checked(cu.cuModuleLoadData(binary))
         return _checked(cu.cuModuleGetFunction(module, entry_name(binary)))
 
 
 def new_stream(index: int) -> int:
     """One that nobody else has, unlike those that torch hands out in turn."""
-    with _current(_open(index)[1]):
+    with _current(_context(index)):
         return int(_checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
 
 class Driver:
     def __init__(self, index: int, memory: Memory, options: Options | None = None) -> None:
         self.index, self.memory = index, memory
-        real, self.context = _open(index)
+        real, self.context = gpu_at(index), _context(index)
         if real.arch < OLDEST_ARCH:
             raise BuildError(
                 f"{real.name} is sm_{real.arch}; spotweld needs sm_{OLDEST_ARCH} or later"

@@ -178,10 +178,7 @@ class StepChecker(Follower):
                     spoiled = Difference("unchecked", "it reads a wrong result")
                     self.differences.setdefault(runs[-1].at, spoiled)
             for run in blamed:
-                if (
-                    run.at not in self.differences
-                    or difference.rank > self.differences[run.at].rank
-                ):
+                if difference.rank > self.differences.setdefault(run.at, difference).rank:
                     self.differences[run.at] = difference
 
     def _compare(self, nodes: list[fx.Node], ours: Tensor, known: dict[fx.Node, Any]) -> Difference:

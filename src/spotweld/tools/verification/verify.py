@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple, replace
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from spotweld.tools.verification.steps import Fault, StepChecker, least_error
 from spotweld.torch_shim import dynamo
 
 _TRIALS = 8
+_NOT_RUN = Difference("unchecked", "it did not run")
 
 
 class _GraphChecker(Watcher):
@@ -90,8 +92,7 @@ class _GraphChecker(Watcher):
             values = ours.get(name), eager[name], exact.get(name), trials(name)
             found = compare(*values, least_error=least, each_element=False)
             if found.rank > worst.rank:
-                detail = found.detail and f"{name}: {found.detail}"
-                worst = Difference(found.verdict, detail, found.error, found.eager_error)
+                worst = replace(found, detail=found.detail and f"{name}: {found.detail}")
         return worst
 
 
@@ -111,19 +112,16 @@ class _Verifier(Watcher):
                 for at, step in enumerate(checker.work):
                     is_kernel, ops = isinstance(step, Launch), operations_of(step)
                     if is_kernel or at in checker.differences:
-                        found = checker.differences.get(
-                            at, Difference("unchecked", "it did not run")
-                        )
                         checks[checker, at] = Check(
                             compilation.name, name_of(step), number if is_kernel else None,
                             tuple(dict.fromkeys(op.op for op in ops)),
                             tuple(dict.fromkeys(op.line for op in ops if op.line)),
-                            found.verdict, found.detail, found.error, found.eager_error,
+                            *astuple(checker.differences.get(at, _NOT_RUN)),
                         )  # fmt: skip
                         result.steps.append(checks[checker, at])
                     number += is_kernel
             if whole := graph.worst:
-                figures = whole.verdict, whole.detail, whole.error, whole.eager_error
+                figures = astuple(whole)
                 checks[graph, None] = Check(graph.name, "the whole graph", None, (), (), *figures)
                 result.graphs.append(checks[graph, None])
         result.first_wrong = checks[self.failures[0]] if self.failures else None

@@ -1,4 +1,4 @@
-"""GEMMs, and the operations that torch's libraries run between our kernels."""
+"""GEMMs: plain ones become `Dot` nodes, and torch runs the grouped and the scaled ones."""
 
 from __future__ import annotations
 
@@ -7,13 +7,21 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
-from spotweld.fusion.datatypes import COMPLEX, FLOATING, INTEGER, DataType, category
-from spotweld.fusion.errors import FusionError, NotSupported
+from spotweld.fusion.datatypes import FLOATING, INTEGER, TORCH, DataType, category
+from spotweld.fusion.errors import FusionError, NotSupported, unsupported
 from spotweld.fusion.lowering import Lowering, Value
+from spotweld.fusion.ops.pointwise import apply
 from spotweld.fusion.recording import recorded
 from spotweld.ir.graph import Shape
+from spotweld.ir.index import ONE
 from spotweld.ops import gemm, operands
+from spotweld.runtime.devices import gpu_at
+from spotweld.torch_shim import scaled
+
+_FP8 = (DataType.Float8_e4m3fn, DataType.Float8_e5m2)
+_SCALED_RESULTS = (DataType.Float, DataType.BFloat16, DataType.Half)
 
 
 def _factors(c: Lowering, **arguments: Any) -> list[Value]:
@@ -62,13 +70,7 @@ def linear(c: Lowering, arg1: Any, arg2: Any, bias: Any = None) -> Value:
         c.fail(f"arg2 must have rank 1 or 2, not {weight.rank}")
     _check_inner(c, x, weight, -1)
     if rest:
-
-        def problem() -> str:
-            return f"bias must have the shape {c.show(weight.shape[:-1])}, not {c.show(bias.shape)}"
-
-        if bias.rank != 1 or weight.rank != 2:
-            c.fail(problem())
-        c.equal(bias.shape[0], weight.shape[0], problem)
+        c.require_shape("bias", bias, weight.shape[:-1])
     shape = (*x.shape[:-1], *weight.shape[:-1])
     if not _is_for_gemm(x):
         return c.library(torch.nn.functional.linear, [x, weight, *rest], [(shape, x.dtype)])[0]
@@ -77,7 +79,7 @@ def linear(c: Lowering, arg1: Any, arg2: Any, bias: Any = None) -> Value:
     return Value(gemm.matmul(c.builder, c.placed(x), b, *(term.node for term in rest)), x.dtype)
 
 
-def multiply_groups(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+def grouped_gemm(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     length = b.size(1) if a.dim() == 3 else a.size(0 if b.dim() == 3 else 1)
     ends = [0, *offsets.tolist(), length]
     if ends != sorted(ends):
@@ -115,47 +117,98 @@ def grouped_mm(
         groups, count = (a if a.rank == 3 else b).shape[0], ends.shape[0]
         c.equal(groups, count, lambda: f"offsets must have {groups.hint} entries, not {count.hint}")
     shape = (*(ends.shape if a.rank == b.rank else ()), a.shape[-2], b.shape[-1])
-    return c.library(multiply_groups, [a, b, ends], [(shape, a.dtype)])[0]
+    return c.library(grouped_gemm, [a, b, ends], [(shape, a.dtype)])[0]
 
 
-def _sortable(c: Lowering, arg: Any, dim: Any) -> tuple[Value, int]:
-    x = c.tensor(arg, "arg")
-    if category(x.dtype) == COMPLEX:
-        c.fail(f"arg must be real, not {x.dtype.name}")
-    return x, c.dim(dim, len(x.shape))
+def _suits_tensor_cores(a: Tensor, b: Tensor) -> bool:
+    return (
+        a.is_cuda
+        and gpu_at(a.device).has_fp8
+        and torch.float8_e4m3fn in (a.dtype, b.dtype)
+        and bool(a.numel() and b.numel())
+        and not (b.size(0) % 16 or b.size(1) % 16)
+    )
+
+
+def _aligned_rows(x: Tensor) -> Tensor:
+    is_ready = x.stride() == (x.size(1), 1) and not x.data_ptr() % 16
+    return x if is_ready else x.new_empty(x.shape).copy_(x)
+
+
+def _scaled_gemm(a: Tensor, b: Tensor, left: Tensor, right: Tensor, to: torch.dtype) -> Tensor:
+    if not _suits_tensor_cores(a, b):
+        return (a.float() @ b.float() * left * right).to(to)
+    a, b = _aligned_rows(a), _aligned_rows(b.T).T
+    if left.numel() == right.numel() == 1:
+        return scaled.scaled_mm(a, b, left.reshape(()).clone(), right.reshape(()).clone(), to)
+    one = left.new_ones(())
+    return (scaled.scaled_mm(a, b, one, one, torch.float32) * left * right).to(to)
+
+
+def _scale(c: Lowering, given: Any, name: str, matrix: Value, dim: int) -> Value:
+    """One number for the matrix, or one for each index of its dimension `dim`."""
+    x, wanted = c.operand(given, name), [ONE, ONE]
+    wanted[dim] = matrix.shape[dim]
+    if x.is_tensor and TORCH[x.dtype].itemsize == 1:
+        raise NotSupported(
+            f"ops.scaled_mm: {name} is {x.dtype.name}; block scales are not supported"
+        )
+    if category(x.dtype) > FLOATING:
+        c.fail(f"{name} must be real, not {x.dtype.name}")
+    if any(size != 1 for size in x.shape):
+        c.require_shape(name, x, wanted, "be one number or have")
+    node = c.converted(x, DataType.Float).node
+    return Value(c.builder.reshape(node, ()) if node.numel == 1 else node, DataType.Float)
 
 
 @recorded
-def topk(
-    c: Lowering, arg: Any, k: Any, dim: Any = -1, largest: Any = True, sorted: Any = False
-) -> tuple[Value, Value]:
-    (x, dim), count = _sortable(c, arg, dim), c.size(c.integer(k, "k"), "k")
-    if x.dtype is DataType.Bool:
-        c.fail("arg must hold numbers, not Bool")
-    length = x.shape[dim]
-    c.require(length - count, lambda: f"k must be at most {c.show(length)}, not {c.show(count)}")
-    shape = (*x.shape[:dim], count, *x.shape[dim + 1 :])
-    args = [x, count, dim, c.flag(largest, "largest"), c.flag(sorted, "sorted")]
-    values, indices = c.library(torch.topk, args, [(shape, x.dtype), (shape, DataType.Int)])
-    return values, indices
-
-
-def _argsort(x: torch.Tensor, dim: int, descending: bool, stable: bool) -> torch.Tensor:
-    return torch.argsort(x, dim=dim, descending=descending, stable=stable)
-
-
-@recorded
-def argsort(c: Lowering, arg: Any, dim: Any, descending: Any = False, stable: Any = False) -> Value:
-    x, dim = _sortable(c, arg, dim)
-    args = [x, dim, c.flag(descending, "descending"), c.flag(stable, "stable")]
-    return c.library(_argsort, args, [(x.shape, DataType.Int)])[0]
+def scaled_mm(
+    c: Lowering,
+    mat1: Any,
+    mat2: Any,
+    scale1: Any,
+    scale2: Any,
+    alpha: Any = None,
+    bias: Any = None,
+    beta: Any = None,
+    dtype: Any = DataType.BFloat16,
+    output_block_scale_size: Any = 0,
+    output_block_scale_dtype: Any = DataType.BFloat16,
+    output_gamma: Any = False,
+) -> tuple[Value, None, None]:
+    """`alpha * (mat1 * scale1) @ (mat2 * scale2) + beta * bias`, and no scales of the result."""
+    a, b, dtype = c.tensor(mat1, "mat1"), c.tensor(mat2, "mat2"), c.dtype(dtype)
+    if output_block_scale_size != 0 or c.flag(output_gamma, "output_gamma"):
+        raise NotSupported("ops.scaled_mm: a block-scaled result is not supported")
+    for name, x in (("mat1", a), ("mat2", b)):
+        if x.rank != 2 or x.dtype not in _FP8:
+            c.fail(f"{name} must be a matrix of Float8_e4m3fn or Float8_e5m2, not {x!r}")
+    if category(dtype) != FLOATING:
+        c.fail(f"dtype must be floating-point, not {dtype.name}")
+    _check_inner(c, a, b, 0)
+    shape = (a.shape[0], b.shape[1])
+    left, right = _scale(c, scale1, "scale1", a, 0), _scale(c, scale2, "scale2", b, 1)
+    if alpha is not None:
+        left = apply(c, "mul", scale1=left, alpha=c.real(alpha, "alpha"))
+        left = c.converted(left, DataType.Float)
+    beta = None if beta is None else c.real(beta, "beta")
+    own = dtype if bias is None and dtype in _SCALED_RESULTS else DataType.Float
+    (result,) = c.library(_scaled_gemm, [a, b, left, right, TORCH[own]], [(shape, own)])
+    if bias is not None:
+        term = c.tensor(bias, "bias")
+        if len(term.shape) > 2:
+            c.fail(f"bias must have a rank of at most 2, not {term.rank}")
+        if beta is not None:
+            term = apply(c, "mul", bias=term, beta=beta)
+        result = apply(c, "add", gemm=result, bias=term)
+        c.equal_shapes(
+            result.shape, shape, lambda: f"bias must broadcast to the shape {c.show(shape)}"
+        )
+    return c.converted(result, dtype), None, None
 
 
 def _block_scaled(name: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotSupported(f"ops.{name}: the block-scaled fp4 operations are not supported")
-
-    return refuse
+    return unsupported(f"ops.{name}: the block-scaled fp4 operations are not supported")
 
 
 nv_block_quantize = _block_scaled("nv_block_quantize")
