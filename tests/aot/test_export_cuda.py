@@ -249,9 +249,9 @@ def test_a_package_from_the_cpus_tensors_runs_on_the_gpu(cuda, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [F16, F32], ids=short_name)
-@pytest.mark.parametrize("name", ["convolution", "residual", "product"])
+@pytest.mark.parametrize("name", ["convolution", "residual", "gemm"])
 def test_a_librarys_relu_keeps_nan(cuda, tmp_path, name, dtype):
-    if name == "product":
+    if name == "gemm":
         model = nn.Sequential(nn.Linear(64, 64), nn.ReLU()).to(cuda.device, dtype)
         x = cuda.randn(512, 64, dtype=dtype)
     else:

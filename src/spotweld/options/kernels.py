@@ -32,7 +32,7 @@ class FusionOptions(Group):
     persistent: bool = option(True, "On a GPU, hold a row on the chip between passes")
     matmul: bool | None = option(
         None,
-        "Generate [products with few rows](gemm.md), and fuse their neighbours"
+        "Generate [GEMVs and GEMMs with few rows](gemm.md), and fuse their neighbours"
         " into them. `None` does so where it is known to be quicker: on a GPU",
     )
 
@@ -43,7 +43,7 @@ class TuneOptions(Group):
     descent: bool = option(False, "Go on by coordinate descent")
     gemm: bool = option(
         False,
-        "On a GPU, [race](tuning.md#gemms) the library against our own matrix product"
+        "On a GPU, [time](tuning.md#gemms) the library against our own GEMM"
         " with its epilogue fused",
     )
     radius: int = option(1, "The most steps by which a move changes a parameter", low=1)
@@ -86,7 +86,7 @@ class CpuOptions(Group):
     simd: Literal[128, 256, 512] = option(512, "The widest vectors to use, in bits")
     matmul: Literal["auto"] | bool = option(
         "auto",
-        "Use [our own](cpu.md#gemms) product for float32 linear layers: where it beats"
+        "Use [our own](cpu.md#gemms) GEMM for float32 linear layers: where it beats"
         " MKL, or always, or never",
     )
     pool_mb: int = option(

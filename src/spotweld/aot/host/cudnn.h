@@ -1,4 +1,4 @@
-// Convolution and attention through cuDNN's backend. aot/cudnn.py writes the descriptors.
+// Convolution and attention through cuDNN's backend. ops/cudnn.py writes the descriptors.
 #pragma once
 
 #include "device.h"
