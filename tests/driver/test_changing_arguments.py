@@ -65,9 +65,15 @@ def test_a_float_that_is_only_an_operand_compiles_once(cpu):
 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_zero_that_changes_its_sign(cpu, dynamic):
-    calls = [(cpu.randn(9), a) for a in (0.0, -0.0, 0.0)]
+    calls = [(cpu.randn(9), a) for a in (0.0, -0.0, 0.0, 1.5, -0.0)]
     cpu.check_calls(lambda x, a: x / a, calls, dynamic)
-    cpu.check_calls(lambda x, a: x.copysign(a), calls, dynamic=None)
+    cpu.check_calls(lambda x, a: (x.copysign(a), x.copysign(-a)), calls, dynamic)
+    cpu.check_calls(lambda x, a: 1 / F.pad(x, (1, 1), value=a), calls[1:], dynamic)
+
+
+def test_a_symbolic_zero_in_a_container_keeps_its_sign(cpu):
+    calls = [(cpu.randn(9), {"fill": [a]}) for a in (0.0, -0.0, 0.0)]
+    cpu.check_calls(lambda x, own: 1 / torch.full_like(x, own["fill"][0]), calls)
 
 
 DEPENDENT_ENTRIES = {

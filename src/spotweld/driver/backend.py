@@ -48,9 +48,8 @@ class Backend:
         options: Options | Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         resolved = watching.options_of_call(mode, options)
-        if not resolved.compile.enabled:
+        if not resolved.compile.enabled or dynamo.guard_on_signs_of_zeros():
             return module.forward
-        dynamo.guard_on_signs_of_zeros()
         if torch.autograd.function.FunctionCtx.mark_dirty.__code__ in dynamo.traced_code():
             for part in graphs.all_graphs(module):
                 autograd.restore_dirty_marks(part)

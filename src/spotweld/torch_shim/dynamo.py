@@ -14,9 +14,9 @@ from unittest import mock
 
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, external_utils, symbolic_convert
-from torch._dynamo.exc import SkipFrame
+from torch._dynamo.exc import SkipFrame, TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, GlobalStateSource, LocalSource
+from torch._dynamo.source import AttrSource, FloatTensorSource, GlobalStateSource, LocalSource
 from torch._functorch import config as functorch_config
 
 
@@ -116,23 +116,37 @@ def guard_on_dual_level() -> bool:
     return _tracer().output.dual_level >= 0
 
 
-def guard_on_signs_of_zeros() -> None:
-    """Dynamo compares a float argument with `==`, which takes -0.0 for 0.0."""
+def guard_on_signs_of_zeros() -> bool:
+    """Dynamo's guards take -0.0 for 0.0. True if a symbolic float is -0.0: sympy drops its sign."""
     if _tracer() is None:
-        return
-    sources = {guard.originating_source for guard in _tracer().output.guards}
-    for source in (source for source in sources if type(source) is LocalSource):
-        value = _tracer().output.local_scope.get(source.local_name)
+        return False
+    output = _tracer().output
+    sources = {guard.originating_source for guard in output.guards}
+    values = {x: output.local_scope.get(x.local_name) for x in sources if type(x) is LocalSource}
+    symbolic = {
+        x.source.base: x.raw_value
+        for x in output.unspec_variable_map.values()
+        if type(x.source) is FloatTensorSource
+    }
+    for source, value in (values | symbolic).items():
         if type(value) is float and value == 0:
             install_guard(source.make_guard(_same_zero))
+    is_lost = any(map(_is_negative_zero, symbolic.values()))
+    if is_lost and not symbolic_convert.TensorifyState.empty():  # it is a constant already
+        symbolic_convert.TensorifyState.clear()
+        raise TensorifyScalarRestartAnalysis
+    return is_lost
+
+
+def _is_negative_zero(value: Any) -> bool:
+    return type(value) is float and value == 0 and math.copysign(1, value) < 0
 
 
 def _same_zero(builder: Any, guard: Any) -> None:
-    zero = builder.scope["L"][guard.originating_source.local_name]
-    sign = math.copysign(1, zero)
+    is_negative = _is_negative_zero(builder.get(guard))
     builder.get_guard_manager(guard).add_lambda_guard(
-        lambda value: type(value) is not float or value != 0 or math.copysign(1, value) == sign,
-        [f"{guard.name} is not {-zero}"],
+        lambda value: _is_negative_zero(value) == is_negative,
+        [f"{guard.name} is {'' if is_negative else 'not '}-0.0"],
         guard.user_stack,
     )
 
