@@ -313,3 +313,15 @@ def test_a_weight_that_outlives_discarded_ones_may_be_read_but_not_written(cuda)
     second.data.mul_(2)
     with pytest.raises(RuntimeError, match=r"rewrite\.freeze"):
         compiled(x)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("how", ["resize_", "resize_as_"])
+def test_a_frozen_weight_can_grow(device_platform, how):
+    model, x = convolutional(device_platform)
+    compiled = device_platform.compile(model, options=FROZEN)
+    compiled(x)
+    size = 100 if how == "resize_" else x.new_empty(100)
+    getattr(model[0].bias.data, how)(size).fill_(2)
+    getattr(model[1].running_mean, how)(size).fill_(3).resize_(8)
+    torch.testing.assert_close(compiled(x), copy.deepcopy(model)(x), rtol=1e-4, atol=1e-4)

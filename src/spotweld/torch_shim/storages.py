@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ def mark(tensor: torch.Tensor) -> bool:
         expose_hidden_writes()
     storage = tensor.untyped_storage()
     vars(storage)["resize_"] = partial(_resize, weakref.ref(storage))
+    _guard_tensor_resizing()
     return True
 
 
@@ -76,3 +78,21 @@ def _resize(storage: weakref.ref[torch.UntypedStorage], size: int) -> torch.Unty
     if resized.nbytes():
         resized.data_ptr()
     return type(resized).resize_(resized, size)
+
+
+@cache
+def _guard_tensor_resizing() -> None:
+    """On the class, since `.data` and each view are new objects that can grow the storage."""
+
+    def unmarking(method: Any) -> Any:
+        @wraps(method)
+        def resize(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            with suppress(RuntimeError):  # it has no storage of its own
+                if is_marked(tensor):
+                    tensor.untyped_storage().data_ptr()
+            return method(tensor, *args, **kwargs)
+
+        return resize
+
+    for name in ("resize_", "resize_as_"):
+        setattr(torch.Tensor, name, unmarking(getattr(torch.Tensor, name)))
