@@ -47,6 +47,11 @@ WRONG_AT_ONE = {
     "hidden_by_zeros": lambda x: x * (2 if x.shape[0] < 2 else 3),
     "integers": lambda x: x.argmax(1) + (1 if x.shape[0] == 1 else 2),
     "argument": lambda x: (x.add_(1) if x.shape[0] == 1 else x.add_(2)).new_ones(1),
+    "and_long": lambda x: -x if x.shape[0] == 1 and x.shape[1] > 6 else x + 1,
+    "and_between": lambda x: (
+        -x if x.shape[0] == 1 and 4 < x.shape[1] < 7 and x.shape[1] != 5 else x + 1
+    ),
+    "and_odd": lambda x: -x if x.shape[1] == 1 and x.shape[0] % 2 and x.shape[0] > 1 else x + 1,
     "squeeze": lambda x: x.sum(1, keepdim=True).squeeze(),
     "squeeze_dim": lambda x: x.squeeze(0) + 1,
     "squeeze_inside": lambda x: x.squeeze(0).sum(0, keepdim=True).sum(-1),
@@ -59,6 +64,17 @@ def test_a_trace_that_is_wrong_at_size_one_is_refused(tmp_path, name):
     example, shapes = torch.zeros(1 if name == "equal" else 4, 3), ({0: ROWS, 1: COLUMNS},)
     with pytest.raises(ExportError, match=r"wrong where x.shape\[[01]\] is 1.*min=2"):
         spotweld.export(Calling(WRONG_AT_ONE[name]), (example,), tmp_path, dynamic_shapes=shapes)
+
+
+def test_a_branch_at_size_one_counts_only_within_the_declared_range(tmp_path):
+    def package(**bounds):
+        return package_of(model, (x,), tmp_path, ({0: ROWS, 1: Dim("length", **bounds)},))
+
+    model = Calling(lambda x: -x if x.shape[0] == 1 and x.shape[1] > 100 else x + 1)
+    x = torch.randn(4, 9)
+    with pytest.raises(ExportError, match=r"x.shape\[1\] is 101"):
+        package()
+    assert_close(package(max=100)(x[:1]), model(x[:1]))
 
 
 def test_a_saved_program_that_squeezes_is_refused_until_it_starts_at_two(tmp_path):

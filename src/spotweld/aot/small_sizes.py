@@ -10,7 +10,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,8 @@ from spotweld.torch_shim import exporting
 Point = dict[Any, Any]  # a value for each symbol
 Model = Callable[[list[torch.Tensor]], Any]  # of the tensors among the arguments
 _MOST_COMBINED = 3  # symbols, of which every combination is tried
+_MOST_BRANCHES = 8  # that are searched for further branches
+_LARGEST_TRIED = 1 << 16
 # Relative errors that prove nothing, by the graph's narrowest type. The exported program calls
 # the model's own kernels, but the decomposed graph rounds in other places.
 _ALLOWED = {
@@ -194,6 +196,7 @@ class Trial:
             try:
                 with warnings.catch_warnings(action="ignore"), checking():
                     self._compare(point)
+                    self._compare_other_branches(small)
             except _ModelFails as error:
                 reason = f"the model fails ({error})"
             except _Differs as error:
@@ -205,6 +208,40 @@ class Trial:
                 continue
             excluded.append(small)
             self.shapes.exclude(small, reason)
+
+    def _compare_other_branches(self, small: Point) -> None:
+        """At a size of 1 the model may ask about the other sizes, which its trace never did."""
+        if self.module is None or 0 in small.values() or len(small) == len(self.usual):
+            return
+        fakes = map(example, self.traced.inputs.values())
+        shapes = [[expression(size).xreplace(small) for size in x.shape] for x in fakes]
+        points = [small | {x: size for x, size in self.usual.items() if x not in small}]
+        for point in itertools.islice(points, _MOST_BRANCHES):  # it grows
+            tensors = list(self._inputs(point, is_random=False).values())
+            guards = exporting.guards_of_call(self.module, tensors, shapes)
+            for at, guard in enumerate(guards):
+                other = self._flipping(guard, guards[:at], point)
+                if other and other not in points:
+                    points.append(other)
+                    try:
+                        with suppress(_ModelFails):
+                            self._compare(other)
+                    except _Differs as error:
+                        raise self._refusal(other, error) from None
+
+    def _flipping(self, guard: Any, earlier: list[Any], point: Point) -> Point | None:
+        """A small point that the package serves, where this guard is the first to fail."""
+        near = [abs(int(n)) + step for n in guard.atoms(sympy.Number) for step in (-1, 0, 1)]
+        sizes = {*near, *range(2, 10), *(1 << n for n in range(17))}
+        sizes |= {int(size) + step for size in point.values() for step in (-1, 0, 1)}
+        for symbol in sorted(guard.free_symbols & point.keys(), key=str):
+            most = min(self.shapes.declared[symbol].upper, _LARGEST_TRIED)
+            for size in sorted(n for n in sizes if 1 < n <= most):
+                other = point | {symbol: sympy.Integer(size)}
+                fails = (value_at(x, other) == sympy.false for x in (guard, *earlier))
+                if next(fails) and not any(fails) and self.shapes.allows(other):
+                    return other
+        return None
 
     def _refusal(self, small: Point, error: Exception) -> ExportError:
         return ExportError(

@@ -13,9 +13,10 @@ import torch
 from torch import fx
 from torch._export.utils import _get_decomp_for_cia, _is_preservable_cia_op
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export.exported_program import _convert_guards_to_code
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -201,6 +202,19 @@ def shape_environment(examples: Any) -> Any:
 def guards_of(environment: Any) -> list[Any]:
     """What tracing took to be true of the sizes, as sympy relations."""
     return [environment.replace(guard.expr) for guard in environment.guards] if environment else []
+
+
+def guards_of_call(model: Any, tensors: list[torch.Tensor], shapes: list[list[Any]]) -> list[Any]:
+    """What a model asks of the sizes that are symbolic in `shapes`, as far as it can be traced."""
+    mode, fakes, names = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), [], {}
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        kinds = [DimDynamic.DYNAMIC if size.free_symbols else DimDynamic.STATIC for size in shape]
+        fakes.append(mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(kinds)))
+        pairs = zip(fakes[-1].shape, shape, strict=True)
+        names |= {own.node.expr: size for own, size in pairs if isinstance(own, torch.SymInt)}
+    with suppress(Exception), mode:
+        model(fakes)
+    return [guard.expr.xreplace(names) for guard in mode.shape_env.guards]
 
 
 def guard_texts(program: Any) -> list[str]:
