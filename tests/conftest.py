@@ -50,12 +50,9 @@ def fresh_state(request):
 
 
 @pytest.fixture
-def narrow_moments(monkeypatch):
-    """`var` of CPU tensors in float32, as on a GPU and inside a norm."""
-    monkeypatch.setattr(
-        "spotweld.frontend.lowering.reductions._for_moments",
-        lambda c, x: c.builder.cast(x, c.dtype.compute),
-    )
+def narrow_moments():
+    with support.narrow_moments():
+        yield
 
 
 def _platform(name):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import narrow_moments
 
 from spotweld.driver.backend import Backend
 from spotweld.targets.cuda.arch import Gpu
@@ -31,7 +32,7 @@ def planned(fn, args, gpu=H100, dynamic=False, options=None):
 
     backend = Backend(lambda _, options: CudaTarget.text_only(gpu, options), observe)
     settings = {"dynamic": dynamic, "options": options}
-    with pytest.raises(Planned), dynamo.watched(), dynamo.fixed_sizes():
+    with pytest.raises(Planned), dynamo.watched(), dynamo.fixed_sizes(), narrow_moments():
         torch.compile(fn, backend=backend, **settings)(*args)
     return variants
 

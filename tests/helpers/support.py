@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from shim import Shim
@@ -88,6 +89,14 @@ PLATFORMS = {
     "shim": lambda: Platform("shim", torch.device("cpu"), Shim().backend),
     "cuda": lambda: Platform("cuda", torch.device("cuda"), "spotweld"),
 }
+
+
+def narrow_moments():
+    """Lowers `var` of CPU tensors as that of a GPU's: eager takes float64 only on the CPU."""
+    return mock.patch(
+        "spotweld.frontend.lowering.reductions._for_moments",
+        lambda c, x: c.builder.cast(x, c.dtype.compute),
+    )
 
 
 def twin(tensor):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, NAN
+from support import INF, NAN, short_name
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Graph
@@ -271,3 +271,73 @@ def test_a_gemm_times_zero_hides_a_nan_where_eager_does(device_platform):
     on, options = device_platform, GENERATED | {"compile.fallback": True}
     args = on.randn(8), on.randn(1, 32) * NAN, on.randn(32, 8)
     on.check(lambda bias, x, w: torch.addmm(bias, x, w, alpha=0), *args, options=options)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=short_name)
+def test_nor_have_they_without_a_wider_type(platform, narrow_moments, dtype, dynamic):
+    def fn(x):
+        return *torch.var_mean(x, 2), x.std(), x.var(1), x.mT.var(1), x.var((0, 2))
+
+    compiled = platform.compile(fn, dynamic)
+    for value in (1e6 + 0.3, 1.1e27, torch.finfo(dtype).max / 1.3):
+        x = torch.full((2, 20, 101), value, dtype=dtype, device=platform.device)
+        variance, mean, *others = compiled(x)
+        assert not any(spread.any() for spread in (variance, *others))
+        torch.testing.assert_close(mean, x[..., 0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_name)
+def test_a_norm_whose_variance_overflows_is_nan_where_eagers_is(cpu, dtype):
+    def fn(x):
+        return F.layer_norm(x, (64,)), F.group_norm(x, 2)
+
+    calls = [(cpu.randn(3, 4, 64, dtype=dtype) * scale,) for scale in (1, 1e17, 1e25, 1e37)]
+    cpu.check_calls(fn, [(x.requires_grad_(),) for (x,) in calls], False)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_the_mean_of_a_batch_norm_does_not_overflow(cpu, layout):
+    def fn(x):
+        return F.batch_norm(x, None, None, training=True), F.instance_norm(x)
+
+    x = (cpu.randn(3, 4, 5, 8) * 1e35 + 3e38).contiguous(memory_format=layout).requires_grad_()
+    results = cpu.compile(fn)(x)
+    assert not any(y.any() for y in (*results, *torch.autograd.grad(sum(results).sum(), x)))
+
+
+@pytest.mark.parametrize(("count", "dynamic"), [(3, False), (192, False), (192, True)])
+def test_the_gradients_of_activations_at_nan(device_platform, count, dynamic):
+    activations = (
+        F.elu, F.celu, F.selu, F.hardtanh, F.relu6, F.hardswish, F.hardshrink, F.softshrink,
+        F.hardsigmoid, F.leaky_relu, F.softplus, lambda x: x.logit(0.1),
+    )  # fmt: skip
+    x = device_platform.tensor([NAN, 0.3, -2] * (count // 3))
+    args = [x.clone().requires_grad_() for _ in activations]
+    device_platform.check(
+        lambda *xs: [f(x) for f, x in zip(activations, xs, strict=True)], *args, dynamic=dynamic
+    )
+
+
+def test_where_eagers_formula_overflows_the_result_is_the_true_one(platform):
+    def fn(x, y, z):
+        return x.fmod(y), x % y, F.soft_margin_loss(z, -torch.ones_like(z), reduction="sum")
+
+    x, y = platform.tensor([1e38, -3e38, 1e30] * 16), platform.tensor([1e-3, 0.3, -1e-20] * 16)
+    z = platform.tensor([100, 1e30, -200.0]).requires_grad_()
+    *rests, loss = platform.compile(fn)(x, y, z)
+    wanted = [rest.float() for rest in fn(x.double(), y.double(), z)[:2]]
+    torch.testing.assert_close(rests, wanted, rtol=1e-6, atol=0)
+    torch.testing.assert_close(torch.autograd.grad(loss, z)[0], z.new_tensor([1, 1, 0]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_factors_of_zero_hide_what_they_hide_in_eager(device_platform, dynamic):
+    def fn(x, u, v):
+        pairs = (0, 1), (0, 0), (1, 0), (1e-30, 2)
+        results = [torch.addr(x, u, v, alpha=alpha, beta=beta) for alpha, beta in pairs]
+        return *results, torch.add(x, u, alpha=0), torch.addcmul(x, u, v, value=0)
+
+    on = device_platform
+    x, u = on.randn(4, 4), on.tensor([1e30, NAN, INF, 2])
+    on.check_calls(fn, [(x, u, u.flip(0)), (x * NAN, u, u)], dynamic)

@@ -23,6 +23,7 @@ from spotweld.frontend.lowering import LOWERINGS
 from spotweld.ir.graph import CallKind
 from spotweld.ops import library
 from spotweld.torch_shim import composites
+from spotweld.torch_shim.graphs import size_hint
 
 aten = torch.ops.aten
 
@@ -78,7 +79,8 @@ def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
 
 def early_definitions(for_export: bool = False) -> AbstractContextManager[None]:
     """The context to trace in. Without it, torch takes these apart in its own way first."""
-    return composites.defined_as(margin_losses.DEFINITIONS, _WHOLE | checks.OUT_CHECKS, for_export)
+    parts = margin_losses.DEFINITIONS | {op: decompositions(for_export)[op] for op in _SHRINKS}
+    return composites.defined_as(parts, _WHOLE | checks.OUT_CHECKS, for_export)
 
 
 def _unless_refused(op: Any, decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -152,11 +154,45 @@ def _ldexp(by_power: Callable[..., Any], x: Tensor, n: Tensor) -> Tensor:
     return wide.to(x.dtype)
 
 
+def _addr(addr: Callable[..., Any], x: Tensor, u: Tensor, v: Tensor, **factors: Any) -> Tensor:
+    """Eager scales the first vector, so a small `alpha` keeps the product from overflowing."""
+    if u.is_floating_point() and u.dtype is v.dtype and type(factors.get("alpha")) in (int, float):
+        u = u * factors.pop("alpha")
+    return addr(x, u, v, **factors)
+
+
+def _at_nan(at: int, simd: float, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    grad, x = backward(*args, **kwargs), args[at]
+    return torch.where(x.isnan(), simd, grad) if _takes_simd(x) else grad
+
+
+def _logit_backward(backward: Callable[..., Any], grad: Tensor, x: Tensor, eps: Any = None) -> Any:
+    result = backward(grad, x, eps)
+    return result if _takes_simd(x) else torch.where(x.isnan(), x, result)
+
+
+def _shrink(shrink: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Autograd sees these parts, so they choose the gradient at NaN."""
+    return torch.where(x.isnan(), math.nan if _takes_simd(x) else x, shrink(x, *args, **kwargs))
+
+
+def _takes_simd(x: Tensor) -> bool:
+    """Eager's SIMD loops on the CPU have other gradients at NaN than its scalar ones and CUDA's."""
+    return x.is_cpu and size_hint(x.numel()) * x.element_size() >= 64
+
+
+_SHRINKS = aten.hardshrink.default, aten.softshrink.default
 _WRAPPERS: dict[Any, Callable[..., Any]] = {
     aten.grid_sampler_2d.default: grid_sample,
     aten.max_unpool2d.default: _unpool,
     aten.max_unpool3d.default: _unpool,
     aten.ldexp.Tensor: _ldexp,
+    aten.addr.default: _addr,
+    aten.elu_backward.default: functools.partial(_at_nan, 5, math.nan),
+    aten.hardswish_backward.default: functools.partial(_at_nan, 1, math.nan),
+    aten.hardtanh_backward.default: functools.partial(_at_nan, 1, 0),
+    aten.logit_backward.default: _logit_backward,
+    **dict.fromkeys(_SHRINKS, _shrink),
 }
 
 

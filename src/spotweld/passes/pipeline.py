@@ -24,6 +24,7 @@ from spotweld.passes.graph.reductions import (
     simplify_reductions,
     split_interleaved_reductions,
     sum_rows_first,
+    zero_variance_of_equal_values,
 )
 from spotweld.passes.graph.rounding import round_where_observed
 from spotweld.passes.graph.transpose_operands import transpose_operands
@@ -49,6 +50,7 @@ def plan_graph(
     graph = transpose_operands(graph) if may_add_copies else graph
     graph = sum_rows_first(graph)
     graph = fuse_gemv_prologues(graph)
+    graph = zero_variance_of_equal_values(graph)
     graph = split_interleaved_reductions(graph)
     verify_graph(graph)
     finished("simplifying", graph)

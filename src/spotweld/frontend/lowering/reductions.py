@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,9 +79,12 @@ def mean(c: Context, x: Node, dim: Dims = None, *_: Any, **__: Any) -> Term:
     return _mean(c, c.builder.cast(x, c.dtype.compute), dim)
 
 
-def _mean(c: Context, x: Node, dim: Dims) -> Term:
-    total = c.builder.reduce("sum", x, _dims(x, dim))
-    return Term(c.builder, total) / Term(c.builder, c.builder.count(x, _dims(x, dim), total))
+def _mean(c: Context, x: Node, dim: Dims, is_scaled: bool = False) -> Term:
+    """Scaling the terms by a power of two keeps their sum finite, as Welford's mean is."""
+    dims = _dims(x, dim)
+    scale = 0.5 ** math.prod(x.shape[d].hint for d in dims).bit_length() if is_scaled else 1
+    total = c.builder.reduce("sum", (Term(c.builder, x) * scale).node, dims)
+    return Term(c.builder, total) / (Term(c.builder, c.builder.count(x, dims, total)) * scale)
 
 
 def _for_moments(c: Context, x: Node) -> Node:
@@ -108,12 +112,22 @@ def std(c: Context, x: Node, dim: Dims = None, **options: Any) -> Term:
 
 @lowers(aten.var_mean.correction)
 def var_mean(c: Context, x: Node, dim: Dims = None, **options: Any) -> tuple[Term, Term]:
-    return var(c, x, dim, **options), _mean(c, _for_moments(c, x), dim)
+    variance, wide, op = var(c, x, dim, **options), _for_moments(c, x), c.builder.origin.op
+    if "norm" not in op:
+        return variance, _mean(c, wide, dim, wide.dtype is x.dtype.compute)
+    if c.device == "cpu" and ("layer" in op or "group" in op):
+        # An overflow is NaN, as eager's mostly is. An infinity would normalise every value to 0.
+        variance += variance - variance
+    elif c.device == "cpu" and wide.dtype is DType.F32:  # eager's batch norm sums in float64
+        center = _mean(c, wide, dim, is_scaled=True)
+        return where(variance.is_nan(), center - center + math.inf, variance), center
+    return variance, _mean(c, wide, dim)
 
 
 @lowers(aten.std_mean.correction)
 def std_mean(c: Context, x: Node, dim: Dims = None, **options: Any) -> tuple[Term, Term]:
-    return std(c, x, dim, **options), _mean(c, _for_moments(c, x), dim)
+    variance, center = var_mean(c, x, dim, **options)
+    return variance.apply("sqrt"), center
 
 
 @lowers(aten.binary_cross_entropy.default)

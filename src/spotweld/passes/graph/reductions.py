@@ -9,6 +9,7 @@ from spotweld.ir.graph import Constant, Graph, Iota, Map, Node, Reduce, Reindex,
 from spotweld.ir.index import ONE, ZERO, as_expr, nonnegative
 from spotweld.ir.ops import FOLDS
 from spotweld.ir.rewriter import rewrite
+from spotweld.ir.terms import Term, where
 from spotweld.options import FusionOptions
 from spotweld.passes.layouts import grains
 
@@ -115,6 +116,29 @@ def sum_rows_first(graph: Graph) -> Graph:
         if not set(inner) < set(node.dims) or length < 16 or x.numel.hint < _WORTH_TWO_STEPS:
             return None
         return builder.reduce(node.op, builder.reduce(node.op, x, inner), node.dims)
+
+    return rewrite(graph, rule)
+
+
+def zero_variance_of_equal_values(graph: Graph) -> Graph:
+    """Rows may take two passes, which would square the rounding error of the mean.
+
+    Columns take Welford's update, widened values sum exactly, and a norm adds its epsilon.
+    """
+    found = grains(graph)
+
+    def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if not isinstance(node, Reduce) or node.op != "m2" or "norm" in node.origin.op:
+            return None
+        (x,), old = inputs, node.inputs[0]
+        is_widened = isinstance(x, Map) and x.op == "cast" and x.inputs[0].dtype.size < x.dtype.size
+        slowest_first = [dim for dim in found[old].order(old) if x.shape[dim] != 1]
+        if is_widened or slowest_first[-1] not in node.dims:
+            return None
+        m2, high, low = (
+            Term(builder, builder.reduce(op, x, node.dims)) for op in ("m2", "max", "min")
+        )
+        return where((high - low).apply("eq", 0), 0, m2).node
 
     return rewrite(graph, rule)
 
