@@ -11,6 +11,7 @@ import os
 import statistics
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,7 @@ from spotweld.frontend.translate import translate
 from spotweld.ir.rewriter import rewrite
 from spotweld.options import resolve
 from spotweld.passes.comm import overlap
+from spotweld.passes.comm.cost_model import compute_seconds
 from spotweld.passes.pipeline import plan_graph
 
 ROUNDS = 11
@@ -87,7 +89,19 @@ def estimated(graph, is_on):
     options, made = resolve(None, {"comm.overlap": is_on}), {}
     plan_graph(graph, options, made.__setitem__)
     units = overlap.overlap_collectives(made["staging"], made["grouping"], options.comm)
-    return overlap.estimate(units, options.comm)
+    # The units run by their orders, and the transfers take turns on one link.
+    waits, ends = overlap.wait_of_each(units), {}
+    compute = communication = clock = link = 0.0
+    for unit in sorted(units, key=lambda unit: unit.order):
+        if unit in waits:
+            seconds = overlap.seconds_between(unit, waits[unit], options.comm)
+            link = ends[waits[unit]] = max(link, clock) + seconds
+            communication += seconds
+        else:
+            seconds = compute_seconds(unit)
+            clock = max(clock, ends.get(unit, 0.0)) + seconds
+            compute += seconds
+    return SimpleNamespace(compute=compute, communication=communication, total=clock)
 
 
 def estimate():

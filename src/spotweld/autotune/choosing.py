@@ -1,4 +1,4 @@
-"""Decides whether a choice comes from a record, from timing, or is the default."""
+"""Decides whether a choice comes from a record, from autotuning, or is the default."""
 
 from __future__ import annotations
 

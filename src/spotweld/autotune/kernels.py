@@ -116,13 +116,7 @@ class _Search:
             if _frozen(choice) not in self.seen and len(variants) < _JOINT_MOVES:
                 self.seen.add(_frozen(choice))
                 variants.append((choice, self.space.variant(choice)))  # they build in parallel
-        loaded: list[tuple[Choice, Function]] = []
-        for choice, variant in variants:
-            if variant.spilled_bytes() <= self.spill_limit:
-                loaded.append((choice, variant.load()))
-        return bool(loaded) and self._benchmark(loaded)
-
-    def _benchmark(self, loaded: list[tuple[Choice, Function]]) -> bool:
+        loaded = [(c, own.load()) for c, own in variants if own.spilled_bytes() <= self.spill_limit]
         timed = [(self.trials.seconds(f, self.calls), choice, f) for choice, f in loaded]
         for seconds, choice, function in sorted(timed, key=lambda entry: entry[0])[:3]:
             if seconds < self.best_seconds and self._beats_best(function):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -12,11 +11,11 @@ from spotweld.autotune import records, timing
 from spotweld.autotune.choosing import Candidates, Key, always_reads, choose
 from spotweld.autotune.kernels import title_of
 from spotweld.ir.kernel import Guard
-from spotweld.ir.plan import BoundKernel, Buffer, Invoke, View, buffer_of
+from spotweld.ir.plan import BoundKernel
 from spotweld.options import Options
 from spotweld.passes.fuse.kernels import make_kernel
-from spotweld.passes.fuse.stage import Role, Stage, StageGraph
-from spotweld.passes.fuse.units import Unit
+from spotweld.passes.fuse.stage import Stage, StageGraph
+from spotweld.passes.fuse.units import Unit, make_units, users_by_buffer
 from spotweld.targets.interface import Choice, Target
 from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
@@ -29,8 +28,7 @@ _LEAST_GAIN = 0.05
 def _is_doubtful(first: Sequence[Stage], second: Sequence[Stage], merged: Sequence[Stage]) -> bool:
     """Handing a result straight to pointwise work always pays."""
     whole = Unit(0, list(merged))
-    made = {stage.target.buffer for stage in merged}
-    are_siblings = made.isdisjoint(buffer for stage in merged for buffer, _ in stage.reads)
+    are_siblings = set(whole.written).isdisjoint(whole.read)
     both_reduce = all(any(stage.reduced for stage in part) for part in (first, second))
     is_large = whole.operations > _MANY_OPERATIONS
     return whole.traffic >= _LEAST_TRAFFIC and (are_siblings or both_reduce or is_large)
@@ -46,26 +44,15 @@ def judge_for(
 
 
 class MergeJudge:
-    """Says whether to merge two groups of one program's stages."""
+    """Says whether to merge two groups of one graph's stages."""
 
     def __init__(
         self, options: Options, choose_target: ChooseTarget | None, staged: StageGraph
     ) -> None:
         self.options, self.choose_target, self.homes = options, choose_target, staged.homes
         self.symbols = {b.symbol for received in staged.inputs for b in received.bindings}
-        # Who touches each buffer. Stages go by their order, since aligning them makes copies.
-        self.users: dict[Buffer, set[int]] = defaultdict(set)
-        for out in (out for out in staged.outputs if isinstance(out, Buffer | View)):
-            self.users[buffer_of(out)].add(-1)
-        for order, work in enumerate(staged.work):
-            if isinstance(work, Invoke):
-                touched = list(map(buffer_of, work.operands))
-            else:
-                touched = [work.target.buffer, *(buffer for buffer, _ in work.reads)]
-                if work.role in (Role.UPDATE, Role.SCATTER):
-                    self.users[work.target.buffer].add(-1)
-            for buffer in touched:
-                self.users[buffer].add(order)
+        # Stages go by their order, since aligning them makes copies.
+        self.users = users_by_buffer(staged, make_units(staged))
         self.decided: dict[str, bool] = {}
 
     def __call__(

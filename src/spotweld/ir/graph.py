@@ -6,16 +6,17 @@ Most nodes are values with a shape and no layout. Memory appears only at the edg
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ONE, ZERO, Axis, DataAxis, Expr, Symbol, product
 
 Shape = tuple[Expr, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -289,6 +290,16 @@ def dense_strides(shape: Shape, order: list[int] | None = None) -> Shape:
 def slowest_first(strides: Sequence[float]) -> list[int]:
     """Dimensions in the order that they have in memory."""
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def reachable(roots: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    """The roots, and all that any number of steps lead to."""
+    found = set(pending := list(roots))
+    while pending:
+        fresh = set(neighbours(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def leaves(value: Any) -> Iterator[Any]:

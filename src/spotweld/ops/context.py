@@ -19,6 +19,7 @@ from spotweld.ir.graph import (
     Shape,
     Store,
     as_template,
+    reachable,
 )
 from spotweld.ir.rewriter import Rewriter
 from spotweld.ir.structured import Placed, Structured
@@ -113,14 +114,9 @@ class Context(Rewriter):
 
     def can_move(self, nodes: Sequence[Node], before: Node) -> bool:
         """Whether our kernels alone compute them from what exists before that node."""
-        seen, pending = set[Node](), list(nodes)
-        while pending:
-            if (node := pending.pop()) not in seen and self._order[node] >= self._order[before]:
-                if isinstance(node, Call | Structured):
-                    return False
-                seen.add(node)
-                pending += node.inputs
-        return True
+        exists = self._order[before]
+        needed = reachable(nodes, lambda x: x.inputs if self._order[x] >= exists else ())
+        return all(self._order[x] < exists for x in needed if isinstance(x, Call | Structured))
 
     def is_frozen(self, *terms: Node) -> bool:
         """A broadcast to a symbolic size counts if what it repeats does."""

@@ -74,10 +74,8 @@ def has_few_pixels(c: Context, conv: Conv) -> bool:
     weight, elements = conv.inputs[1], conv.numel.constant
     if conv.device != "cpu" or conv.dtype is not DType.F32 or not elements or weight in c.frozen:
         return False
-    is_large = weight.numel.hint >= 1 << 18 and is_channels_last(
-        weight.shape, weight.memory.strides
-    )
-    return is_large and _FEW_PIXELS * elements <= conv.filter_shape[0] ** 2
+    is_large = weight.numel.hint >= 1 << 18 and _FEW_PIXELS * elements <= conv.filter_shape[0] ** 2
+    return is_large and is_channels_last(weight.shape, weight.memory.strides)
 
 
 def _is_aligned(conv: Conv) -> bool:

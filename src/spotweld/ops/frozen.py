@@ -17,6 +17,7 @@ from spotweld.ir.graph import (
     Store,
     Strided,
     Update,
+    reachable,
 )
 from spotweld.ir.plan import symbols_in
 
@@ -46,12 +47,7 @@ def _has_effects(node: Node) -> bool:
 
 def ancestors(roots: Iterable[Node]) -> set[Node]:
     """With the roots themselves."""
-    found = set(pending := list(roots))
-    while pending:
-        fresh = set(pending.pop().inputs) - found
-        found |= fresh
-        pending += fresh
-    return found
+    return reachable(roots, lambda node: node.inputs)
 
 
 def is_worth_keeping(node: Node) -> bool:

@@ -105,7 +105,7 @@ def is_generated(dot: Dot, options: Options) -> bool:
         return min(m, n) <= (_ONE_TILE if is_half else _MOST_ROWS)
     if (b.memory.strides[-2] if m < n else a.memory.strides[-1]) != 1:
         return False
-    # Tiles need long aligned rows, and do not split a sum between blocks.
+    # Tiles need long aligned rows, and have no split-K.
     suits_tiles = is_half and len(a.shape) == 2 and k % 8 == 0 and k >= 256
     suits_tiles &= max(m, n) >= min(k / 4, 2048)
     return min(m, n) <= (_ONE_TILE if suits_tiles else _FEW_ROWS)

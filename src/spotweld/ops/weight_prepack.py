@@ -42,10 +42,8 @@ def linear(c: Context, dot: Dot, bias: Node | None) -> Node | None:
     builder, (a, b, *_) = c.builder, c.inputs(dot)
     if not operands.same_strides(a.shape, a.memory.strides, dense_strides(a.shape)):
         a = operands.placed(builder, a.value, operands.stored(builder, a.value))
-    rows, bias = (
-        operands.viewed(builder, b, builder.transpose),
-        bias and operands.stored(builder, bias),
-    )
+    rows = operands.viewed(builder, b, builder.transpose)
+    bias = bias and operands.stored(builder, bias)
     pack, multiply = cpu_libraries.mkl_linear() if by_mkl else cpu_libraries.onednn_linear()
     weight = _packed(c, dot, pack, operands.stored(builder, rows.value), m)
     rest: list[Any] = [rows.memory, bias, m] if by_mkl else [bias, "none", [], None]

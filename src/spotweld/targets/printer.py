@@ -40,9 +40,9 @@ def read_header(package: str, name: str) -> str:
 class Code:
     """Indented lines."""
 
-    def __init__(self, depth: int = 1) -> None:
+    def __init__(self) -> None:
         self.lines: list[str] = []
-        self.depth = depth
+        self.depth = 1
 
     def __call__(self, *lines: str) -> None:
         self.lines += ["  " * self.depth + line for line in lines]
@@ -130,8 +130,10 @@ class Printer:
         return [f"  {line}" for line in lines]
 
     def size(self, expr: Expr) -> str:
-        if expr.constant is not None:
-            return str(expr.constant)
+        return self.word(expr) if expr.constant is None else str(expr.constant)
+
+    def word(self, expr: Expr) -> str:
+        """The name of a size that is passed at launch."""
         return self._words.setdefault((expr, False), f"n{len(self._words)}")
 
     def divide(self, value: str, divisor: Expr) -> str:
@@ -174,9 +176,8 @@ class Printer:
         if atom.op in ("min", "max"):
             return f"sw::{atom.op}(I({left}), I({right}))"
         if atom.right.axes or not nonnegative(atom.left):
-            return (
-                f"sw::{'floordiv' if atom.op == 'floordiv' else 'remainder'}(I({left}), I({right}))"
-            )
+            function = "floordiv" if atom.op == "floordiv" else "remainder"
+            return f"sw::{function}(I({left}), I({right}))"
         quotient = self.divide(left, atom.right)
         return quotient if atom.op == "floordiv" else f"I({left} - {quotient} * {right})"
 

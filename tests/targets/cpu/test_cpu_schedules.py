@@ -204,7 +204,7 @@ def test_threads_share_a_scatter_only_by_slabs(cpu, dim, workers):
     made, x = cpu.executables(), torch.randint(9, (40, 40, 40)).float()
     totals = torch.zeros([2 if d == dim else 40 for d in range(3)])
     cpu.check(fn, totals, torch.randint(2, (40,)), x, options=EAGER_TO_SPLIT)
-    assert [part.workers for part, _ in made[0].launchers[-1].likely.scheduled][-1] == workers
+    assert [part.workers for part in made[0].launchers[-1].likely.parts][-1] == workers
 
 
 def test_many_small_kernels_share_one_launch(cpu):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from spotweld.frontend.rewrites import nodes
-from spotweld.frontend.rewrites.splicing import (
-    Proxy,
-    arguments,
-    may_choose_kernels,
-    splice,
-    traced,
-)
-from spotweld.frontend.translate import origin_of
+from spotweld.frontend.rewrites.splicing import Proxy, arguments, splice, traced
 from spotweld.ir.graph import Origin
 from spotweld.options import Options
 from spotweld.torch_shim import graphs
@@ -26,11 +20,8 @@ from spotweld.torch_shim import graphs
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-def lay_out_masks(module: fx.GraphModule, options: Options) -> list[Origin]:
+def lay_out_masks(module: fx.GraphModule, options: Options) -> Iterator[Origin]:
     """On a GPU, torch's fused kernels take only masks whose last dimension lies along memory."""
-    applied: list[Origin] = []
-    if not may_choose_kernels(module):
-        return applied
     for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         named = arguments(node, *_PARAMETERS)
         if not isinstance(named.get("attn_mask"), fx.Node) or named.get("is_causal"):
@@ -43,11 +34,7 @@ def lay_out_masks(module: fx.GraphModule, options: Options) -> list[Origin]:
         is_plain = graphs.is_ordinary(result) and result.is_contiguous() and result.dim() == 4
         is_strided = not (nodes.equal(mask.stride()[-1:], [1]) or nodes.equal(mask.shape[-1:], [1]))
         if is_plain and is_strided and options.wants_rewrite("attention", mask.is_cuda):
-            applied.append(Origin("attention mask laid out", origin_of(node).line))
-            splice(node, partial(_with_dense_mask, named))
-    if applied:
-        module.recompile()
-    return applied
+            yield splice("attention mask laid out", node, partial(_with_dense_mask, named))
 
 
 def _with_dense_mask(named: dict[str, Any], proxy: Proxy) -> Any:

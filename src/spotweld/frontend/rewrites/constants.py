@@ -1,4 +1,4 @@
-"""Computes, while compiling, what depends on no input."""
+"""Constant folding: computes, while compiling, what depends on no input."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from spotweld import torch_shim
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
-from spotweld.ir.graph import leaves
+from spotweld.ir.graph import leaves, reachable
 
 _MOST_COMPUTED = 1 << 26  # elements in one step
 _MOST_KEPT = 1 << 16  # elements of a folded constant, which lives as long as the graph
@@ -48,12 +48,7 @@ class Constants:
 
     def steps(self, node: fx.Node, known: Container[fx.Node] = ()) -> list[fx.Node]:
         """A constant node and all that it is computed from, in order, back to the known ones."""
-        found, pending = {node}, [node]
-        while pending:
-            fresh = {x for x in pending.pop().all_input_nodes if x not in known} - found
-            found |= fresh
-            pending += fresh
-        return sorted(found)
+        return sorted(reachable([node], lambda y: (x for x in y.all_input_nodes if x not in known)))
 
     def recipe(self, node: fx.Node) -> Any:
         """Equal for constants that are computed in the same way."""
@@ -86,8 +81,7 @@ class Constants:
                 values[step] = step.target(*args, **kwargs)
             if isinstance(values[step], torch.Tensor) and values[step].numel() <= _MOST_KEPT:
                 self._small[step] = values[step]
-        expected = example(node)
-        return values[node] if values[node].dtype == expected.dtype else None
+        return values[node] if values[node].dtype == example(node).dtype else None
 
 
 def choose_constant_branches(edit: Editor) -> None:

@@ -6,7 +6,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,8 +23,10 @@ def spell_out_depthwise(edit: Editor) -> None:
     for node in edit.each(aten.convolution.default, aten.convolution_backward.default):
         is_forward = node.target is aten.convolution.default
         x, weight, _, *steps = node.args if is_forward else node.args[1:-1]
-        conv = _Depthwise.of(edit, x, weight, *steps)
-        if not conv or not edit.options.wants_rewrite("depthwise", conv.gains):
+        if not _is_short_depthwise(x, weight, *steps):
+            continue
+        conv = _Depthwise(edit, x, weight, *steps)
+        if not edit.options.wants_rewrite("depthwise", conv.taps.numel() <= _GAINFUL_TAPS):
             continue
         if is_forward:
             edit.note("depthwise convolution generated", node)
@@ -45,56 +46,43 @@ def _replace(edit: Editor, old: fx.Node, wide: fx.Node) -> None:
     edit.replace(old, edit.cast(wide, example(old).dtype))
 
 
-@dataclass(frozen=True)
+def _is_short_depthwise(x: fx.Node, weight: fx.Node, *steps: Any) -> bool:
+    """One filter for each channel, and no stride."""
+    stride, padding, dilation, is_transposed, _, groups = steps
+    if is_transposed or not (nodes.is_tensor(x) and nodes.is_tensor(weight)):
+        return False
+    filters, members, *taps = shape = example(weight).shape
+    if not nodes.are_fixed([*shape, *stride, *padding, *dilation, groups]):
+        return False
+    is_depthwise = filters == groups and members == 1 and set(stride) == {1}
+    is_short = 0 < nodes.hint(*taps) <= _MOST_TAPS and nodes.hint(*example(x).shape) > 0
+    return is_depthwise and is_short and example(x).is_floating_point()
+
+
 class _Depthwise:
-    """One filter for each channel, and no stride. Results are in the type that sums use."""
+    """Results are in the type that sums use."""
 
-    edit: Editor
-    x: fx.Node
-    weight: fx.Node
-    padding: list[int]
-    dilation: list[int]
-
-    @staticmethod
-    def of(edit: Editor, x: fx.Node, weight: fx.Node, *steps: Any) -> _Depthwise | None:
-        stride, padding, dilation, is_transposed, _, groups = steps
-        if is_transposed or not (nodes.is_tensor(x) and nodes.is_tensor(weight)):
-            return None
-        filters, members, *taps = shape = example(weight).shape
-        if not nodes.are_fixed([*shape, *stride, *padding, *dilation, groups]):
-            return None
-        is_depthwise = filters == groups and members == 1 and set(stride) == {1}
-        is_short = 0 < nodes.hint(*taps) <= _MOST_TAPS and nodes.hint(*example(x).shape)
-        if not (is_depthwise and is_short and example(x).is_floating_point()):
-            return None
-        padding, dilation = (list(s) * (len(taps) // len(s)) for s in (padding, dilation))
-        return _Depthwise(edit, x, weight, padding, dilation)
-
-    @property
-    def taps(self) -> Sequence[int]:
-        return example(self.weight).shape[2:]
-
-    @property
-    def reach(self) -> list[int]:
-        return [(n - 1) * step for n, step in zip(self.taps, self.dilation, strict=True)]
-
-    @property
-    def gains(self) -> bool:
-        return nodes.hint(*self.taps) <= _GAINFUL_TAPS
+    def __init__(self, edit: Editor, x: fx.Node, weight: fx.Node, *steps: Sequence[int]) -> None:
+        self.edit, self.x, self.weight = edit, x, weight
+        self.taps = taps = example(weight).shape[2:]
+        self.padding, self.dilation = (list(s) * (len(taps) // len(s)) for s in steps[1:3])
+        self.reach = [(n - 1) * step for n, step in zip(taps, self.dilation, strict=True)]
+        # With this, the gradient meets the taps in reverse order.
+        self.padding_back = list(map(operator.sub, self.reach, self.padding))
 
     def result(self, bias: fx.Node | None) -> fx.Node:
         terms = self._terms(self.x, self.padding, self._weights())
         return self._total([*terms, self._by_channel(bias)] if bias else terms)
 
     def input_gradient(self, grad: fx.Node) -> fx.Node:
-        return self._total(self._terms(grad, self._padding_back, self._weights()[::-1])[::-1])
+        return self._total(self._terms(grad, self.padding_back, self._weights()[::-1])[::-1])
 
     def weight_gradient(self, grad: fx.Node) -> fx.Node:
         """Summed over the image where each tap meets all of it, as in a causal convolution."""
         call, grows = self.edit.call, all(map(operator.ge, self.padding, self.reach))
-        still = [self._widened(self.x if grows else grad)] * nodes.hint(*self.taps)
+        still = [self._widened(self.x if grows else grad)] * self.taps.numel()
         if grows:
-            terms = self._terms(grad, self._padding_back, still)[::-1]
+            terms = self._terms(grad, self.padding_back, still)[::-1]
         else:
             terms = self._terms(self.x, self.padding, still)
         sums = list(map(self.bias_gradient, terms))
@@ -105,24 +93,16 @@ class _Depthwise:
         dims = [0, *range(2, example(grad).dim())]
         return self.edit.call(aten.sum.dim_IntList, self._widened(grad), dims)
 
-    @property
-    def _padding_back(self) -> list[int]:
-        """With it, the gradient meets the taps in reverse order."""
-        return list(map(operator.sub, self.reach, self.padding))
-
     def _terms(self, x: fx.Node, padding: list[int], factors: list[fx.Node]) -> list[fx.Node]:
         """Each tap's product. Eager's kernels skip the padding, so no infinity meets its zeros."""
         call, like = self.edit.call, example(x)
         ones = call(aten.full.default, like.shape[2:], True, dtype=torch.bool, device=like.device)
         taps = zip(self._shifted(x, padding), self._shifted(ones, padding), factors, strict=True)
-        zero = call(
-            aten.scalar_tensor.default, 0, dtype=example(factors[0]).dtype, device=like.device
-        )
+        wide = example(factors[0]).dtype
+        zero = call(aten.scalar_tensor.default, 0, dtype=wide, device=like.device)
         return [
-            call(
-                aten.where.self, is_inside, call(aten.mul.Tensor, self._widened(tap), factor), zero
-            )
-            for tap, is_inside, factor in taps
+            call(aten.where.self, inside, call(aten.mul.Tensor, self._widened(tap), factor), zero)
+            for tap, inside, factor in taps
         ]
 
     def _shifted(self, x: fx.Node, padding: list[int]) -> Iterator[fx.Node]:
@@ -143,8 +123,8 @@ class _Depthwise:
             yield shifted
 
     def _weights(self) -> list[fx.Node]:
-        flat = self.edit.reshaped(self.weight, [len(example(self.weight)), nodes.hint(*self.taps)])
-        taps = (self.edit.call(aten.select.int, flat, 1, n) for n in range(nodes.hint(*self.taps)))
+        flat = self.edit.reshaped(self.weight, [len(example(self.weight)), self.taps.numel()])
+        taps = (self.edit.call(aten.select.int, flat, 1, n) for n in range(self.taps.numel()))
         return list(map(self._by_channel, taps))
 
     def _by_channel(self, values: fx.Node) -> fx.Node:

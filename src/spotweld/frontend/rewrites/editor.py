@@ -121,10 +121,8 @@ class Editor:
         """The same values with these strides, for reading only."""
         source = node
         while not nodes.has_strides(example(source), strides):
-            if (
-                source.target not in nodes.COPIES
-                or nodes.base_of(source.args[0]) in self.overwritten
-            ):
+            is_copy = source.target in nodes.COPIES
+            if not is_copy or nodes.base_of(source.args[0]) in self.overwritten:
                 return self.copy(source, strides)
             source = source.args[0]
         return source
@@ -177,11 +175,9 @@ class Editor:
     def _shift_views(self, users: Sequence[fx.Node], distance: Any) -> None:
         def shifted(x: torch.Tensor) -> torch.Tensor:
             offset = x.storage_offset() + distance
+            reach = sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
             with self.faking():
-                span = (
-                    offset + 1 + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
-                )
-                return x.new_empty(span).as_strided(x.shape, x.stride(), offset)
+                return x.new_empty(offset + 1 + reach).as_strided(x.shape, x.stride(), offset)
 
         for view in filter(nodes.is_view, users):
             view.meta["val"] = fx.node.map_aggregate(example(view), shifted)

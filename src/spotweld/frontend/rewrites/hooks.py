@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import operator
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -71,7 +72,7 @@ def _refresh(edit: Editor, calls: dict[fx.Node, Any]) -> None:
 def _fake(edit: Editor, node: fx.Node) -> Any:
     if node.op != "get_attr" or "val" in node.meta:
         return example(node)
-    value = functools.reduce(getattr, node.target.split("."), edit.module)
+    value = operator.attrgetter(node.target)(edit.module)
     if isinstance(value, torch.Tensor):
         with edit.faking():
             kind = {"dtype": value.dtype, "device": value.device}

@@ -37,7 +37,11 @@ def use_channels_last(edit: Editor) -> None:
             if node.target is aten.convolution.default:
                 edit.note("channels last", node)
             for at, operand in enumerate(_operands(node)):
-                node.update_arg(at, _converted(edit, operand, node, converted))
+                if operand not in converted:
+                    strides = nodes.channels_last_strides(example(operand).shape)
+                    with edit.before(node):
+                        converted[operand] = edit.laid_out(operand, strides)
+                node.update_arg(at, converted[operand])
         producer = node.args[0] if node.target is operator.getitem else node
         follows = _ignores_layout(node) and not moved.isdisjoint(producer.all_input_nodes)
         starts_at_zero = _is_image(node) and nodes.equal([example(node).storage_offset()], [0])
@@ -51,11 +55,8 @@ def _operands(node: fx.Node) -> tuple[fx.Node, ...]:
 
 
 def _is_image(node: fx.Node) -> bool:
-    return (
-        nodes.is_tensor(node)
-        and example(node).dim() == 4
-        and bool(nodes.hint(*example(node).shape))
-    )
+    shape = example(node).shape if nodes.is_tensor(node) else ()
+    return len(shape) == 4 and nodes.hint(*shape) > 0
 
 
 def _ignores_layout(node: fx.Node) -> bool:
@@ -72,16 +73,6 @@ def _gains(calls: list[fx.Node]) -> bool:
         return uses_tensor_cores(str(result.device), dtype_of(result.dtype))
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return has_onednn and result.dtype is torch.float32 and len(calls) > 1
-
-
-def _converted(
-    edit: Editor, operand: fx.Node, user: fx.Node, known: dict[fx.Node, fx.Node]
-) -> fx.Node:
-    if operand not in known:
-        with edit.before(user):
-            strides = nodes.channels_last_strides(example(operand).shape)
-            known[operand] = edit.laid_out(operand, strides)
-    return known[operand]
 
 
 def _move(edit: Editor, node: fx.Node) -> None:

@@ -21,12 +21,8 @@ from spotweld.frontend.rewrites.masks import simplify_masks
 from spotweld.frontend.rewrites.nested_regions import inline_regions, region_bodies
 from spotweld.frontend.rewrites.pool_indices import narrow_pool_indices
 from spotweld.frontend.rewrites.sdpa_match import match_sdpa
-from spotweld.frontend.rewrites.simplify import (
-    cse,
-    dce,
-    drop_copies,
-    drop_round_trips,
-)
+from spotweld.frontend.rewrites.simplify import cse, dce, drop_copies, drop_round_trips
+from spotweld.frontend.rewrites.splicing import may_choose_kernels
 from spotweld.frontend.rewrites.splits import cancel_splits
 from spotweld.frontend.rewrites.upsampling import broadcast_upsampling
 from spotweld.ir.graph import Origin
@@ -96,11 +92,12 @@ class Rewriter:
             )
 
     def _replace_calls(self, module: fx.GraphModule) -> None:
-        if self.options.rewrite.patterns:
-            self._applied += broadcast_upsampling(module)
-        if self.options.wants_rewrite("attention"):
-            self._applied += lay_out_masks(module, self.options)
-            self._applied += match_sdpa(module, self.options)
+        applied = list(broadcast_upsampling(module)) if self.options.rewrite.patterns else []
+        if self.options.wants_rewrite("attention") and may_choose_kernels(module):
+            applied += [*lay_out_masks(module, self.options), *match_sdpa(module, self.options)]
+        if applied:
+            self._applied += applied
+            module.recompile()
 
     def before_partition(self, joint: fx.GraphModule) -> None:
         self.is_training = True

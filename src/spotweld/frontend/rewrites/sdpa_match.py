@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,14 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from spotweld.frontend.rewrites import nodes, nonfinite
-from spotweld.frontend.rewrites.splicing import (
-    Proxy,
-    arguments,
-    may_choose_kernels,
-    splice,
-    traced,
-)
-from spotweld.frontend.translate import origin_of
+from spotweld.frontend.rewrites.splicing import Proxy, arguments, splice, traced
 from spotweld.ir.graph import Origin
 from spotweld.options import Options
 from spotweld.torch_shim import graphs
@@ -48,23 +42,21 @@ class _Match:
     mask: fx.Node | None = None
     masking: str = ""  # "add", or how it sets scores to minus infinity: "masked_fill" or "where"
 
+    @property
+    def operands(self) -> tuple[fx.Node, ...]:
+        """The queries, the transposed keys and the values."""
+        return *self.steps[-1].args, self.steps[0].args[1]
 
-def match_sdpa(module: fx.GraphModule, options: Options) -> list[Origin]:
-    applied: list[Origin] = []
-    if not may_choose_kernels(module):
-        return applied
+
+def match_sdpa(module: fx.GraphModule, options: Options) -> Iterator[Origin]:
     for node in list(module.graph.nodes):
         match = _match(node) if _name(node) == "matmul" else None
         if match and match.dropout and options.numerics.eager_rng:
             continue  # the fused kernels draw in another order
         if match and options.wants_rewrite("attention", _gains(match)):
-            applied.append(Origin("spelled-out attention", origin_of(node).line))
-            splice(node, partial(_attention, match))
+            yield splice("spelled-out attention", node, partial(_attention, match))
             for step in match.steps[1:]:
                 module.graph.erase_node(step)
-    if applied:
-        module.recompile()
-    return applied
 
 
 def _name(node: Any) -> str:
@@ -86,16 +78,13 @@ def _match(last: fx.Node) -> _Match | None:
             return match if is_whole and _is_sound(match) else None
         source: Any = node.args[0]
         if name == "softmax" and not passed_softmax:
-            passed_softmax = arguments(node, "input", "dim").get("dim") in (
-                -1,
-                traced(node).dim() - 1,
-            )
+            dim = arguments(node, "input", "dim").get("dim")
+            passed_softmax = dim in (-1, traced(node).dim() - 1)
             source = source if passed_softmax else None
         elif name == "dropout" and not passed_softmax and not match.dropout:
             named = arguments(node, "input", "p", "training")
-            match.dropout = (
-                named.get("p", 0.5) if named.get("training", named.get("train", True)) else 0.0
-            )
+            is_training = named.get("training", named.get("train", True))
+            match.dropout = named.get("p", 0.5) if is_training else 0.0
         elif name != "to":
             source = _score_step(match, node, name) if passed_softmax else None
         node = source
@@ -135,9 +124,8 @@ def _comes_from_a_gemm(node: Any) -> bool:
 
 
 def _is_sound(match: _Match) -> bool:
-    last, first = match.steps[0], match.steps[-1]
-    q, k, v = map(traced, (*first.args, last.args[1]))
-    scores = traced(first)
+    last, scores = match.steps[0], traced(match.steps[-1])
+    q, k, v = map(traced, match.operands)
     if not all(graphs.is_ordinary(x) and not x.is_nested for x in (q, k, v)):
         return False
     if q.dim() not in (3, 4) or not all(nodes.equal(x.shape[:-2], q.shape[:-2]) for x in (k, v)):
@@ -169,7 +157,7 @@ def _is_sound(match: _Match) -> bool:
 def _is_undisturbed(match: _Match) -> bool:
     """The new call reads its operands where the last step was, so none may change on the way."""
     last, node = match.steps[0], match.steps[-1]
-    operands = [*node.args, last.args[1], *([match.mask] if match.mask else [])]
+    operands = [*match.operands, *([match.mask] if match.mask else [])]
     if any(operand in match.steps for operand in operands):
         return False
     storages = [traced(operand).untyped_storage() for operand in operands]
@@ -193,11 +181,7 @@ def _writes(node: fx.Node) -> bool:
 
 def _gains(match: _Match) -> bool:
     """Whether torch has a fused kernel for it. Its other path is these same steps."""
-    scores, (q, _), result = (
-        traced(match.steps[-1]),
-        map(traced, match.steps[-1].args),
-        traced(match.steps[0]),
-    )
+    q, scores, result = map(traced, (match.operands[0], match.steps[-1], match.steps[0]))
     width = q.shape[-1]
     if not isinstance(width, int) or not nodes.equal([width], result.shape[-1:]):
         return False
@@ -207,7 +191,7 @@ def _gains(match: _Match) -> bool:
 
 
 def _attention(match: _Match, proxy: Proxy) -> Any:
-    q, k, v = map(proxy, (*match.steps[-1].args, match.steps[0].args[1]))
+    q, k, v = map(proxy, match.operands)
     k = k.transpose(-2, -1)
     scores = traced(match.steps[-1])
     mask = undefined = None
@@ -215,10 +199,8 @@ def _attention(match: _Match, proxy: Proxy) -> Any:
         k, mask, undefined = _masked(match, k, proxy(match.mask), scores)
     # The fused kernels take four dimensions, of which the last is along memory.
     operands = [x if scores.dim() == 4 else x.unsqueeze(0) for x in (q, k, v)]
-    transposed = (False, True, False)
-    sources = (*match.steps[-1].args, match.steps[0].args[1])
-    for at, (source, flipped) in enumerate(zip(sources, transposed, strict=True)):
-        if not _suits_library(traced(source), -2 if flipped else -1):
+    for at, (source, along) in enumerate(zip(match.operands, (-1, -2, -1), strict=True)):
+        if not _suits_library(traced(source), along):
             operands[at] = operands[at].clone(memory_format=torch.contiguous_format)
     if mask is not None and scores.dim() == 3:
         mask = mask.unsqueeze(0)

@@ -1,4 +1,4 @@
-"""Dead code, common subexpressions, and copies that change nothing."""
+"""Dead code elimination (DCE), common subexpression elimination (CSE), and copy elision."""
 
 from __future__ import annotations
 
@@ -22,22 +22,23 @@ def dce(edit: Editor) -> None:
             edit.erase(node)
 
 
+def _is_as_good(source: fx.Node, copy: fx.Node) -> bool:
+    """It must start with its storage: some libraries refuse the addresses that a slice can have."""
+    now, was = example(source), example(copy)
+    is_same = nodes.are_alike(was, now) and nodes.has_strides(now, was.stride())
+    return is_same and nodes.equal([now.storage_offset()], [0])
+
+
 def drop_copies(edit: Editor) -> None:
     """A library then reads the original, and later rewrites see through fewer nodes."""
     for node in edit.each(*nodes.COPIES, *nodes.CASTS, *_SCALINGS):
         source = node.args[0]
         if not (nodes.is_tensor(node) and nodes.is_tensor(source)) or nodes.escapes(node):
             continue
-        if node.target in _SCALINGS and not (
-            type(node.args[1]) in (int, float) and node.args[1] == 1
-        ):
+        is_scaling = node.target in _SCALINGS
+        if is_scaling and not (type(node.args[1]) in (int, float) and node.args[1] == 1):
             continue
-        was, now = example(node), example(source)
-        if not nodes.are_alike(was, now) or not nodes.has_strides(now, was.stride()):
-            continue
-        # Some libraries refuse the addresses that a slice can have.
-        is_whole = nodes.equal([now.storage_offset()], [0])
-        if is_whole and nodes.base_of(source) not in edit.overwritten:
+        if _is_as_good(source, node) and nodes.base_of(source) not in edit.overwritten:
             if not nodes.is_fused_onward(node) and not nodes.is_generated(nodes.base_of(source)):
                 edit.note("needless copy", node)
             edit.replace(node, source)
@@ -56,12 +57,7 @@ def drop_round_trips(edit: Editor) -> None:
             continue
         with edit.before(node):
             direct = edit.viewed_alike(node, source)
-        now = example(direct)
-        if (
-            direct
-            and nodes.equal([now.storage_offset()], [0])
-            and nodes.has_strides(now, example(node).stride())
-        ):
+        if direct and _is_as_good(direct, node):
             edit.note("needless copy", node)
             edit.replace(node, direct)
         elif direct:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from spotweld.frontend.translate import origin_of
+from spotweld.ir.graph import Origin
 from spotweld.torch_shim import graphs
 
 Proxy = Callable[[fx.Node], Any]  # lets a node be used as a tensor
@@ -30,8 +32,8 @@ def may_choose_kernels(module: fx.GraphModule) -> bool:
     return all(flag() for flag in enabled) and not graphs.steers_attention(module)
 
 
-def splice(old: fx.Node, compute: Callable[[Proxy], fx.Proxy]) -> None:
-    """Puts what `compute` returns in a node's place."""
+def splice(rewrite: str, old: fx.Node, compute: Callable[[Proxy], fx.Proxy]) -> Origin:
+    """Puts what `compute` returns in a node's place. The module must then be recompiled."""
     graph, previous = old.graph, old.prev
     tracer = fx.proxy.GraphAppendingTracer(graph)
     with graph.inserting_before(old):
@@ -41,3 +43,4 @@ def splice(old: fx.Node, compute: Callable[[Proxy], fx.Proxy]) -> None:
     result.meta = old.meta
     old.replace_all_uses_with(result)
     graph.erase_node(old)
+    return Origin(rewrite, origin_of(result).line)

@@ -6,7 +6,7 @@ Its loads then stay wide, and its gradient is a sum and not a scatter.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from torch import fx
 
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.splicing import Proxy, arguments, splice, traced
-from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import Origin
 from spotweld.torch_shim import graphs
 
@@ -24,8 +23,7 @@ _FACTORS = (1, 2, 4, 8, 16)  # whose inverses are exact, so that eager finds the
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def broadcast_upsampling(module: fx.GraphModule) -> list[Origin]:
-    applied = []
+def broadcast_upsampling(module: fx.GraphModule) -> Iterator[Origin]:
     for node in module.graph.find_nodes(op="call_function", target=F.interpolate):
         named = arguments(node, "input", "size", "scale_factor", "mode")
         source, result = traced(named["input"]), traced(node)
@@ -33,11 +31,8 @@ def broadcast_upsampling(module: fx.GraphModule) -> list[Origin]:
         if not is_plain or named.get("mode", "nearest") not in ("nearest", "nearest-exact"):
             continue
         if factors := _factors(source.shape[2:], result.shape[2:], named.get("scale_factor")):
-            applied.append(Origin("upsampling as a broadcast", origin_of(node).line))
-            splice(node, partial(_broadcast, named["input"], result, factors))
-    if applied:
-        module.recompile()
-    return applied
+            broadcast = partial(_broadcast, named["input"], result, factors)
+            yield splice("upsampling as a broadcast", node, broadcast)
 
 
 def _factors(before: Sequence[Any], after: Sequence[Any], given: Any) -> list[int] | None:

@@ -83,7 +83,7 @@ def compute_seconds(unit: Unit) -> float:
     if invoke is None:
         machine = _machine(unit.stages[0].target.buffer.device)
         return machine.launch + unit.traffic / machine.memory
-    tensors = [*invoke.operands, *(result.buffer for result in invoke.results)]
+    tensors = [*invoke.operands, *unit.written]
     if invoke.call.kind not in (CallKind.LIBRARY, CallKind.FALLBACK) or not tensors:
         return 0.0
     largest = buffer_of(max(tensors, key=bytes_of))

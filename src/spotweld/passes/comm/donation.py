@@ -7,22 +7,20 @@ from dataclasses import replace
 
 from spotweld.ir.graph import CallKind, Collective
 from spotweld.ir.index import product
-from spotweld.ir.plan import Buffer, Invoke, View, buffer_of
+from spotweld.ir.plan import Buffer, Invoke, buffer_of
 from spotweld.passes.fuse.stage import StageGraph
 from spotweld.passes.fuse.units import Unit
 
 
 def donate_to_collectives(staged: StageGraph, units: list[Unit]) -> list[Unit]:
     ours: set[Buffer] = set()  # a fallback's result may be a view, and a constant lasts
-    readers = Counter(buffer_of(out) for out in staged.outputs if isinstance(out, Buffer | View))
+    readers = Counter(staged.returned)
     for unit in units:
-        written = {stage.target.buffer for stage in unit.stages}
-        readers.update({buffer for stage in unit.stages for buffer, _ in stage.reads} - written)
-        ours |= written
-        if unit.invoke and unit.invoke.call.kind is not CallKind.WAIT:
-            readers.update(map(buffer_of, unit.invoke.operands))
-            if unit.invoke.call.kind is CallKind.LIBRARY:
-                ours.update(result.buffer for result in unit.invoke.results)
+        kind = unit.invoke and unit.invoke.call.kind
+        if kind in (None, CallKind.LIBRARY):
+            ours.update(unit.written)
+        if kind is not CallKind.WAIT:
+            readers.update(unit.read if kind else set(unit.read).difference(unit.written))
     ours.difference_update(received.buffer for received in staged.inputs)
 
     def donated(invoke: Invoke | None) -> Invoke | None:

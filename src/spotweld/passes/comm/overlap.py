@@ -9,25 +9,17 @@ from __future__ import annotations
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from graphlib import TopologicalSorter
 
-from spotweld.ir.graph import CallKind, Collective
-from spotweld.ir.plan import Buffer, View, buffer_of
+from spotweld.ir.graph import CallKind, Collective, reachable
+from spotweld.ir.plan import Buffer
 from spotweld.options import CommOptions, FusionOptions
 from spotweld.passes.comm.cost_model import bytes_of, compute_seconds, transfer_seconds
 from spotweld.passes.fuse.stage import Role, StageGraph
 from spotweld.passes.fuse.units import Unit, order_units
 
 _MARGIN = 1.5  # a transfer starts this many of its durations ahead, since estimates are rough
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """Seconds."""
-
-    compute: float
-    communication: float
-    total: float
 
 
 def _is(unit: Unit, kind: CallKind) -> bool:
@@ -51,22 +43,14 @@ def overlap_collectives(staged: StageGraph, units: list[Unit], options: CommOpti
     return list(new.values())
 
 
-def _waits(sequence: Sequence[Unit]) -> dict[Unit, Unit]:
+def wait_of_each(sequence: Sequence[Unit]) -> dict[Unit, Unit]:
     """For each start, its wait."""
-    starts = {
-        unit.invoke.results[0].buffer: unit
-        for unit in sequence
-        if unit.invoke and _is(unit, CallKind.COLLECTIVE)
-    }
-    return {
-        starts[buffer_of(unit.invoke.operands[0])]: unit
-        for unit in sequence
-        if unit.invoke and _is(unit, CallKind.WAIT)
-    }
+    starts = {unit.written[0]: unit for unit in sequence if _is(unit, CallKind.COLLECTIVE)}
+    return {starts[unit.read[0]]: unit for unit in sequence if _is(unit, CallKind.WAIT)}
 
 
 def _blocking(sequence: list[Unit]) -> list[Unit]:
-    waits = _waits(sequence)
+    waits = wait_of_each(sequence)
     return [
         member
         for unit in sequence
@@ -75,35 +59,11 @@ def _blocking(sequence: list[Unit]) -> list[Unit]:
     ]
 
 
-def _transfer(start: Unit, wait: Unit, options: CommOptions) -> float:
-    assert start.invoke and wait.invoke and isinstance(start.invoke.call, Collective)
+def seconds_between(start: Unit, wait: Unit, options: CommOptions) -> float:
+    assert start.invoke and isinstance(start.invoke.call, Collective)
     call = start.invoke.call
-    sent, received = start.invoke.operands, [result.buffer for result in wait.invoke.results]
-    size = max(sum(map(bytes_of, sent)), sum(map(bytes_of, received)))
-    return transfer_seconds(call.pattern, size, call.ranks, buffer_of(sent[0]).device, options)
-
-
-def estimate(units: Sequence[Unit], options: CommOptions) -> Estimate:
-    """For units that run by their orders, and transfers that take turns on one link."""
-    waits, ends = _waits(units), {}
-    compute = communication = clock = link = 0.0
-    for unit in sorted(units, key=lambda unit: unit.order):
-        if unit in waits:
-            seconds = _transfer(unit, waits[unit], options)
-            link = ends[waits[unit]] = max(link, clock) + seconds
-            communication += seconds
-        else:
-            seconds = compute_seconds(unit)
-            clock = max(clock, ends.get(unit, 0.0)) + seconds
-            compute += seconds
-    return Estimate(compute, communication, clock)
-
-
-def _touched(unit: Unit) -> set[Buffer]:
-    if unit.invoke:
-        return {*map(buffer_of, unit.invoke.operands), *(r.buffer for r in unit.invoke.results)}
-    written = {stage.target.buffer for stage in unit.stages}
-    return written | {buffer for stage in unit.stages for buffer, _ in stage.reads}
+    size = max(sum(map(bytes_of, start.invoke.operands)), sum(map(bytes_of, wait.written)))
+    return transfer_seconds(call.pattern, size, call.ranks, start.read[0].device, options)
 
 
 class _Scheduler:
@@ -115,30 +75,26 @@ class _Scheduler:
     """
 
     def __init__(self, staged: StageGraph, sequence: list[Unit], options: CommOptions) -> None:
-        self.wait_of = _waits(sequence)
+        self.wait_of = wait_of_each(sequence)
         self.start_of = {wait: start for start, wait in self.wait_of.items()}
         self.work = [unit for unit in sequence if unit not in self.start_of]
         self.place = {unit: at for at, unit in enumerate(self.work)}
         self.place |= {wait: self.place[start] for start, wait in self.wait_of.items()}
         self.starts = [unit for unit in self.work if unit in self.wait_of]
         self.seconds = {unit: compute_seconds(unit) for unit in self.work}
-        self.transfer = {s: _transfer(s, wait, options) for s, wait in self.wait_of.items()}
+        self.transfer = {s: seconds_between(s, wait, options) for s, wait in self.wait_of.items()}
         self.budget = options.memory_mb << 20
 
         # A unit is ready once all that it needs has started: its waits run just before it.
         self.needs = {unit: {self.start_of.get(x, x) for x in unit.after} for unit in self.work}
-        self.missing = {unit: len(needs) for unit, needs in self.needs.items()}
-        self.followers: dict[Unit, list[Unit]] = defaultdict(list)
-        for unit in self.work:
-            for earlier in self.needs[unit]:
-                self.followers[earlier].append(unit)
-        self.ready = [self.place[unit] for unit in self.work if not self.missing[unit]]
+        self.sorter = TopologicalSorter(self.needs)
+        self.sorter.prepare()
+        self.ready = sorted(self.place[unit] for unit in self.sorter.get_ready())
 
-        self.touched = {unit: _touched(unit) for unit in sequence}
+        self.touched = {unit: {*unit.read, *unit.written} for unit in sequence}
         self.users = Counter(buffer for buffers in self.touched.values() for buffer in buffers)
-        returned = [buffer_of(out) for out in staged.outputs if isinstance(out, Buffer | View)]
-        self.users.update(returned)
-        self.lasting = set(returned)
+        self.users.update(staged.returned)
+        self.lasting = set(staged.returned)
         self.last_place = {b: self.place[unit] for unit in sequence for b in self.touched[unit]}
         self.makes = self._made_by_each(staged, sequence)
         self.early: dict[Buffer, int] = {}  # with the place at which it would have been made
@@ -190,11 +146,7 @@ class _Scheduler:
         start = self.starts[0]
         if self.computed + self.seconds[first] <= self.deadline[start]:
             return []
-        path, pending = {start}, [start]
-        while pending:
-            found = {x for x in self.needs[pending.pop()] if x not in path and x not in self.result}
-            path |= found
-            pending += found
+        path = reachable([start], lambda x: (y for y in self.needs[x] if y not in self.result))
         units = sorted(path, key=self.place.__getitem__)
         if units[0] is first or any(self._stall(unit) > 0 for unit in units):
             return []
@@ -247,10 +199,9 @@ class _Scheduler:
             self.starts.remove(unit)
             self.link = max(self.link, self.clock) + self.transfer[unit]
             self.flying[self.wait_of[unit]] = self.link
-        for follower in self.followers[unit]:
-            self.missing[follower] -= 1
-            if not self.missing[follower]:
-                bisect.insort(self.ready, self.place[follower])
+        self.sorter.done(unit)
+        for follower in self.sorter.get_ready():
+            bisect.insort(self.ready, self.place[follower])
 
     def _emit(self, unit: Unit) -> None:
         self.result[unit] = None

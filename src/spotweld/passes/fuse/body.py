@@ -47,14 +47,14 @@ def _may_find_none(node: graph.Reindex | graph.Scatter) -> bool:
 class BodyBuilder:
     def __init__(self, homes: Mapping[Node, Home]) -> None:
         self.homes = homes
-        self.values: dict[tuple[Any, ...], Any] = {}  # in order, each once
+        self.values: dict[tuple[Any, ...], Any] = {}  # in order, each once (CSE)
         self.buffers: dict[Buffer, int] = {}
         self.arguments: dict[tuple[Buffer, DType], int] = {}
         self.computed: dict[Node, None] = {}
         self._inlined: dict[tuple[Node, Shape, Mask], Value] = {}
         self._binds: dict[Value, Bind] = {}
         self._bind_of: dict[Axis, Bind] = {}
-        # Grouping has seen that reads are at the written place, however the two are spelled here.
+        # Fusion has seen that reads are at the written place, however the two are spelled here.
         self._forwarded: dict[Buffer, Value] = {}
 
     def add_stage(self, stage: Stage, level: Level, result_level: Level) -> Write:

@@ -1,4 +1,4 @@
-"""Merges stages into kernels, those that save the most memory traffic first."""
+"""Vertical and sibling fusion: merges stages into kernels, by the memory traffic that they save."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Chooses the values that are computed once, in a stage of their own. The rest are inlined."""
+"""Chooses the values to materialize, in a stage of their own. The rest are recomputed inline."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Stage: one loop nest that fills a buffer. Grouping merges stages into kernels."""
+"""Stage: one loop nest that fills a buffer. Fusion merges stages into kernels."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from spotweld.ir.graph import Node, Shape, dense_strides
 from spotweld.ir.index import ZERO, Axis, Expr, Symbol, dot, product
-from spotweld.ir.plan import Buffer, Invoke, Receive
+from spotweld.ir.plan import Buffer, Invoke, Receive, View, buffer_of
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class Stage:
     order: int = 0
 
     @property
+    def overwrites(self) -> bool:
+        return self.role in (Role.SCATTER, Role.UPDATE)
+
+    @property
     def points(self) -> int:
         return product(axis.extent for axis in self.axes).hint
 
@@ -77,9 +81,8 @@ def flattened(axes: Iterable[Axis]) -> Expr:
 
 
 def bytes_touched(buffer: Buffer, offset: Expr) -> int:
-    return min(product(axis.extent for axis in offset.axes).hint, buffer.span.hint) * (
-        buffer.dtype.size
-    )
+    points = product(axis.extent for axis in offset.axes).hint
+    return min(points, buffer.span.hint) * buffer.dtype.size
 
 
 @dataclass(frozen=True)
@@ -91,3 +94,7 @@ class StageGraph:
     work: tuple[Stage | Invoke, ...]
     homes: Mapping[Node, Home]
     outputs: tuple[Any, ...]
+
+    @property
+    def returned(self) -> list[Buffer]:
+        return [buffer_of(out) for out in self.outputs if isinstance(out, Buffer | View)]

@@ -224,9 +224,8 @@ def _in_memory_order(stage: Stage) -> Stage:
         steps = guides[0][1].strides() if walked else {}
         axes.sort(key=lambda axis: steps.get(axis) == 1)
     if isinstance(stage.node, Scan) and stage.reduced:
-        axes = [a for a in axes if a not in stage.reduced] + [
-            a for a in stage.axes if a in stage.reduced
-        ]
+        scanned = [axis for axis in stage.axes if axis in stage.reduced]
+        axes = [axis for axis in axes if axis not in stage.reduced] + scanned
     return replace(stage, axes=tuple(axes))
 
 

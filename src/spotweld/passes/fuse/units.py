@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import bisect
-import heapq
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
 
-from spotweld.ir.graph import CallKind, Node, leaves
-from spotweld.ir.index import Expr, Symbol
-from spotweld.ir.plan import Buffer, Invoke, View, buffer_of
+from spotweld.ir.graph import CallKind, Node
+from spotweld.ir.index import Symbol
+from spotweld.ir.plan import Buffer, Invoke, buffer_of, symbols_in
 from spotweld.options import FusionOptions
-from spotweld.passes.fuse.stage import Role, Stage, StageGraph, bytes_touched
+from spotweld.passes.fuse.stage import Stage, StageGraph, bytes_touched
 
 _PACK_PARTS = 64
 _PACK_OPERATIONS = 2048
@@ -33,6 +33,18 @@ class Unit:
     refusals: list[tuple[Node, Node, str]] = field(default_factory=list)
 
     @property
+    def read(self) -> list[Buffer]:
+        if self.invoke:
+            return list(map(buffer_of, self.invoke.operands))
+        return [buffer for stage in self.stages for buffer, _ in stage.reads]
+
+    @property
+    def written(self) -> list[Buffer]:
+        if self.invoke:
+            return [result.buffer for result in self.invoke.results]
+        return [stage.target.buffer for stage in self.stages]
+
+    @property
     def traffic(self) -> int:
         touched = {b: bytes_touched(b, offset) for s in self.stages for b, offset in s.reads}
         touched |= {s.target.buffer: bytes_touched(s.target.buffer, s.offset) for s in self.stages}
@@ -41,11 +53,11 @@ class Unit:
     @property
     def new_bytes(self) -> int:
         """Roughly what running it allocates: the results that it does not use up itself."""
-        used = {buffer for stage in self.stages for buffer, _ in stage.reads}
+        used = set(self.read)
         return sum(
             bytes_touched(stage.target.buffer, stage.offset)
             for stage in self.stages
-            if stage.role not in (Role.SCATTER, Role.UPDATE) and stage.target.buffer not in used
+            if not stage.overwrites and stage.target.buffer not in used
         )
 
     @property
@@ -53,12 +65,14 @@ class Unit:
         return len(frozenset().union(*(stage.computed for stage in self.stages)))
 
 
-def _symbols_needed(invoke: Invoke) -> set[Symbol]:
-    exprs = list(leaves((invoke.call.args, invoke.call.kwargs)))
-    for operand in (*invoke.operands, *(result.buffer for result in invoke.results)):
-        exprs += [*operand.shape, *(operand.strides or ())]
-        exprs += [operand.offset] if isinstance(operand, View) else []
-    return {symbol for expr in exprs if isinstance(expr, Expr) for symbol in expr.symbols}
+def users_by_buffer(staged: StageGraph, units: list[Unit]) -> dict[Buffer, set[int]]:
+    """The orders of the units that touch each buffer, and -1 if it must be written in any case."""
+    overwritten = (s.target.buffer for unit in units for s in unit.stages if s.overwrites)
+    users = defaultdict(set, {buffer: {-1} for buffer in (*staged.returned, *overwritten)})
+    for unit in units:
+        for buffer in (*unit.read, *unit.written):
+            users[buffer].add(unit.order)
+    return users
 
 
 def make_units(staged: StageGraph) -> list[Unit]:
@@ -71,13 +85,12 @@ def make_units(staged: StageGraph) -> list[Unit]:
     for order, work in enumerate(staged.work):
         if isinstance(work, Stage):
             unit, symbols = Unit(order, [work]), set(work.symbols)
-            read, written = [buffer for buffer, _ in work.reads], [work.target.buffer]
-            if work.role in (Role.SCATTER, Role.UPDATE):
+            if work.overwrites:
                 unit.after.update(writers[work.target.buffer], readers[work.target.buffer])
         else:
-            unit, symbols = Unit(order, invoke=work), _symbols_needed(work)
-            read, written = list(map(buffer_of, work.operands)), [r.buffer for r in work.results]
-        unit.after.update(*(writers[buffer] for buffer in read))
+            unit = Unit(order, invoke=work)
+            symbols = symbols_in((work.call.args, work.call.kwargs, work.operands, unit.written))
+        unit.after.update(*(writers[buffer] for buffer in unit.read))
         # A size that depends on data may be used only after the asserts about it.
         if late := [binders[symbol] for symbol in symbols if symbol in binders]:
             unit.after.update(late, ordered[-1:])
@@ -87,37 +100,27 @@ def make_units(staged: StageGraph) -> list[Unit]:
                 unit.after.update(ordered[-1:])
                 if work.call.kind is not CallKind.WAIT:  # only what needs its result follows it
                     ordered.append(unit)
-        for buffer in read:
+        for buffer in unit.read:
             readers[buffer].append(unit)
-        for buffer in written:
+        for buffer in unit.written:
             writers[buffer].append(unit)
         units.append(unit)
     return units
 
 
 def order_units(units: list[Unit], options: FusionOptions) -> list[list[Unit]]:
-    """The user's order as far as possible, with small independent kernels packed together."""
-    waiting = {unit: len(unit.after) for unit in units}
-    followers: dict[Unit, list[Unit]] = defaultdict(list)
-    for unit in units:
-        for earlier in unit.after:
-            followers[earlier].append(unit)
+    """The user's order as far as possible, with small independent kernels fused horizontally."""
     kinds = {unit: _pack_kind(unit) if options.horizontal else None for unit in units}
-    ready = [(unit.order, unit) for unit in units if not unit.after]
-    heapq.heapify(ready)
-    packs, headroom = [], _Headroom(units)
-    while ready:
-        pack = [heapq.heappop(ready)[1]]
-        if kinds[pack[0]]:
-            alike = [unit for _, unit in sorted(ready) if kinds[unit] == kinds[pack[0]]]
-            _fill_pack(pack, alike, headroom)
-            ready = sorted(entry for entry in ready if entry[1] not in pack)
-        packs.append(pack)
-        for follower in (follower for unit in pack for follower in followers[unit]):
-            waiting[follower] -= 1
-            if not waiting[follower]:
-                heapq.heappush(ready, (follower.order, follower))
-    assert sum(map(len, packs)) == len(units), "the units depend on each other in a cycle"
+    sorter = TopologicalSorter({unit: unit.after for unit in units})
+    sorter.prepare()
+    packs, ready, headroom = [], list[Unit](), _Headroom(units)
+    while sorter.is_active():
+        first, *ready = sorted([*ready, *sorter.get_ready()], key=lambda unit: unit.order)
+        packs.append(pack := [first])
+        if kinds[first]:
+            _fill_pack(pack, [unit for unit in ready if kinds[unit] == kinds[first]], headroom)
+            ready = [unit for unit in ready if unit not in pack]
+        sorter.done(*pack)
     return packs
 
 
@@ -136,13 +139,8 @@ class _Headroom:
         first: dict[Buffer, int] = {}
         last: dict[Buffer, int] = {}
         for at, unit in enumerate(units):
-            made = [stage.target.buffer for stage in unit.stages]
-            read = [buffer for stage in unit.stages for buffer, _ in stage.reads]
-            if unit.invoke:
-                made = [result.buffer for result in unit.invoke.results]
-                read = list(map(buffer_of, unit.invoke.operands))
-            first |= {b: at for b in made if b not in first and b.strides is not None}
-            last |= dict.fromkeys(read, at)
+            first |= {b: at for b in unit.written if b not in first and b.strides is not None}
+            last |= dict.fromkeys(unit.read, at)
         changes = [0] * (len(units) + 1)
         for buffer, start in first.items():
             size = buffer.span.hint * buffer.dtype.size

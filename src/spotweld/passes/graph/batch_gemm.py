@@ -1,4 +1,4 @@
-"""Runs the GEMMs of one input as one: Q, K and V, or gate and up."""
+"""Runs the GEMMs of one input as one: a QKV projection, or an MLP's gate and up."""
 
 from __future__ import annotations
 

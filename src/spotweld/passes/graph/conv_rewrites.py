@@ -34,14 +34,14 @@ def apply_im2col(c: Context) -> Graph:
     for conv in live_convolutions(c):
         taps, window = conv.filter_shape[2:], conv.window
         if window.groups == 1 and set(window.dilation) == {1} != set(taps):
-            dims = _worth_gathering(c, conv)
+            dims = _im2col_dims(c, conv)
             if c.wants("conv_patches", bool(dims)):
                 c.note("convolution over patches", conv)
                 c.plan(conv, partial(_over_patches, c, conv, dims or range(len(taps))))
     return c.finish()
 
 
-def _worth_gathering(c: Context, conv: Conv) -> Sequence[int]:
+def _im2col_dims(c: Context, conv: Conv) -> Sequence[int]:
     """On a GPU: the three channels of an image leave tensor cores idle."""
     filters, channels, *taps = conv.filter_shape
     if has_few_pixels(c, conv):
@@ -93,10 +93,8 @@ def _affine_steps(c: Context, conv: Conv) -> Steps:
             user.op in ("sub", "div") and other is user.inputs[1]
         )
         is_affine = is_affine and other not in (None, value) and is_along(other or value, 1)
-        if not (is_affine or user.op == "cast") or user.dtype not in (
-            conv.dtype,
-            conv.dtype.compute,
-        ):
+        keeps_type = user.dtype in (conv.dtype, conv.dtype.compute)
+        if not (keeps_type and (is_affine or user.op == "cast")):
             break
         steps.append((user, other))
         value = user
@@ -141,10 +139,9 @@ def join_biases(c: Context) -> Graph:
         if not (conv.bias and c.wants("epilogues", conv.device != "cpu")) or conv in c.planned:
             continue
         other, _ = epilogue_of(c, conv, True).residual or (None, None)
-        is_shortcut = (
-            isinstance(other, Conv) and other.bias and c.sole_user(other) and other not in c.planned
-        )
-        if isinstance(other, Conv) and is_shortcut and c.can_move(other.inputs[2:], conv):
+        if not (isinstance(other, Conv) and other.bias and c.sole_user(other)):
+            continue
+        if other not in c.planned and c.can_move(other.inputs[2:], conv):
             c.plan(conv, partial(_with_both_biases, c, conv, other))
             c.plan(other, partial(lambda x: _with_inputs(c, x, c[x.inputs[1]]), other))
     return c.finish()

@@ -1,4 +1,4 @@
-"""Moves a norm that only feeds GEMVs into them, which saves its launch."""
+"""Moves a norm that only feeds GEMVs into their prologue, which saves its launch."""
 
 from __future__ import annotations
 

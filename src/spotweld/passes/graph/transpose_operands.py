@@ -1,7 +1,7 @@
 """Where a GPU's reduction meets large tensors in two layouts, copies those of one into the other.
 
-A reduction walks along one layout, and would use a single element of each sector of the other. A
-kernel without reductions transposes at the speed of memory.
+A reduction walks along one layout, and its reads of the other would be uncoalesced, using a single
+element of each sector. A kernel without reductions transposes at the speed of memory.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from spotweld.ir.graph import (
 )
 from spotweld.ir.rewriter import rewrite
 
-_LARGE = 1 << 20  # elements, from which crosswise reads cost more than a launch
+_LARGE = 1 << 20  # elements, from which uncoalesced reads cost more than a launch
 _FAR = 16  # elements between neighbours, from which they share no sector
 _MOST_READS = 32  # that are followed for one value
 

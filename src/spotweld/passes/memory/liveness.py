@@ -1,6 +1,5 @@
-"""Writes the Plan. Each buffer lives from just before its first use until after its last."""
+"""Writes the Plan by liveness: a buffer lives from just before its first use to its last."""
 
-from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
@@ -12,19 +11,17 @@ from spotweld.ir.plan import (
     Plan,
     Release,
     Step,
-    View,
     Work,
-    buffer_of,
     buffers_used,
 )
 from spotweld.passes.fuse.kernels import make_kernel
-from spotweld.passes.fuse.stage import Role, StageGraph
-from spotweld.passes.fuse.units import Unit
+from spotweld.passes.fuse.stage import StageGraph
+from spotweld.passes.fuse.units import Unit, users_by_buffer
 
 
 def make_plan(staged: StageGraph, packs: list[list[Unit]]) -> Plan:
-    returned = [buffer_of(out) for out in staged.outputs if isinstance(out, Buffer | View)]
-    wanted = _leaving_their_unit([unit for pack in packs for unit in pack]) | set(returned)
+    users = users_by_buffer(staged, [unit for pack in packs for unit in pack])
+    wanted = {buffer for buffer in users if len(users[buffer]) > 1}  # the rest stay in registers
     work: list[Work] = []
     for pack in packs:
         if pack[0].invoke:
@@ -58,17 +55,3 @@ def with_lifetimes(plan: Plan, work: Sequence[Work], holding: Container[int] = (
             dead.clear()
     steps += [Allocate(buffer) for buffer in dict.fromkeys(plan.returned) if buffer not in exists]
     return replace(plan, steps=tuple(steps))
-
-
-def _leaving_their_unit(units: list[Unit]) -> set[Buffer]:
-    touched_by: dict[Buffer, set[Unit]] = defaultdict(set)
-    leaving: set[Buffer] = set()
-    for unit in units:
-        if unit.invoke:
-            leaving.update(map(buffer_of, unit.invoke.operands))
-        for stage in unit.stages:
-            for buffer in (stage.target.buffer, *(buffer for buffer, _ in stage.reads)):
-                touched_by[buffer].add(unit)
-            if stage.role in (Role.UPDATE, Role.SCATTER):
-                leaving.add(stage.target.buffer)
-    return leaving | {buffer for buffer, users in touched_by.items() if len(users) > 1}

@@ -6,6 +6,7 @@ import heapq
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from graphlib import TopologicalSorter
 
 from spotweld.ir.graph import CallKind
 from spotweld.ir.plan import Buffer, Invoke, Plan, Work, buffers_used
@@ -57,35 +58,30 @@ def _freeing_first(
     steps: list[Work], uses: Counter[Buffer], exists: set[Buffer], kept: set[Buffer]
 ) -> list[Work]:
     """The given order, except that a step runs as soon as it frees more than it allocates."""
-    after, used = dependencies(steps), [set(buffers_used(step)) for step in steps]
-    followers: dict[int, list[int]] = defaultdict(list)
+    used = [set(buffers_used(step)) for step in steps]
     users: dict[Buffer, set[int]] = defaultdict(set)
-    for at in range(len(steps)):
-        for earlier in after[at]:
-            followers[earlier].append(at)
-        for buffer in used[at]:
+    for at, buffers in enumerate(used):
+        for buffer in buffers:
             users[buffer].add(at)
 
     def entry(at: int) -> tuple[bool, int]:
         freed = sum(_bytes(buffer) for buffer in used[at] - kept if uses[buffer] == 1)
         return freed <= sum(map(_bytes, used[at] - exists)), at
 
-    ready = sorted(entry(at) for at in range(len(steps)) if not after[at])
-    order: dict[int, Work] = {}
-    while ready:
-        at = heapq.heappop(ready)[1]
-        if at in order:
+    sorter = TopologicalSorter(dict(enumerate(dependencies(steps))))
+    sorter.prepare()
+    ready, order = set(sorter.get_ready()), []
+    queue = sorted(map(entry, ready))
+    while queue:
+        if (at := heapq.heappop(queue)[1]) not in ready:
             continue
-        order[at] = steps[at]
+        ready.remove(at)
+        order.append(steps[at])
         uses.subtract(used[at])
         exists.update(used[at])
-        changed = set(followers[at])
-        for follower in changed:
-            after[follower].discard(at)
-        for buffer in used[at]:
-            users[buffer].discard(at)
-            changed.update(users[buffer] if uses[buffer] == 1 else ())
-        for other in changed:
-            if not after[other]:
-                heapq.heappush(ready, entry(other))
-    return list(order.values())
+        sorter.done(at)
+        ready.update(followers := sorter.get_ready())
+        last_users = (other for b in used[at] if uses[b] == 1 for other in users[b])
+        for other in ready.intersection((*followers, *last_users)):
+            heapq.heappush(queue, entry(other))
+    return order

@@ -1,4 +1,4 @@
-"""Lets a kernel write a result over an operand that nothing needs afterwards."""
+"""In-place buffer reuse: a kernel writes a result over an operand that is no longer live."""
 
 from __future__ import annotations
 

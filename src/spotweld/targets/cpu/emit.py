@@ -45,7 +45,7 @@ class Source:
 
 
 def emit(nest: LoopNest, splits_rows: bool) -> Source:
-    return _Emitter(nest, splits_rows).program()
+    return _Emitter(nest, splits_rows).emit()
 
 
 class _Emitter:
@@ -65,7 +65,7 @@ class _Emitter:
         self.finishes_columns = bool(self.down) and not nest.scans_down
         self.workspace, self.arrays = ZERO, list[str]()
 
-    def program(self) -> Source:
+    def emit(self) -> Source:
         self._reserve_workspace()
         batch, phases = self.kernel.extents[0], range(max(self.kernel.phases.values()) + 1)
         tasks = batch * ROW_PARTS.expr * COLUMN_PARTS.expr

@@ -1,20 +1,11 @@
-"""How a kernel lies on vectors, and how its work is shared among threads."""
+"""How a kernel's loop nest is vectorized, and how its work is shared among threads."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from spotweld.ir.index import (
-    ONE,
-    ZERO,
-    Axis,
-    DataAxis,
-    Expr,
-    Symbol,
-    product,
-    within,
-)
+from spotweld.ir.index import ONE, ZERO, Axis, DataAxis, Expr, Symbol, product, within
 from spotweld.ir.kernel import (
     Access,
     Bind,

@@ -12,6 +12,8 @@ from functools import cache
 from spotweld.errors import DivisionByZero, IndexOutOfRange, SpotweldError
 from spotweld.ir.kernel import Fault, Kernel
 from spotweld.native.loading import engine
+from spotweld.targets.cpu.toolchain import load_library
+from spotweld.targets.interface import Build
 from spotweld.targets.printer import dynamic_format
 
 _OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
@@ -25,6 +27,8 @@ class Part:
     """One kernel of a launch, for given sizes and a given number of threads."""
 
     kernel: Kernel
+    text: str  # without its prelude
+    binary: Build
     sizes: list[int]
     workspace: int
     tasks: list[int]  # of each step
@@ -69,13 +73,12 @@ def _fault_error(code: int, kernel: Kernel) -> Exception:
 class Schedule:
     """Step n of every part runs in stage n, so that many small kernels share the threads."""
 
-    def __init__(
-        self, parts: Sequence[Part], libraries: Sequence[ctypes.CDLL], threads: int, grain: int
-    ) -> None:
-        places, sizes, words, workspace = [], list[int](), 0, 0
+    def __init__(self, parts: Sequence[Part], threads: int, grain: int) -> None:
+        libraries = [load_library(part.binary.result()) for part in parts]
+        places, sizes, self.words, workspace = [], list[int](), "", 0
         for part in parts:
-            places.append((words, len(sizes), workspace))
-            words += len(dynamic_format(part.kernel))
+            places.append((len(self.words), len(sizes), workspace))
+            self.words += dynamic_format(part.kernel)
             sizes += part.sizes
             workspace += part.workspace
         self._kernels: list[Kernel] = []  # of each job
@@ -100,10 +103,7 @@ class Schedule:
             return MemoryError("no memory for the workspace of a CPU kernel")
         return _fault_error(status & 3, self._kernels[status >> 2])
 
-
-def runner(
-    launcher: ctypes.CDLL, kernels: Sequence[Kernel], schedule: Schedule
-) -> Callable[..., None]:
-    """A function of the kernels' pointers and arguments."""
-    words = "".join(map(dynamic_format, kernels))
-    return engine().cpu_kernel(words, _address(launcher, "launch"), schedule.record, schedule.error)
+    def runner(self, launcher: Build) -> Callable[..., None]:
+        """A function of the kernels' pointers and arguments."""
+        launch = _address(load_library(launcher.result()), "launch")
+        return engine().cpu_kernel(self.words, launch, self.record, self.error)

@@ -1,4 +1,4 @@
-"""Plans the loops over a row: what each computes, and what it leaves for the later ones."""
+"""Loop fission: what each loop over a row computes, and what it leaves for the later ones."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Swaps a kernel's rows and columns, where vectors fit the other direction better."""
+"""Loop interchange: swaps a kernel's rows and columns, if vectors fit better the other way."""
 
 from __future__ import annotations
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import platform
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from spotweld.ir.kernel import Kernel
@@ -14,16 +13,10 @@ from spotweld.options import Options
 from spotweld.targets.cpu import prelude
 from spotweld.targets.cpu.emit import Source, emit
 from spotweld.targets.cpu.kernel_config import WORKERS, LoopNest
-from spotweld.targets.cpu.launch import Part, Schedule, openmp_functions, runner
+from spotweld.targets.cpu.launch import Part, Schedule, openmp_functions
 from spotweld.targets.debugging import located
 from spotweld.targets.interface import Build, Builder, Choice, Sizes
 from spotweld.targets.printer import evaluate_recipe
-
-
-@dataclass(frozen=True)
-class _Built:
-    program: Source
-    binary: Build
 
 
 class CpuTarget:
@@ -61,49 +54,44 @@ class CpuTarget:
         key = [platform.machine(), platform.system(), compiler or "", *flags, text]
         return self.build(key, partial(toolchain.compile_library, text, flags, compiler))
 
-    def schedule(self, kernel: Kernel, sizes: Sizes, threads: int) -> tuple[Part, _Built]:
+    def schedule(self, kernel: Kernel, sizes: Sizes, threads: int) -> Part:
         if kernel not in self._nests:
             self._nests[kernel] = LoopNest(kernel, self.isa.vector_bytes), {}
-        nest, programs = self._nests[kernel]
+        nest, sources = self._nests[kernel]
         shares = nest.share(sizes, threads, self.options)
-        if shares.splits_rows not in programs:
-            programs[shares.splits_rows] = emit(nest, shares.splits_rows)
-        program, values = programs[shares.splits_rows], {**sizes, **shares.values}
-        part = Part(
+        if shares.splits_rows not in sources:
+            sources[shares.splits_rows] = emit(nest, shares.splits_rows)
+        emitted, values = sources[shares.splits_rows], {**sizes, **shares.values}
+        return Part(
             kernel,
-            evaluate_recipe(program.recipe, values),
-            program.workspace.evaluate(values),
-            [count.evaluate(values) for count in program.tasks],
+            emitted.source,
+            self.compile(prelude.for_kernel(nest) + emitted.source, toolchain.flags_for(self.isa)),
+            evaluate_recipe(emitted.recipe, values),
+            emitted.workspace.evaluate(values),
+            [count.evaluate(values) for count in emitted.tasks],
             shares.values[WORKERS],
             shares.work,
         )
-        text = prelude.for_kernel(nest) + program.source
-        return part, _Built(program, self.compile(text, toolchain.flags_for(self.isa)))
 
 
 class _Variant:
     def __init__(self, target: CpuTarget, kernels: Sequence[Kernel], sizes: Sizes) -> None:
         self.target, self.kernels, self.sizes = target, kernels, sizes
         self.threads = target.thread_count()
-        self.scheduled = self._schedule(self.threads)
-        self.sources = [built.program.source for _, built in self.scheduled]
+        self.parts = self._schedule(self.threads)
+        self.sources = [part.text for part in self.parts]
         self.launcher = target.compile(prelude.launcher(), toolchain.flags_for(toolchain.PLAIN))
 
-    def _schedule(self, threads: int) -> list[tuple[Part, _Built]]:
+    def _schedule(self, threads: int) -> list[Part]:
         return [self.target.schedule(kernel, self.sizes, threads) for kernel in self.kernels]
-
-    def _load(self, threads: int) -> Schedule:
-        scheduled = self.scheduled if threads == self.threads else self._schedule(threads)
-        libraries = [toolchain.load_library(built.binary.result()) for _, built in scheduled]
-        parts = [part for part, _ in scheduled]
-        return Schedule(parts, libraries, threads, self.target.options.cpu.grain)
 
     def spilled_bytes(self) -> int:
         return 0
 
     def load(self) -> Callable[..., None]:
-        launcher = toolchain.load_library(self.launcher.result())
-        return runner(launcher, self.kernels, self._load(self.target.thread_count()))
+        threads = self.target.thread_count()
+        parts = self.parts if threads == self.threads else self._schedule(threads)
+        return Schedule(parts, threads, self.target.options.cpu.grain).runner(self.launcher)
 
 
 class _SearchSpace:
@@ -112,7 +100,7 @@ class _SearchSpace:
     def __init__(self, target: CpuTarget, kernel: Kernel, sizes: Sizes) -> None:
         self.target, self.kernel, self.sizes = target, kernel, sizes
         self.threads, self.widest = target.thread_count(), 8 * target.isa.vector_bytes
-        self.part = target.schedule(kernel, sizes, self.threads)[0]
+        self.part = target.schedule(kernel, sizes, self.threads)
         self.machine = f"{platform.machine()} {target.capability} x{self.threads}"
         self.default: Choice = {"simd": self.widest, "workers": self.part.workers}
         self.others: list[Choice] = [{**self.default, "workers": n} for n in (1, self.threads)]

@@ -39,9 +39,6 @@ class SizePrinter(Printer):
             return str(expr.constant)
         return self.word(expr)
 
-    def word(self, expr: Expr) -> str:
-        return self._words.setdefault((expr, False), f"n{len(self._words)}")
-
     def divide(self, value: str, divisor: Expr) -> str:
         if divisor == 1:
             return value

@@ -1,1 +1,1 @@
-"""The CUDA target: three schedulers, and kernels built by NVRTC."""
+"""The CUDA target: schedulers, emitters, and kernels built by NVRTC."""

@@ -1,4 +1,4 @@
-"""Joins the passes of independent kernels into launches, each with one entry point.
+"""Horizontal fusion: joins the passes of independent kernels into launches with one entry point.
 
 A launch's only parameter is an array of 8-byte words: first those that change with every call
 (pointers and arguments, then the workspace), then those that depend on sizes alone.

@@ -1,4 +1,4 @@
-"""Saves a pass over a row that is read anew in each: a softmax's sum need not await its maximum."""
+"""Online softmax: the sum need not await the maximum, which saves a streamed row one pass."""
 
 from __future__ import annotations
 

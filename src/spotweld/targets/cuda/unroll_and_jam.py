@@ -1,4 +1,4 @@
-"""Gives a team of threads several rows at once, so that what they share is loaded only once."""
+"""Unroll-and-jam: a team of threads takes several rows at once, and loads what they share once."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Works out, from the real sizes and pointers, how each value varies across a thread's vector.
+"""Vectorization: finds from the real sizes and pointers how values vary across a thread's vector.
 
 A thread takes `vector` neighbouring columns. The generated code is right for all sizes that give
 the same answers here, so it needs to prove nothing about divisibility itself.

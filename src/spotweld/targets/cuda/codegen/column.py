@@ -84,11 +84,8 @@ class ColumnTotals:
         facts = VectorFacts(
             1, (Spread.UNIFORM,) * len(merged.body), 0, frozenset(), frozenset(), ragged=False
         )
-        codegen, code, size = (
-            VectorCodegen(function, FlatKernel(merged), facts),
-            function.code,
-            function.size,
-        )
+        codegen = VectorCodegen(function, FlatKernel(merged), facts)
+        code, size = function.code, function.size
         pitch = self.vectors * self.vector
         function.split("sw::thread_index()", as_expr(_FINISH_X), "y", "x")
         code(f"const I column = I(block) * {_FINISH_X} + x;")

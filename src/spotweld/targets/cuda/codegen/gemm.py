@@ -202,10 +202,8 @@ class _GemmWriter:
     def _epilogue(self) -> int:
         """Returns the bytes of shared memory that this takes. They are the stages' until now."""
         code, tiling, flat = self.code, self.tiling, self.gemm.result
-        codegen, pitch = (
-            VectorCodegen(self.function, flat, self.config.lanes),
-            tiling.columns + _PAD,
-        )
+        codegen = VectorCodegen(self.function, flat, self.config.lanes)
+        pitch = tiling.columns + _PAD
         layers, layer_size = tiling.warps(self.threads // 32)[2], tiling.rows * pitch
         lane = " + l" if codegen.vector > 1 else ""
         known: Known = {}

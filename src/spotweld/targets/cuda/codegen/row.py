@@ -11,16 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from spotweld.ir.index import ONE, ZERO, Expr
-from spotweld.ir.kernel import (
-    Access,
-    Indexed,
-    Kernel,
-    Level,
-    Load,
-    Prefix,
-    Reduction,
-    Value,
-)
+from spotweld.ir.kernel import Access, Indexed, Kernel, Level, Load, Prefix, Reduction, Value
 from spotweld.targets.cuda.codegen.column import ColumnTotals
 from spotweld.targets.cuda.codegen.function import UNROLLED, Arena, Function, ceil_div
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig, Pass
@@ -114,11 +105,8 @@ class _RowWriter:
         self.layout, self.totals, self.partials = layout, totals, partials
         self.function = Function(self.kernel, config)
         self.codegen = VectorCodegen(self.function, flat, config.lanes)
-        self.code, self.size, self.names = (
-            self.function.code,
-            self.function.size,
-            self.codegen.names,
-        )
+        self.code, self.size = self.function.code, self.function.size
+        self.names = self.codegen.names
         self.vector, self.ragged = config.lanes.vector, config.lanes.ragged
         self.scans = any(isinstance(value, Prefix) for value in self.kernel.body)
         self.threads = config.threads_x * config.threads_y
@@ -195,10 +183,8 @@ class _RowWriter:
         self._await_cluster()
         # Rows take turns at two sets of slots, so a fast warp cannot overwrite a slow one's.
         code("int turn = 0;", '_Pragma("unroll 1")')
-        start, step = (
-            f"I(row_part) * {size(config.threads_y)}",
-            size(config.row_parts * config.threads_y),
-        )
+        start = f"I(row_part) * {size(config.threads_y)}"
+        step = size(config.row_parts * config.threads_y)
         with code.block(f"for (I top = {start}; top < {size(rows)}; top += {step}, turn ^= 1)"):
             if self.layout.prefetch:
                 self._prefetch(f"top + y + {step}")
@@ -305,7 +291,7 @@ class _RowWriter:
                 if self.ragged:
                     source = self.codegen.partial_access(load, self.known)
                 code(f"sw::stage<{self.vector}>(held_{self.names[load]} + k * {slot}, {source});")
-        # Each thread reads back only what it copied, so there is no barrier.
+        # Each thread reads back only its own cp.async copies, so there is no barrier.
         code("sw::wait_for_copies();")
 
     def _needed_from(self, phase: int, known: Sequence[Value] = ()) -> list[Value]:

@@ -40,7 +40,7 @@ def emit_tile(flat: FlatKernel, config: KernelConfig) -> Emitted:
     return Emitted((function.finish(blocks),), ZERO)
 
 
-def _crosswise_loads(kernel: Kernel, axis: Axis) -> list[Load]:
+def _transposed_loads(kernel: Kernel, axis: Axis) -> list[Load]:
     """Those that are contiguous along `axis`, but not along the last. The largest come first."""
     loads = [
         load
@@ -78,8 +78,8 @@ def _results_of(kernel: Kernel, loads: Sequence[Load]) -> list[Value]:
 
 
 def _passed_across(kernel: Kernel, axis: Axis) -> Sequence[Value]:
-    """What goes through shared memory: the crosswise loads, or fewer values made from them."""
-    loads = _crosswise_loads(kernel, axis)
+    """What goes through shared memory: the transposed loads, or fewer values made from them."""
+    loads = _transposed_loads(kernel, axis)
     results = _results_of(kernel, loads)
     if len(results) < len(loads) and _fit_tiles(results):
         return results
@@ -91,7 +91,7 @@ def _passed_across(kernel: Kernel, axis: Axis) -> Sequence[Value]:
 
 def as_tiles(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
     """The kernel as batches of 2-d tiles, and the same with the tiles' axes swapped."""
-    options = [(_crosswise_loads(kernel, axis), axis) for axis in kernel.columns[:-1]]
+    options = [(_transposed_loads(kernel, axis), axis) for axis in kernel.columns[:-1]]
     loads, axis = max(options, key=lambda o: sum(map(kernel.footprint, o[0])), default=([], None))
     if not loads or axis is None or not _is_large(kernel, loads[0]):
         return None
@@ -101,9 +101,9 @@ def as_tiles(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
 
 
 def emit_transpose(
-    flat: FlatKernel, swapped: FlatKernel, config: KernelConfig, crosswise: VectorFacts
+    flat: FlatKernel, swapped: FlatKernel, config: KernelConfig, swapped_lanes: VectorFacts
 ) -> Emitted:
-    """`crosswise` has the facts of `swapped`, whose vectors run along the tiles' other axis."""
+    """The vectors of `swapped` run along the tiles' other axis."""
     kernel, function = flat.kernel, Function(flat.kernel, config)
     code, size = function.code, function.size
     batch, rows, columns = kernel.extents
@@ -113,10 +113,8 @@ def emit_transpose(
     function.split("band", down, "plane", "tile_y")
     function.coordinates(flat.batch, "plane")
     passed = _passed_across(kernel, kernel.rows[0])
-    reading, writing = (
-        VectorCodegen(function, swapped, crosswise),
-        VectorCodegen(function, flat, config.lanes),
-    )
+    reading = VectorCodegen(function, swapped, swapped_lanes)
+    writing = VectorCodegen(function, flat, config.lanes)
     tiles: dict[Value, str] = {value: f"tile_{reading.names[value]}" for value in passed}
     for value, name in tiles.items():
         # The odd pitch spreads a column of the tile over the banks.
@@ -148,7 +146,7 @@ def emit_transpose(
     direct = [v for v in writing.needs(main, known) if isinstance(v, Load) and not v.args]
     if direct:
         writing.run(replace(main, goals=direct, keep=direct), known)
-    staging = batch_of(reading, "tile_x", "tile_y", crosswise.ragged)
+    staging = batch_of(reading, "tile_x", "tile_y", swapped_lanes.ragged)
     with code.block():
         function.coordinates(swapped.batch, "plane")
         reading.run_loads_first(replace(staging, goals=passed, each_lane=put), {})

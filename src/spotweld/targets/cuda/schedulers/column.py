@@ -26,7 +26,7 @@ neighbours = base.moves
 class Config(BaseConfig):
     unroll: int = 1  # rows that a thread has in flight
     threads_y: int = 1  # along the rows
-    row_parts: int = 1  # blocks that share a column
+    row_parts: int = 1  # blocks that share a column: a split reduction, or split-K in a GEMV
 
 
 def accepts(problem: Problem) -> bool:

@@ -52,7 +52,7 @@ def _in_a_block(problem: Problem, vector: int, peel: bool, most: int) -> Config:
     ladder = range(33) if problem.is_fixed else _VECTOR_UNROLLS if vector > 1 else _ELEMENT_UNROLLS
     unrolls = [n for n in ladder if least <= n <= most]
 
-    # A narrower team would waste memory transactions.
+    # A narrower team's accesses would not coalesce.
     narrowest = 16 if vector > 1 else 8 if vectors <= 48 else 16 if vectors <= 128 else 32
     narrowest = max(min(vectors, narrowest), problem.kernel.segment // vector)
 

@@ -1,4 +1,4 @@
-"""Pointwise kernels with a transposed input, in square tiles through shared memory."""
+"""Pointwise kernels with a transposed input, coalesced by square tiles in shared memory."""
 
 from __future__ import annotations
 
@@ -37,6 +37,6 @@ def fit(problem: Problem, config: Config) -> Config | None:
 def lower(problem: Problem, config: Config) -> Emitted:
     tiles = problem.template.tiles
     assert tiles is not None
-    lanes, crosswise = (problem.tile_lanes(flat, config.vector) for flat in tiles)
+    lanes, swapped_lanes = (problem.tile_lanes(flat, config.vector) for flat in tiles)
     own = kernel_config(problem, config, lanes)
-    return problem.template.emit(emit_transpose, *tiles, own, crosswise)
+    return problem.template.emit(emit_transpose, *tiles, own, swapped_lanes)
