@@ -12,7 +12,7 @@ from functools import cache
 from spotweld.errors import DivisionByZero, IndexOutOfRange, SpotweldError
 from spotweld.ir.kernel import Fault, Kernel
 from spotweld.native.loading import engine
-from spotweld.targets.cpu.toolchain import load_library
+from spotweld.native.toolchain import load_library
 from spotweld.targets.interface import Build
 from spotweld.targets.printer import dynamic_format
 
