@@ -225,5 +225,5 @@ def test_a_call_that_takes_and_returns_dicts(platform):
         item.meta["val"] = a.meta["val"]
     graph.output_node().args = (items,)
     choose_target = getattr(platform.backend, "choose_target", target_for)
-    run = Compilation(module, Options(), choose_target).run().run
+    run = Compilation(module, Options(), choose_target).build().run
     torch.testing.assert_close(run([x]), [x.sin() + x.t(), x.sin() * 3])

@@ -13,6 +13,7 @@ import torch
 from spotweld import torch_shim
 from spotweld.driver import alias_guard, watching
 from spotweld.driver.compilation import Compilation
+from spotweld.driver.diagnostics.repro import attended
 from spotweld.driver.eager_graphs import compiled_where_right
 from spotweld.driver.gradient_layouts import return_in_memory_order, with_dimensions_put_back
 from spotweld.driver.graph_cache import GraphCache
@@ -23,7 +24,7 @@ from spotweld.frontend.lowering import LOWERINGS
 from spotweld.frontend.redraws import with_draws_saved
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.ir.graph import Graph
-from spotweld.options import Options
+from spotweld.options import DebugOptions, Options
 from spotweld.runtime.devices import TargetChooser, target_for
 from spotweld.runtime.executor import Executable
 from spotweld.runtime.saved import with_planned_layouts
@@ -64,7 +65,7 @@ class Backend:
         self, module: torch.fx.GraphModule, example_inputs: Sequence[Any], resolved: Options
     ) -> Callable[..., Any]:
         orders = return_in_memory_order(module)
-        watchers, function = watching.watchers_for(module, resolved), dynamo.traced_function()
+        watchers, function = _watchers_for(module, resolved), dynamo.traced_function()
         mutated: list[bool] = []
         rewriter = Rewriter(resolved)
         rewriter.before_autograd(module, example_inputs)
@@ -77,7 +78,8 @@ class Backend:
             compilation = Compilation(aten_graph, resolved, self.choose_target, rewriter, function)
             if cache:
                 return cache.compile(compilation)
-            executable = compilation.run()
+            with attended(compilation):
+                executable = compilation.build()
             if self.observe:
                 self.observe(compilation.made["lowering"], executable)
             run = executable.run
@@ -112,6 +114,21 @@ class Backend:
             for watcher in watchers:
                 compiled = watcher.traced(compiled)
         return with_dimensions_put_back(compiled, orders)
+
+
+def _watchers_for(module: torch.fx.GraphModule, options: Options) -> list[watching.Watcher]:
+    """If there are any, the graph must really be compiled, and not taken from a cache."""
+    watchers = list(watching.active.get())
+    # These are imported only when asked for, since they bring in rich and Jinja.
+    if options.trace.dir or options.trace.log in ("info", "debug"):
+        from spotweld.driver.diagnostics.tracing import Tracer
+
+        watchers.append(Tracer())
+    if options.debug != DebugOptions() or options.trace.profile != "off":
+        from spotweld.driver.diagnostics.debugging import Debugger
+
+        watchers.append(Debugger())
+    return [watcher.begin(module, options) for watcher in watchers]
 
 
 backend = Backend()

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from torch import fx
 
-from spotweld import progress, torch_shim
+from spotweld import torch_shim
 from spotweld.autotune import merges
 from spotweld.autotune.gemm import Run
 from spotweld.driver.gemm_autotune import autotune_gemms
-from spotweld.errors import is_our_fault
 from spotweld.frontend.lowering.pointwise import register_late_operators
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.frontend.translate import translate
@@ -59,23 +56,6 @@ class Compilation:
     @property
     def name(self) -> str:
         return f"backward of {self.function}" if self.is_backward else self.function
-
-    def run(self) -> Executable:
-        """Like `build`, but shows progress, and leaves a script for a fault of our own."""
-        with self.attended():
-            return self.build()
-
-    @contextmanager
-    def attended(self) -> Iterator[None]:
-        try:
-            with progress.activity(f"compiling {self.name}", self.options):
-                yield
-        except Exception as error:
-            if not is_our_fault(error):
-                raise
-            from spotweld.tools.repro import internal_error
-
-            raise internal_error(self, error) from error
 
     def build(self) -> Executable:
         self._finished("generating", Executable(self.plan(), self.options, self.choose_target))
@@ -131,7 +111,7 @@ class Compilation:
 
     def _compile_trial(self, module: fx.GraphModule, options: Options) -> Run:
         rewriter = Rewriter(options) if self.rewriter else None
-        return Compilation(module, options, self.choose_target, rewriter).run().run
+        return Compilation(module, options, self.choose_target, rewriter).build().run
 
     def _finished(self, phase: str, product: Any) -> None:
         start, self._clock = self._clock, time.perf_counter()

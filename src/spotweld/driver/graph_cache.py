@@ -18,6 +18,7 @@ from spotweld import torch_shim
 from spotweld.cache.disk import cache_folder, read_entry, write_entry
 from spotweld.driver import alias_guard
 from spotweld.driver.compilation import Compilation
+from spotweld.driver.diagnostics.repro import attended
 from spotweld.frontend.rewrites import hooks
 from spotweld.ir.plan import Plan
 from spotweld.options import Options
@@ -116,7 +117,7 @@ class GraphCache:
     def compile(self, compilation: Compilation) -> caching.Compiled:
         gradients = torch_shim.gradient_positions(compilation.module)
         try:
-            with compilation.attended():
+            with attended(compilation):
                 plan = compilation.plan()
                 dumped, aliases = dump_plan(plan), compilation.share_versions(plan)
                 # Its own copy too comes from the bytes, so that every process emits the same text.

@@ -6,17 +6,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx
 
 from spotweld import progress
-from spotweld.options import DebugOptions, Options, sources
+from spotweld.driver.compilation import Compilation
+from spotweld.options import Options, sources
 from spotweld.options.record import DEFINITIONS
 from spotweld.torch_shim import dynamo
-
-if TYPE_CHECKING:
-    from spotweld.driver.compilation import Compilation
 
 # These steer Dynamo, so they must be known before the backend is called.
 BEFORE_TRACING = frozenset(
@@ -51,32 +49,18 @@ class Watcher:
         return compiled
 
 
-_watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("spotweld_watchers", default=())
+active: ContextVar[tuple[Watcher, ...]] = ContextVar("spotweld_watchers", default=())
 
 
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
     """Whatever is called in the block is compiled afresh, for the block alone."""
-    token = _watchers.set((*_watchers.get(), watcher))
+    token = active.set((*active.get(), watcher))
     try:
         with sources.separate_scope():
             yield
     finally:
-        _watchers.reset(token)
-
-
-def watchers_for(module: fx.GraphModule, options: Options) -> list[Watcher]:
-    """If there are any, the graph must really be compiled, and not taken from a cache."""
-    watchers = list(_watchers.get())
-    if options.trace.dir or options.trace.log in ("info", "debug"):
-        from spotweld.tools.tracing import Tracer
-
-        watchers.append(Tracer())
-    if options.debug != DebugOptions() or options.trace.profile != "off":
-        from spotweld.tools.debugging import Debugger
-
-        watchers.append(Debugger())
-    return [watcher.begin(module, options) for watcher in watchers]
+        active.reset(token)
 
 
 def options_of_call(mode: str | None, options: sources.Given) -> Options:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -23,9 +23,6 @@ from spotweld.ir.graph import (
     map_leaves,
 )
 from spotweld.torch_shim import distributed
-
-if TYPE_CHECKING:
-    from spotweld.frontend.translate import Translator
 
 _PATTERNS = {
     "all_reduce": Pattern.ALL_REDUCE,
@@ -54,7 +51,7 @@ def finish(pending: Any, *held: Any) -> Any:
     return map_leaves(distributed.wait, pending)
 
 
-def _finish_into_a_copy(tensor: torch.Tensor) -> torch.Tensor:
+def finish_into_a_copy(tensor: torch.Tensor) -> torch.Tensor:
     return distributed.wait(tensor).clone()
 
 
@@ -84,31 +81,7 @@ def start_and_wait(
     return builder.add(wait)
 
 
-def translate(translator: Translator, node: fx.Node) -> Any:
-    """What stands for a node that `communicates`."""
-    if is_wait(node.target) and _is_collective_result(node.args[0]):
-        translator.externals[node] = translator.externals[node.args[0]]
-        return translator.externals[node]
-    # A wait returns its argument, which must then belong to nobody else.
-    args, kwargs = fx.node.map_arg(
-        (node.args, node.kwargs), lambda n: translator._operand(n, fresh=is_wait(node.target))
-    )
-    example, target = node.meta.get("val"), node.target
-    for result in leaves(example):
-        if isinstance(result, torch.Tensor):
-            translator.sizes.prepare((*result.shape, *result.stride()))
-    if pattern_of(target):
-        group = kwargs.get("group_name", args[-1])
-        call = start_and_wait(translator.builder, target, args, dict(kwargs), group)
-    else:
-        if is_wait(target) and translator._base_of(node.args[0]) in translator.overwritten:
-            target = _finish_into_a_copy
-        call = translator.call(target, CallKind.HOST, args, dict(kwargs), ordered=True)
-    translator.externals[node] = translator._results(call, example)
-    return translator.externals[node]
-
-
-def _is_collective_result(node: fx.Node) -> bool:
+def is_collective_result(node: fx.Node) -> bool:
     sources = (node, *node.all_input_nodes) if node.target is operator.getitem else (node,)
     return any(pattern_of(source.target) for source in sources)
 

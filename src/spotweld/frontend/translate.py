@@ -159,7 +159,7 @@ class Translator(Emitter):
         if node.target is aten.copy_.default and self._is_plain_update(node):
             return self._update(node)
         if collectives.communicates(node.target):
-            return collectives.translate(self, node)
+            return self._communication(node)
         if is_control_flow(node) and node.target.__name__ in FROM_TORCH and not node.kwargs:
             return self._control_flow(node, *FROM_TORCH[node.target.__name__])
         if wrapped := rng_replay.unwrap(node):
@@ -318,6 +318,26 @@ class Translator(Emitter):
         self._prepare_sizes(example)
         results = self._results(self.call(target, kind, args, dict(kwargs), ordered), example)
         self.externals[node] = results if keys is None else dict(zip(keys, results, strict=True))
+        return self.externals[node]
+
+    def _communication(self, node: fx.Node) -> Any:
+        target, is_wait = node.target, collectives.is_wait(node.target)
+        if is_wait and collectives.is_collective_result(node.args[0]):
+            self.externals[node] = self.externals[node.args[0]]
+            return self.externals[node]
+        # A wait returns its argument, which must then belong to nobody else.
+        args, kwargs = fx.node.map_arg(
+            (node.args, node.kwargs), lambda n: self._operand(n, fresh=is_wait)
+        )
+        self._prepare_sizes(_example(node))
+        if collectives.pattern_of(target):
+            group = kwargs.get("group_name", args[-1])
+            call = collectives.start_and_wait(self.builder, target, args, dict(kwargs), group)
+        else:
+            if is_wait and self._base_of(node.args[0]) in self.overwritten:
+                target = collectives.finish_into_a_copy
+            call = self.call(target, CallKind.HOST, args, dict(kwargs), ordered=True)
+        self.externals[node] = self._results(call, _example(node))
         return self.externals[node]
 
     def _control_flow(self, node: fx.Node, kind: type[ControlFlow], target: Any) -> Any:

@@ -5,6 +5,7 @@ from spotweld.fusion.container import FusionGuard
 from spotweld.fusion.datatypes import DataType
 from spotweld.fusion.declarations import compute_tensor_descriptor, define_scalar, define_tensor
 from spotweld.fusion.definition import Fusion, FusionDefinition, version
+from spotweld.fusion.domains import IterDomain
 from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.executor_cache import FusionExecutorCache
 from spotweld.fusion.kernel_executor import KernelExecutor
@@ -30,7 +31,6 @@ from spotweld.fusion.parameters import (
 )
 from spotweld.fusion.profiler import PythonProfiler
 from spotweld.fusion.script import translate_fusion
-from spotweld.fusion.sharding.domains import IterDomain
 from spotweld.fusion.validation import get_val_tolerances
 from spotweld.fusion.values import TensorView, Val
 

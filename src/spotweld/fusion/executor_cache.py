@@ -10,9 +10,9 @@ import torch
 from spotweld.fusion import switches
 from spotweld.fusion.arguments import as_device
 from spotweld.fusion.container import IrContainer
+from spotweld.fusion.mesh import Sharding
 from spotweld.fusion.offline import kernel_text
 from spotweld.fusion.programs import CompiledFusion, PlanCache, plan_for
-from spotweld.fusion.sharding.mesh import Sharding
 from spotweld.fusion.specialization import Definition
 from spotweld.fusion.steering import Steering
 from spotweld.ir.printing import format_graph, format_plan

@@ -12,9 +12,9 @@ import torch
 from spotweld.fusion.definition import Fusion, FusionDefinition
 from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.executor_cache import FusionExecutorCache
+from spotweld.fusion.mesh import Communicator, DeviceMesh, Placement, Sharding
 from spotweld.fusion.programs import PlanCache
 from spotweld.fusion.sharding.layout import Layout
-from spotweld.fusion.sharding.mesh import Communicator, DeviceMesh, Placement, Sharding
 from spotweld.fusion.values import TensorView
 
 __all__ = [

@@ -13,9 +13,9 @@ from spotweld.fusion.datatypes import FLOATING, STAND_INS, DataType, category, k
 from spotweld.fusion.declarations import memory_order
 from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.lowering import Lowering, Value
+from spotweld.fusion.mesh import Sharding
 from spotweld.fusion.recording import substituted
 from spotweld.fusion.sharding.layout import Layout
-from spotweld.fusion.sharding.mesh import Sharding
 from spotweld.fusion.sharding.propagation import Propagation
 from spotweld.fusion.values import TensorView, Val
 from spotweld.ir.graph import (

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from spotweld.fusion.datatypes import DataType
+from spotweld.fusion.domains import Domain, IterDomain
 from spotweld.fusion.errors import FusionError, loop_transform
 from spotweld.fusion.lowering import Value
-from spotweld.fusion.sharding.domains import Domain, IterDomain
-from spotweld.fusion.sharding.mesh import DeviceMesh
+from spotweld.fusion.mesh import DeviceMesh
 from spotweld.ir.graph import Origin, leaves
 
 # By name, for the operators and methods of values. `recording.recorded` fills it.

@@ -16,11 +16,12 @@ from rich.text import Text
 
 from spotweld import saving
 from spotweld.cache import disk
+from spotweld.driver.diagnostics import wording
+from spotweld.driver.diagnostics.wording import print_table
 from spotweld.errors import OptionError, SpotweldError
 from spotweld.options import resolve, sources
 from spotweld.options.record import DEFINITIONS, GROUPS, advice
-from spotweld.tools import package_commands, wording
-from spotweld.tools.wording import print_table
+from spotweld.tools import package_commands
 
 app = typer.Typer(
     help="A tensor fusion compiler for PyTorch.",

@@ -16,11 +16,11 @@ from torch import fx
 
 from spotweld.driver import regions
 from spotweld.driver.compilation import Compilation
+from spotweld.driver.diagnostics.describing import describe
+from spotweld.driver.diagnostics.profiling import GraphProfiler
+from spotweld.driver.diagnostics.report import Event, Report
 from spotweld.driver.watching import Watcher, watching
 from spotweld.options import Options
-from spotweld.tools.describing import describe
-from spotweld.tools.profiling import GraphProfiler
-from spotweld.tools.report import Event, Report
 from spotweld.torch_shim import dynamo
 
 

@@ -17,8 +17,8 @@ from spotweld.aot.folders import CHECKSUMS, MANIFEST, Folder
 from spotweld.aot.interface import DTYPES
 from spotweld.aot.loading import load
 from spotweld.aot.tensor_files import read_tensors, write_tensors
+from spotweld.driver.diagnostics import wording
 from spotweld.errors import ExportError
-from spotweld.tools import wording
 
 _WARM_UP_CALLS = 3
 _Package = Annotated[Path, typer.Argument(help="The package's folder.")]

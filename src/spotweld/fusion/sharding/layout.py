@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from spotweld.fusion.errors import FusionError, NotSupported
-from spotweld.fusion.sharding.mesh import DeviceMesh, Placement
+from spotweld.fusion.mesh import DeviceMesh, Placement
 from spotweld.fusion.values import TensorView, Val
 
 

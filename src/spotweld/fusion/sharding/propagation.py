@@ -9,10 +9,10 @@ from typing import Any
 
 from spotweld.fusion.datatypes import TORCH
 from spotweld.fusion.lowering import Lowering, Value
+from spotweld.fusion.mesh import Placement
 from spotweld.fusion.ops.pointwise import apply
 from spotweld.fusion.recording import substituted
 from spotweld.fusion.sharding.layout import Layout
-from spotweld.fusion.sharding.mesh import Placement
 from spotweld.fusion.sharding.rules import RULES, Labels, are_equal, is_pointwise
 from spotweld.fusion.sharding.transfers import Transfers, share
 from spotweld.fusion.values import Operation, Val

@@ -12,9 +12,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
+from spotweld.fusion.domains import reduced_dims
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.ops.pointwise import POINTWISE
-from spotweld.fusion.sharding.domains import reduced_dims
 from spotweld.ir.graph import Shape, leaves
 from spotweld.ir.index import Expr, product
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from spotweld.frontend.collectives import start_and_wait
 from spotweld.fusion.lowering import Lowering, Value
-from spotweld.fusion.sharding.mesh import Line
+from spotweld.fusion.mesh import Line
 from spotweld.ir.graph import Node, Shape, dense_strides
 from spotweld.ir.index import ONE, ZERO, Expr, as_expr, exact_quotient
 from spotweld.ops import operands

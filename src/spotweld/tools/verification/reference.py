@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from spotweld import torch_shim
+from spotweld.driver.diagnostics.replaying import is_strided, relaid
 from spotweld.ir.graph import leaves, map_leaves
-from spotweld.tools.replaying import is_strided, relaid
 
 # A cast to eight bits is meant to lose something, so it stays.
 _WIDENED = (torch.float16, torch.bfloat16, torch.float32)

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from spotweld.tools import wording
+from spotweld.driver.diagnostics import wording
 from spotweld.tools.verification.comparing import SEVERITY, Verdict
 
 

@@ -14,6 +14,9 @@ import torch
 from torch import Tensor, fx
 
 from spotweld.driver.compilation import Compilation
+from spotweld.driver.diagnostics.describing import read_by, written_by
+from spotweld.driver.diagnostics.replaying import is_strided, relaid
+from spotweld.driver.diagnostics.stepping import Follower
 from spotweld.ir.evaluate import evaluate_node
 from spotweld.ir.graph import (
     CallKind,
@@ -33,9 +36,6 @@ from spotweld.ops.conv import Convolution
 from spotweld.ops.gemm import Gemm
 from spotweld.options import NumericsOptions
 from spotweld.targets.interface import Sizes
-from spotweld.tools.describing import read_by, written_by
-from spotweld.tools.replaying import is_strided, relaid
-from spotweld.tools.stepping import Follower
 from spotweld.tools.verification.comparing import Difference, compare
 from spotweld.tools.verification.reference import Eager, Exact, Jittered, ancestry
 from spotweld.torch_shim import dynamo

@@ -12,18 +12,18 @@ from torch import Tensor, fx
 from spotweld import torch_shim
 from spotweld.driver import regions
 from spotweld.driver.compilation import Compilation
+from spotweld.driver.diagnostics import repro
+from spotweld.driver.diagnostics.describing import operations_of
+from spotweld.driver.diagnostics.excerpt import Excerpt, cut, shrink
+from spotweld.driver.diagnostics.replaying import Replay, stand_ins, unchanged_copy
+from spotweld.driver.diagnostics.stepping import followed
 from spotweld.driver.watching import Watcher, watching
 from spotweld.errors import SpotweldError
 from spotweld.ir.plan import Launch
 from spotweld.options import Options, resolve
 from spotweld.runtime.nvtx import name_of
 from spotweld.runtime.repro import new_folder, script_options
-from spotweld.tools import repro
-from spotweld.tools.describing import operations_of
-from spotweld.tools.excerpt import Excerpt, cut, shrink
 from spotweld.tools.explain import own_keyword
-from spotweld.tools.replaying import Replay, stand_ins, unchanged_copy
-from spotweld.tools.stepping import followed
 from spotweld.tools.verification.comparing import Difference, compare
 from spotweld.tools.verification.reference import Eager, Exact, Jittered, widen
 from spotweld.tools.verification.result import Check, Verification

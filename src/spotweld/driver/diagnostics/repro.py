@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
-from spotweld import torch_shim
+from spotweld import progress, torch_shim
 from spotweld.driver.compilation import Compilation
-from spotweld.errors import InternalError, SpotweldError
+from spotweld.driver.diagnostics.excerpt import Excerpt, cut, operations, shrink
+from spotweld.errors import InternalError, SpotweldError, is_our_fault
 from spotweld.frontend.translate import translate
 from spotweld.options import Options
 from spotweld.passes.pipeline import plan_graph
 from spotweld.runtime.repro import account, new_folder, script_options
-from spotweld.tools.excerpt import Excerpt, cut, operations, shrink
 from spotweld.torch_shim import dynamo
 
 _HEAD = '''"""{purpose}
@@ -144,8 +145,19 @@ def _signature(error: BaseException) -> tuple[type, str, int | None]:
     return type(error), place.filename, place.lineno
 
 
-def internal_error(compilation: Compilation, error: Exception) -> InternalError:
-    """The error to raise in place of one that is our own fault."""
+@contextmanager
+def attended(compilation: Compilation) -> Iterator[None]:
+    """Shows progress, and leaves a script for a fault of our own."""
+    try:
+        with progress.activity(f"compiling {compilation.name}", compilation.options):
+            yield
+    except Exception as error:
+        if not is_our_fault(error):
+            raise
+        raise _internal_error(compilation, error) from error
+
+
+def _internal_error(compilation: Compilation, error: Exception) -> InternalError:
     options, was_planned = compilation.options, "planning" in compilation.made
 
     def fails(excerpt: Excerpt) -> bool:

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from spotweld.driver.compilation import Compilation
+from spotweld.driver.diagnostics import wording
+from spotweld.driver.diagnostics.describing import operations_of, read_by, traffic_of, written_by
+from spotweld.driver.diagnostics.profiling import StepTimer, device_of
+from spotweld.driver.diagnostics.replaying import is_strided
+from spotweld.driver.diagnostics.stepping import Follower, followed
+from spotweld.driver.diagnostics.tracing import say
 from spotweld.driver.watching import Watcher
 from spotweld.errors import CheckError
 from spotweld.ir.graph import CallKind
 from spotweld.ir.plan import Buffer, Invoke, Launch, Work
 from spotweld.runtime.nvtx import name_of, open_ranges
 from spotweld.targets.interface import Sizes
-from spotweld.tools import wording
-from spotweld.tools.describing import operations_of, read_by, traffic_of, written_by
-from spotweld.tools.profiling import StepTimer, device_of
-from spotweld.tools.replaying import is_strided
-from spotweld.tools.stepping import Follower, followed
-from spotweld.tools.tracing import say
 from spotweld.torch_shim.dtypes import TORCH_DTYPES
 from spotweld.torch_shim.running import span
 

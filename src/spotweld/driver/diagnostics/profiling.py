@@ -14,10 +14,10 @@ from torch import fx
 from spotweld import torch_shim
 from spotweld.autotune.timing import REPEATS, Stopwatch, give_head_start, wall_seconds
 from spotweld.driver.compilation import Compilation
+from spotweld.driver.diagnostics.replaying import Replay, stand_ins, unchanged_copy
+from spotweld.driver.diagnostics.stepping import Follower, followed
 from spotweld.ir.plan import Buffer, Launch, Work, buffers_used
 from spotweld.targets.interface import Sizes
-from spotweld.tools.replaying import Replay, stand_ins, unchanged_copy
-from spotweld.tools.stepping import Follower, followed
 
 
 def device_of(step: Work) -> torch.device:

@@ -10,9 +10,9 @@ from pathlib import Path
 from rich.text import Text
 
 from spotweld import saving
-from spotweld.tools import wording
-from spotweld.tools.describing import CallReport, GraphReport, KernelReport, Unfused
-from spotweld.tools.page import as_html
+from spotweld.driver.diagnostics import wording
+from spotweld.driver.diagnostics.describing import CallReport, GraphReport, KernelReport, Unfused
+from spotweld.driver.diagnostics.page import as_html
 
 _KINDS = {"library": "library call", "fallback": "fallback to ATen"}
 _STYLES = {"kernel": "green", "library": "blue", "fallback": "red", "unfused": "yellow"}

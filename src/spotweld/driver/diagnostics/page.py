@@ -10,8 +10,8 @@ from importlib import resources
 
 import jinja2
 
-from spotweld.tools import wording
-from spotweld.tools.describing import GraphReport, StepReport
+from spotweld.driver.diagnostics import wording
+from spotweld.driver.diagnostics.describing import GraphReport, StepReport
 
 _ROW, _LANE, _LANES = 34, 9, 9  # the diagram's pixels for a step and for a lane, and its lanes
 _CONTEXT = 2  # lines shown around one that a step comes from

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from spotweld.driver.compilation import Compilation
+from spotweld.driver.diagnostics import repro, wording
+from spotweld.driver.diagnostics.describing import describe
+from spotweld.driver.diagnostics.excerpt import cut, operations
+from spotweld.driver.diagnostics.report import Report
 from spotweld.driver.watching import Watcher
 from spotweld.errors import SpotweldError
 from spotweld.ir.printing import format_graph, format_plan
 from spotweld.options.compiling import ARTIFACTS
-from spotweld.tools import repro, wording
-from spotweld.tools.describing import describe
-from spotweld.tools.excerpt import cut, operations
-from spotweld.tools.report import Report
 
 
 def say(text: str) -> None:

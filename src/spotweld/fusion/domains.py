@@ -8,7 +8,7 @@ from typing import Any
 
 from spotweld.fusion.datatypes import DataType
 from spotweld.fusion.errors import FusionError, expect, loop_transform
-from spotweld.fusion.sharding.mesh import MESH_TYPES, DeviceMesh, Placement
+from spotweld.fusion.mesh import MESH_TYPES, DeviceMesh, Placement
 from spotweld.ir.graph import leaves
 
 REDUCTIONS = ("sum", "prod", "max", "min", "var", "var_mean", "welford")

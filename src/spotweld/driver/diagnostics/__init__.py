@@ -1,0 +1,1 @@
+"""What the backend can tell of a compilation: traces, checks, reports and repro scripts."""
