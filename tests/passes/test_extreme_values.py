@@ -301,9 +301,13 @@ def test_the_mean_of_a_batch_norm_does_not_overflow(cpu, layout):
     def fn(x):
         return F.batch_norm(x, None, None, training=True), F.instance_norm(x)
 
-    x = (cpu.randn(3, 4, 5, 8) * 1e35 + 3e38).contiguous(memory_format=layout).requires_grad_()
-    results = cpu.compile(fn)(x)
-    assert not any(y.any() for y in (*results, *torch.autograd.grad(sum(results).sum(), x)))
+    compiled, noise = cpu.compile(fn), cpu.randn(3, 4, 5, 8).contiguous(memory_format=layout)
+    for x in (noise * 1e35 + 3e38, noise * 1e34 - 1e37):
+        results = compiled(x.requires_grad_())
+        grads = torch.autograd.grad(results, x, (noise, noise))
+        assert not any(
+            y.any() for y in (*results, *grads)
+        )  # as eager's, whose variance is infinite
 
 
 @pytest.mark.parametrize(("count", "dynamic"), [(3, False), (192, False), (192, True)])

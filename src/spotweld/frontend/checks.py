@@ -17,10 +17,10 @@ aten = torch.ops.aten
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
-def checked_places(places: Tensor, count: Any) -> Tensor:
-    """The same places, through a lookup that fails unless they are in `range(count)`."""
-    ramp = torch.arange(count, device=places.device)
-    return ramp.index_select(0, places.flatten()).view(places.shape)
+def checked_indices(indices: Tensor, count: Any) -> Tensor:
+    """The same indices, through a lookup that fails unless they are in `range(count)`."""
+    ramp = torch.arange(count, device=indices.device)
+    return ramp.index_select(0, indices.flatten()).view(indices.shape)
 
 
 def is_refused(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -64,8 +64,8 @@ def _bad_index_add(x: Tensor, dim: int, picks: Tensor, source: Tensor, _: Any) -
 
 
 def _bad_labels(x: Tensor, labels: Tensor, *_: Any) -> bool:
-    places = x.dim() > 2 and _differ([x.shape[0], *x.shape[2:]], labels.shape)
-    return places or labels.dtype not in (torch.int64, torch.uint8)
+    indices = x.dim() > 2 and _differ([x.shape[0], *x.shape[2:]], labels.shape)
+    return indices or labels.dtype not in (torch.int64, torch.uint8)
 
 
 def _bad_norm_types(x: Tensor, _: Any, weight: Any, bias: Any, eps: float) -> bool:
@@ -106,8 +106,8 @@ REFUSALS: dict[Any, Callable[..., bool]] = {
     aten.index_put.default: lambda x, indices, values, _: (
         values.dtype is not x.dtype and values.numel() != 1
     ),
-    aten.max_unpool2d.default: lambda x, places, *_: places.dtype is not torch.int64,
-    aten.max_unpool3d.default: lambda x, places, *_: places.dtype is not torch.int64,
+    aten.max_unpool2d.default: lambda x, indices, *_: indices.dtype is not torch.int64,
+    aten.max_unpool3d.default: lambda x, indices, *_: indices.dtype is not torch.int64,
     aten.nll_loss_forward.default: _bad_labels,
     aten.nll_loss2d_forward.default: _bad_labels,
     aten.binary_cross_entropy.default: lambda x, labels, *_: (

@@ -129,24 +129,24 @@ def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
         raise RuntimeError(f"one_hot takes labels of type int64, not {labels.dtype}")
     count = labels.max().item() + 1 if num_classes == -1 else num_classes
     classes = torch.arange(count, device=labels.device)
-    return (checks.checked_places(labels, count).unsqueeze(-1) == classes).long()
+    return (checks.checked_indices(labels, count).unsqueeze(-1) == classes).long()
 
 
 _WHOLE = resizing.definitions() | {aten.one_hot.default: _one_hot}
 
 
 def _unpool(
-    unpool: Callable[..., Any], x: Tensor, places: Tensor, sizes: list[int], *rest: Any
+    unpool: Callable[..., Any], x: Tensor, indices: Tensor, sizes: list[int], *rest: Any
 ) -> Tensor:
-    """torch's own lets a place stray into another channel."""
-    return unpool(x, checks.checked_places(places, math.prod(sizes)), sizes, *rest)
+    """torch's own lets an index stray into another channel."""
+    return unpool(x, checks.checked_indices(indices, math.prod(sizes)), sizes, *rest)
 
 
 def _ldexp(by_power: Callable[..., Any], x: Tensor, n: Tensor) -> Tensor:
     """In three steps, for a power of two may overflow where the result does not."""
     if n.is_floating_point() or n.is_complex() or not x.is_floating_point():
         return by_power(x, n)
-    wide = _widened(x)
+    wide = _upcast(x)
     limit = 3 * (1022 if x.dtype is torch.float64 else 126)
     whole = n.long().clamp(-limit, limit)
     for step in range(3):
@@ -196,12 +196,12 @@ _WRAPPERS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _widened(x: Tensor) -> Tensor:
+def _upcast(x: Tensor) -> Tensor:
     return x.float() if x.element_size() < 4 else x
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
-    wide = _widened(x.contiguous())
+    wide = _upcast(x.contiguous())
     return wide if guard_or_false(x.numel() == 0) else wide - wide.amax(dim, keepdim=True)
 
 
@@ -246,13 +246,13 @@ def hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _per_element(grad: Tensor, x: Tensor, reduction: int) -> Tensor:
-    return _widened(grad) / x.numel() if reduction == 1 else _widened(grad)
+    return _upcast(grad) / x.numel() if reduction == 1 else _upcast(grad)
 
 
 @_decomposes(aten.smooth_l1_loss_backward.default)
 def smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Any:
     """torch's own hides a NaN."""
-    gap = _widened(x) - _widened(target)
+    gap = _upcast(x) - _upcast(target)
     slope = torch.where(gap.abs() >= beta, gap.sign(), gap / beta)
     return (_per_element(grad, gap, reduction) * slope).to(torch.result_type(x, target))
 
@@ -260,8 +260,8 @@ def smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, 
 @_decomposes(aten.soft_margin_loss_backward.default)
 def soft_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     """torch's own overflows where the sigmoid vanishes."""
-    wide = _widened(target)
-    slope = -wide * (-wide * _widened(x)).sigmoid()
+    wide = _upcast(target)
+    slope = -wide * (-wide * _upcast(x)).sigmoid()
     return (slope * _per_element(grad, x, reduction)).to(x.dtype)
 
 
@@ -272,16 +272,16 @@ def group_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """One multiply-add for each element, whose operands follow the channels of any layout."""
     layout = torch_shim.nearest_format(x) if x.is_cpu else torch.contiguous_format
-    wide, members = _widened(x.contiguous(memory_format=layout)), channels // groups
+    wide, members = _upcast(x.contiguous(memory_format=layout)), channels // groups
     grouped = wide.reshape(batch, groups, members, area)
     variance, mean = torch.var_mean(grouped, (2, 3), correction=0)
     inverse_std = (variance + eps).rsqrt()
     scale = inverse_std[..., None].expand(batch, groups, members)
     if weight is not None:
-        scale = scale * _widened(weight).view(groups, members)
+        scale = scale * _upcast(weight).view(groups, members)
     shift = -mean[..., None] * scale
     if bias is not None:
-        shift = shift + _widened(bias).view(groups, members)
+        shift = shift + _upcast(bias).view(groups, members)
     per_channel = [batch, channels] + [1] * (x.dim() - 2)
     result = wide * scale.reshape(per_channel) + shift.reshape(per_channel)
     parameter = weight if weight is not None else bias
@@ -296,9 +296,9 @@ def weight_norm_backward(
     others = [other for other in range(direction.dim()) if other != dim]
     if not others:
         return NotImplemented
-    unit = _widened(direction) / norms
-    along = (_widened(grad) * unit).sum(others, keepdim=True)
-    across = (grad - unit * along) * (_widened(length) / norms)
+    unit = _upcast(direction) / norms
+    along = (_upcast(grad) * unit).sum(others, keepdim=True)
+    across = (grad - unit * along) * (_upcast(length) / norms)
     return across.to(direction.dtype), along.to(length.dtype)
 
 
@@ -329,7 +329,7 @@ for _rank, _layout in ((2, torch.channels_last), (3, torch.channels_last_3d)):
 
 @_decomposes(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))
 def replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
-    total = _widened(grad)
+    total = _upcast(grad)
     for from_last, before in enumerate(padding[::2], start=1):
         dim, shape = x.dim() - from_last, list(total.shape)
         sources = torch.arange(shape[dim], device=x.device) - before
@@ -341,7 +341,7 @@ def replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Ten
 @_decomposes(*(getattr(aten, f"reflection_pad{rank}d_backward").default for rank in (1, 2, 3)))
 def reflection_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
     """The margins are mirrored and added, which takes neither lookups nor atomics."""
-    total = aten.constant_pad_nd(_widened(grad), [max(-amount, 0) for amount in padding])
+    total = aten.constant_pad_nd(_upcast(grad), [max(-amount, 0) for amount in padding])
     for nth in range(len(padding) // 2):
         dim, size = -1 - nth, x.shape[-1 - nth]
         before, after = (max(amount, 0) for amount in padding[2 * nth : 2 * nth + 2])
@@ -355,7 +355,7 @@ def reflection_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Tens
     return total.to(grad.dtype, copy=True)
 
 
-def _places_among_chosen(mask: Tensor, otherwise: Any) -> Tensor:
+def _indices_among_chosen(mask: Tensor, otherwise: Any) -> Tensor:
     chosen = mask.flatten()
     return torch.where(chosen, chosen.cumsum(0) - 1, otherwise)
 
@@ -365,15 +365,15 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     if not statically_known_true(source.numel() > 0):
         return NotImplemented
     x, mask = torch.broadcast_tensors(x, mask)
-    taken = source.flatten().index_select(0, _places_among_chosen(mask, 0))
+    taken = source.flatten().index_select(0, _indices_among_chosen(mask, 0))
     return torch.where(mask, taken.view(x.shape), x).contiguous()
 
 
 @_decomposes(aten.masked_scatter_backward.default)
 def masked_scatter_backward(grad: Tensor, mask: Tensor, shape: list[int]) -> Tensor:
     count = math.prod(shape)
-    places = _places_among_chosen(mask.expand_as(grad), count)  # the rest go to a spare place
-    return grad.new_zeros(count + 1).scatter(0, places, grad.flatten())[:count].view(shape).clone()
+    indices = _indices_among_chosen(mask.expand_as(grad), count)  # the rest go to a spare place
+    return grad.new_zeros(count + 1).scatter(0, indices, grad.flatten())[:count].view(shape).clone()
 
 
 @_decomposes(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
@@ -420,8 +420,8 @@ def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Any:
 
 
 @_decomposes(aten.put.default)
-def put(x: Tensor, places: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
-    flat = aten.index_put(x.flatten(), [places.flatten()], source.flatten(), accumulate)
+def put(x: Tensor, indices: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    flat = aten.index_put(x.flatten(), [indices.flatten()], source.flatten(), accumulate)
     return aten.copy(torch.empty_like(x), flat.view(x.shape))
 
 

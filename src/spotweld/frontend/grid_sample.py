@@ -47,24 +47,24 @@ def _on_cpu(image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool)
     by_rows = _gains_from_rows(image, points.shape[2], len(across) * len(down))
     pixels, terms = image.flatten(2), []
     if by_rows and not nodes.is_channels_last(image):
-        pixels = _stored(pixels.mT).mT
+        pixels = _materialized(pixels.mT).mT
     for (y, y_inside, y_weight), (x, x_inside, x_weight) in itertools.product(down, across):
         value = pixels.gather(2, (y * width + x).expand(-1, channels, -1)).to(wide)
         value = torch.where(y_inside & x_inside, value, 0) if padding == _ZEROS else value
         terms.append(value * (y_weight * x_weight))
     result = sum(terms[1:], start=terms[0]).to(image.dtype)
-    result = _stored(result.mT).mT if by_rows else result
+    result = _materialized(result.mT).mT if by_rows else result
     return result.contiguous().view(batch, channels, *grid.shape[1:3])
 
 
 def _gains_from_rows(image: Tensor, points: Any, taps: int) -> bool:
-    """Whether reading rows makes up for turning the result and, if need be, the image."""
+    """Whether reading rows makes up for transposing the result and, if need be, the image."""
     is_read_often = nodes.hint(points, taps) >= 2 * nodes.hint(*image.shape[2:])
     has_rows = nodes.hint(image.shape[1]) >= _FEWEST_CHANNELS
     return has_rows and (nodes.is_channels_last(image) or (taps > 1 and is_read_often))
 
 
-def _stored(x: Tensor) -> Tensor:
+def _materialized(x: Tensor) -> Tensor:
     """A view by strides needs its source in memory, so this layout is not fused away."""
     x = x.contiguous()
     return x.as_strided(x.shape, x.stride())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld.frontend.checks import checked_places
+from spotweld.frontend.checks import checked_indices
 
 aten = torch.ops.aten
 
@@ -34,7 +34,7 @@ def _several_labels(x: Tensor, labels: Tensor, reduction: int) -> tuple[Tensor, 
     scores, listed = torch.atleast_2d(x), torch.atleast_2d(labels)
     classes = torch.arange(scores.shape[1], device=x.device)
     if x.is_cpu:  # eager there also checks those after the first -1, which ends the list
-        listed = checked_places(listed + 1, scores.shape[1] + 1) - 1
+        listed = checked_indices(listed + 1, scores.shape[1] + 1) - 1
     counts = ((listed == -1).cumsum(1) == 0)[..., None]
     is_right = (counts & (listed[..., None] == classes)).any(1)
     right = scores.gather(1, torch.where(counts[..., 0], listed, 0))

@@ -87,10 +87,10 @@ class _Resize:
             x = self._by_corners([]).to(self.x.dtype)
             return x.clone(memory_format=torch_shim.nearest_format(self.x))
         x = self.x if self.is_in_bytes or self.taps == 1 else self.x.to(self.wide)
-        return self._by_axes(x, sorted(self.axes, key=self._turn), self._gathered)
+        return self._by_axes(x, sorted(self.axes, key=self._pass_order), self._gathered)
 
     def backward(self) -> Tensor:
-        axes = sorted(self.axes, key=self._turn)[::-1]
+        axes = sorted(self.axes, key=self._pass_order)[::-1]
         return self._by_axes(self.x.to(self.wide), axes, self._scattered)
 
     # The passes
@@ -127,7 +127,7 @@ class _Resize:
         x = x.permute([order.index(dim) for dim in range(rank)]).to(self.x.dtype)
         return x.clone(memory_format=layout)
 
-    def _turn(self, axis: _Axis) -> int:
+    def _pass_order(self, axis: _Axis) -> int:
         """Axes that shrink go before the last one, and those that grow after it.
 
         Bytes round after each axis, so they keep eager's order.
@@ -138,7 +138,7 @@ class _Resize:
 
     def _gathered(self, x: Tensor, at: int, axis: _Axis) -> Tensor:
         if self.taps == 1:
-            return x.index_select(at, _narrowed(self._nearest(axis), axis))
+            return x.index_select(at, _int32_if_it_fits(self._nearest(axis), axis))
         picks, weights = self._table(at, axis)
         terms = x.index_select(at, picks).unflatten(at, (self.taps, axis.after)) * weights
         if not self.is_in_bytes:
@@ -148,7 +148,7 @@ class _Resize:
 
     def _scattered(self, grad: Tensor, at: int, axis: _Axis) -> Tensor:
         if self.taps == 1:
-            picks = _narrowed(self._owners(axis), axis)
+            picks = _int32_if_it_fits(self._owners(axis), axis)
         else:
             picks, weights = self._table(at, axis)
             grad = (grad.unsqueeze(at) * weights).flatten(at, at + 1)
@@ -178,7 +178,7 @@ class _Resize:
         if self.is_centred:
             middles, is_double = positions + 0.5, positions.dtype is torch.float64
             positions = (
-                _less_a_half(middles, axis.scale) if is_double else middles * axis.scale - 0.5
+                _fma_minus_half(middles, axis.scale) if is_double else middles * axis.scale - 0.5
             )
             positions = positions.clamp(min=0) if self.taps == 2 else positions
         else:
@@ -196,7 +196,7 @@ class _Resize:
     def _table(self, at: int, axis: _Axis) -> tuple[Tensor, Tensor]:
         offsets = torch.arange(self.taps, device=self.x.device)[:, None] - (self.taps - 1) // 2
         picks, weights = self._taps(axis, offsets)
-        picks = _narrowed(picks, axis)
+        picks = _int32_if_it_fits(picks, axis)
         weights = _in_fixed_point(weights, picks, offsets) if self.is_in_bytes else weights
         return picks.flatten(), weights.view(self.taps, axis.after, *[1] * (self.x.dim() - at - 1))
 
@@ -213,7 +213,7 @@ class _Resize:
             return _where_zero(gap, self._steps(axis), self._scaled(axis))
         if self.is_centred:  # this kernel goes by way of the pixel's edge
             middles = self._steps(axis).to(self.wide) + 0.5
-            edges = _less_a_half(middles, axis.scale).clamp(min=0)
+            edges = _fma_minus_half(middles, axis.scale).clamp(min=0)
             general = (edges + 0.5).float().long().clamp(max=axis.before - 1)
         else:
             general = self._scaled(axis, self.wide)
@@ -245,7 +245,7 @@ class _Resize:
 
         def first_point(owners: Tensor) -> Tensor:
             places = owners.float()
-            return (_less_a_half(places, factor) if self.is_centred else places * factor).ceil()
+            return (_fma_minus_half(places, factor) if self.is_centred else places * factor).ceil()
 
         # A GPU gives each pixel a range of points. Rounding moves its ends by at most one pixel.
         guess = self._scaled(axis)
@@ -254,14 +254,14 @@ class _Resize:
         return _where_zero(self._total_change() if len(self.axes) == 2 else 1, steps, owners)
 
 
-def _less_a_half(x: Tensor, factor: Any) -> Tensor:
+def _fma_minus_half(x: Tensor, factor: Any) -> Tensor:
     """`x * factor - 0.5`, rounded once, as by the multiply-add in eager's kernels."""
     if x.dtype is torch.float64:
         return torch.add(x.new_full((), -0.5), x, alpha=factor)
     return (x.double() * (x.new_ones(()) * factor).double() - 0.5).float()
 
 
-def _narrowed(picks: Tensor, axis: _Axis) -> Tensor:
+def _int32_if_it_fits(picks: Tensor, axis: _Axis) -> Tensor:
     """32 bits double the lanes of a vector."""
     return picks.int() if statically_known_true(axis.before < 1 << 31) else picks
 

@@ -206,7 +206,8 @@ def guards_of(environment: Any) -> list[Any]:
 
 def guards_of_call(model: Any, tensors: list[torch.Tensor], shapes: list[list[Any]]) -> list[Any]:
     """What a model asks of the sizes that are symbolic in `shapes`, as far as it can be traced."""
-    mode, fakes, names = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), [], {}
+    mode, fakes = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), []
+    names: dict[Any, Any] = {}
     for tensor, shape in zip(tensors, shapes, strict=True):
         kinds = [DimDynamic.DYNAMIC if size.free_symbols else DimDynamic.STATIC for size in shape]
         fakes.append(mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(kinds)))

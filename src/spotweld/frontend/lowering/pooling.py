@@ -170,25 +170,25 @@ def _covering(c: Context, pooled: Node, windows: Windows, fill: float) -> Node:
     return c.builder.reindex(pooled, source + counts, index, mask, fill)
 
 
-def _scattered(c: Context, grad: Node, winners: Node, rank: int) -> Term:
-    """Each gradient is added to its window's winner, which a CPU does without atomics."""
+def _scattered(c: Context, grad: Node, argmax: Node, rank: int) -> Term:
+    """Each gradient is added to its window's argmax, which a CPU does without atomics."""
     planes, place = c.shape[:-rank], DataAxis(product(c.shape[-rank:]))
     zeros = c.builder.constant(0, grad.dtype.compute, c.device, (*planes, place.extent))
     index = (*positions(grad.shape)[:-rank], place.expr)
-    values, lookups = c.builder.cast(grad, zeros.dtype), [(Lookup(place), winners)]
+    values, lookups = c.builder.cast(grad, zeros.dtype), [(Lookup(place), argmax)]
     total = c.builder.scatter(zeros, values, index, lookups, "sum")
     return Term(c.builder, c.builder.reshape(total, c.shape))
 
 
-def _max_pool_backward(c: Context, grad: Node, winners: Node, windows: Windows) -> Term:
+def _max_pool_backward(c: Context, grad: Node, argmax: Node, windows: Windows) -> Term:
     rank = len(windows)
     overlap = product(window.covering(ZERO)[1] for window in windows.values())
     if c.device == "cpu" and overlap.hint > _MOST_GATHERED:
-        return _scattered(c, grad, winners, rank)
+        return _scattered(c, grad, argmax, rank)
     grads = Term(c.builder, _covering(c, grad, windows, 0))
     own = dot(positions(c.shape)[-rank:], dense_strides(c.shape[-rank:]))
     place = c.builder.iota(own, c.device, grads.node.shape)
-    won = Term(c.builder, c.builder.map("eq", _covering(c, winners, windows, -1), place))
+    won = Term(c.builder, c.builder.map("eq", _covering(c, argmax, windows, -1), place))
     return _over_windows(c, "sum", where(won, grads, 0).node)
 
 
@@ -208,8 +208,8 @@ def max_pool(
 
 
 def max_pool_backward(rank: int, c: Context, grad: Node, x: Node, *settings: Any) -> Term:
-    *geometry, _ceil_mode, winners = settings
-    return _max_pool_backward(c, grad, winners, _windows(rank, x.shape, grad.shape, *geometry))
+    *geometry, _ceil_mode, argmax = settings
+    return _max_pool_backward(c, grad, argmax, _windows(rank, x.shape, grad.shape, *geometry))
 
 
 def avg_pool(
@@ -230,8 +230,8 @@ def adaptive_max_pool(rank: int, c: Context, x: Node, _: Sizes) -> tuple[Term, T
     return _max_pool(c, x, _adaptive(rank, x.shape, c.shape))
 
 
-def adaptive_max_pool_backward(rank: int, c: Context, grad: Node, x: Node, winners: Node) -> Term:
-    return _max_pool_backward(c, grad, winners, _adaptive(rank, x.shape, grad.shape))
+def adaptive_max_pool_backward(rank: int, c: Context, grad: Node, x: Node, argmax: Node) -> Term:
+    return _max_pool_backward(c, grad, argmax, _adaptive(rank, x.shape, grad.shape))
 
 
 def adaptive_avg_pool(rank: int, c: Context, x: Node, _: Sizes) -> Term:

@@ -11,6 +11,7 @@ from spotweld.frontend.lowering.context import Context, Unsupported, aten, lower
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Node, positions
 from spotweld.ir.terms import Term, where
+from spotweld.passes.graph.reductions import is_upcast
 
 Dims = int | Sequence[int] | None
 
@@ -23,12 +24,12 @@ def _dims(x: Node, dims: Dims, empty_means_all: bool = True) -> list[int]:
     return [dim % len(x.shape) for dim in ([dims] if isinstance(dims, int) else dims)]
 
 
-def _widened(c: Context, x: Node, dtype: DType) -> Node:
+def _upcast(c: Context, x: Node, dtype: DType) -> Node:
     return c.builder.cast(c.builder.cast(x, dtype), dtype.compute)
 
 
 def _fold(op: str, c: Context, x: Node, dim: Dims = None, *_: Any, **__: Any) -> Node:
-    return c.builder.reduce(op, _widened(c, x, c.dtype), _dims(x, dim))
+    return c.builder.reduce(op, _upcast(c, x, c.dtype), _dims(x, dim))
 
 
 def _truth(op: str, c: Context, x: Node, dim: Dims = None, *_: Any) -> Node:
@@ -37,7 +38,7 @@ def _truth(op: str, c: Context, x: Node, dim: Dims = None, *_: Any) -> Node:
 
 
 def _position(op: str, c: Context, x: Node, dim: Dims = None, *_: Any, **__: Any) -> Node:
-    return c.builder.reduce(op, _widened(c, x, x.dtype), _dims(x, dim))
+    return c.builder.reduce(op, _upcast(c, x, x.dtype), _dims(x, dim))
 
 
 def _with_position(op: str, c: Context, x: Node, dim: int, *_: Any) -> tuple[Node, Node]:
@@ -45,14 +46,14 @@ def _with_position(op: str, c: Context, x: Node, dim: int, *_: Any) -> tuple[Nod
 
 
 def _scan(op: str, c: Context, x: Node, dim: int, **_: Any) -> Node:
-    return c.builder.scan(op, _widened(c, x, c.dtype), dim % len(x.shape)) if x.shape else x
+    return c.builder.scan(op, _upcast(c, x, c.dtype), dim % len(x.shape)) if x.shape else x
 
 
 def _running_extremum(op: str, c: Context, x: Node, dim: int) -> tuple[Node, Node]:
     """With the position of the last element that equals it, or of the last NaN."""
     if not x.shape:
         return x, c.tensor(0, DType.I64)
-    best, value = _scan(op, c, x, dim), Term(c.builder, _widened(c, x, x.dtype))
+    best, value = _scan(op, c, x, dim), Term(c.builder, _upcast(c, x, x.dtype))
     place = Term(c.builder, c.builder.iota(positions(x.shape)[dim], c.device, x.shape))
     wins = value.apply("eq", Term(c.builder, best)) | value.is_nan()
     return best, c.builder.scan("max", where(wins, place, 0).node, dim % len(x.shape))
@@ -118,7 +119,8 @@ def var_mean(c: Context, x: Node, dim: Dims = None, **options: Any) -> tuple[Ter
     if c.device == "cpu" and ("layer" in op or "group" in op):
         # An overflow is NaN, as eager's mostly is. An infinity would normalise every value to 0.
         variance += variance - variance
-    elif c.device == "cpu" and wide.dtype is DType.F32:  # eager's batch norm sums in float64
+    elif c.device == "cpu" and wide.dtype is DType.F32 and not is_upcast(wide):
+        # Eager's batch norm sums in float64.
         center = _mean(c, wide, dim, is_scaled=True)
         return where(variance.is_nan(), center - center + math.inf, variance), center
     return variance, _mean(c, wide, dim)

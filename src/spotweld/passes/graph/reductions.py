@@ -43,10 +43,10 @@ def _unrolled(builder: GraphBuilder, node: Reduce, x: Node) -> Node:
     return result
 
 
-def _is_fixed(x: Node, dim: int) -> bool:
+def _is_invariant(x: Node, dim: int) -> bool:
     """Whether a value is plainly the same all along a dimension."""
     if isinstance(x, Map):
-        return x.op in ("cast", "neg") and _is_fixed(x.inputs[0], dim)
+        return x.op in ("cast", "neg") and _is_invariant(x.inputs[0], dim)
     if isinstance(x, Reindex) and not x.lookups:
         return not any(positions(x.shape)[dim].atom in entry.axes for entry in x.index + x.mask)
     if isinstance(x, Iota):
@@ -55,13 +55,13 @@ def _is_fixed(x: Node, dim: int) -> bool:
 
 
 def _closed_sum(builder: GraphBuilder, x: Node, dim: int, may_split: bool = True) -> Node | None:
-    """Without a loop, for the gradients of losses: terms that are one-hot, or fixed along `dim`.
+    """Without a loop, for the gradients of losses: terms that are one-hot, or invariant in `dim`.
 
     Two terms that could cancel in each element are added before they are multiplied.
     """
     is_add = isinstance(x, Map) and x.op == "add" and may_split
     terms = x.inputs if is_add else (x,)
-    if all(_is_fixed(term, dim) for term in terms):
+    if all(_is_invariant(term, dim) for term in terms):
         if x.dtype not in (DType.F32, DType.F64) or not nonnegative(x.shape[dim] - 1):
             return None
         first = builder.slice(x, dim, ZERO, ONE)
@@ -75,12 +75,12 @@ def _closed_sum(builder: GraphBuilder, x: Node, dim: int, may_split: bool = True
 def _sum_of_one_hot(builder: GraphBuilder, x: Map, dim: int) -> Node | None:
     """`sum(where(position == label, value, 0))` is `value`, if the label is a position at all."""
     test, value, otherwise = x.inputs
-    if not (isinstance(test, Map) and test.op == "eq" and _is_fixed(value, dim)):
+    if not (isinstance(test, Map) and test.op == "eq" and _is_invariant(value, dim)):
         return None
-    ramp, label = sorted(test.inputs, key=lambda side: _is_fixed(side, dim))
+    ramp, label = sorted(test.inputs, key=lambda side: _is_invariant(side, dim))
     is_zero = isinstance(otherwise, Constant) and otherwise.value == 0
     is_ramp = isinstance(ramp, Iota) and ramp.value == positions(x.shape)[dim]
-    if not (is_zero and is_ramp and _is_fixed(label, dim)):
+    if not (is_zero and is_ramp and _is_invariant(label, dim)):
         return None
     label, value = (builder.slice(y, dim, ZERO, ONE) for y in (label, value))
     above = builder.map("le", builder.full_like(label, 0), label)
@@ -120,6 +120,10 @@ def sum_rows_first(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def is_upcast(x: Node) -> bool:
+    return isinstance(x, Map) and x.op == "cast" and x.inputs[0].dtype.size < x.dtype.size
+
+
 def zero_variance_of_equal_values(graph: Graph) -> Graph:
     """Rows may take two passes, which would square the rounding error of the mean.
 
@@ -131,9 +135,8 @@ def zero_variance_of_equal_values(graph: Graph) -> Graph:
         if not isinstance(node, Reduce) or node.op != "m2" or "norm" in node.origin.op:
             return None
         (x,), old = inputs, node.inputs[0]
-        is_widened = isinstance(x, Map) and x.op == "cast" and x.inputs[0].dtype.size < x.dtype.size
         slowest_first = [dim for dim in found[old].order(old) if x.shape[dim] != 1]
-        if is_widened or slowest_first[-1] not in node.dims:
+        if is_upcast(x) or slowest_first[-1] not in node.dims:
             return None
         m2, high, low = (
             Term(builder, builder.reduce(op, x, node.dims)) for op in ("m2", "max", "min")
