@@ -288,6 +288,24 @@ def test_other_forms_of_library_calls(tmp_path):
     assert_close(package(*args), model(*args), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8])
+def test_integer_convolutions_are_exact(tmp_path, dtype):
+    def model(image, filters, bias):
+        return (
+            F.conv2d(image, filters, bias, stride=2, padding=1),
+            F.conv2d(image, filters[:, :2], bias, groups=2),
+            F.conv2d(image, filters[:, :1], groups=4),
+            F.conv_transpose2d(image.long(), filters.long(), stride=2),
+            F.conv1d(image[:, :, 0], filters[:, :, 0, :1]),
+        )
+
+    shapes = (2, 4, 9, 8), (4, 4, 3, 3), (4,)
+    args = [torch.randint(-(1 << 28), 1 << 28, shape).to(dtype) for shape in shapes]
+    package = spotweld.load(spotweld.export(model, args, tmp_path / "package"))
+    assert_close(package(*args), model(*args), rtol=0, atol=0)
+    assert_close(spotweld.compile(model)(*args), model(*args), rtol=0, atol=0)
+
+
 def test_kernels_that_swap_rows_and_columns(tmp_path):
     def model(x, points):
         return x.cumsum(1), points.mean(0)

@@ -186,6 +186,16 @@ def test_convolutions(cuda, tmp_path, name):
         assert_near(package, model, cuda.randn(batch, *shape, dtype=dtype))
 
 
+def test_an_integer_convolution_is_exact(cuda, tmp_path):
+    def model(image, filters):
+        return torch.conv2d(image, filters, padding=1)
+
+    args = [torch.randint(1 << 28, shape) for shape in ((2, 4, 9, 8), (6, 4, 3, 3))]
+    on_gpu = [x.to(cuda.device) for x in args]
+    package = packaged(tmp_path, model, *on_gpu)
+    assert torch.equal(package(*on_gpu).cpu(), model(*args))
+
+
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_weights_change_under_calls_on_several_streams(cuda, tmp_path, cuda_graphs):
     models, x = [Residual().to(cuda.device).eval() for _ in range(2)], cuda.randn(8, 16, 32, 32)

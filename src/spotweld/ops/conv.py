@@ -37,7 +37,8 @@ def _from_aten(
     *steps, is_transposed, output_padding, groups = rest
     numbers = [groups, *(n for step in (*steps, output_padding) for n in step)]
     numbers += [size.constant for size in weight.shape]
-    if like.dtype not in gemm.TYPES or not all(isinstance(n, int) for n in numbers):
+    is_typed = like.dtype in gemm.TYPES or like.dtype.is_integer
+    if not is_typed or not all(isinstance(n, int) for n in numbers):
         return None
     rank = len(like.shape) - 2
     stride, padding, dilation, extra = ((tuple(s) * rank)[:rank] for s in (*steps, output_padding))
@@ -57,7 +58,7 @@ def live_convolutions(c: Context) -> list[Conv]:
 def _is_live(c: Context, conv: Conv) -> bool:
     """Whether it runs on each call, and is of the plain kind. Rewrites leave others alone."""
     is_plain = conv.window.output_padding is None and conv.numel.hint * conv.inputs[0].numel.hint
-    return bool(is_plain) and conv not in c.frozen
+    return bool(is_plain) and conv.dtype.is_float and conv not in c.frozen
 
 
 def is_channels_last(shape: Any, strides: Any) -> bool:
@@ -117,7 +118,7 @@ def expand(c: Context, conv: Conv) -> Node | None:
         return _with_bias(builder, builder.full_like(conv, 0), new.bias)
     if window.output_padding is not None:
         return _untransposed(builder, new, window.output_padding)
-    if conv.device == "cpu" or conv.dtype is DType.F64:
+    if conv.device == "cpu" or conv.dtype is DType.F64 or conv.dtype.is_integer:
         return im2col.as_gemm(builder, new)
     return _in_two_dimensions(builder, new) if len(window.stride) == 1 else None
 

@@ -90,6 +90,8 @@ FROM_ATEN = {
 def is_generated(dot: Dot, options: Options) -> bool:
     """Whether it becomes part of our kernels, where it fuses with its neighbours."""
     choice, (a, b, *_) = options.fusion.matmul, dot.inputs
+    if dot.dtype.is_integer:  # from a package's convolution: BLAS has no integers
+        return True
     # With an alpha of zero, libraries ignore a NaN in the factors.
     if choice is False or not dot.alpha or dot.dtype is DType.F64:
         return False
@@ -128,11 +130,11 @@ def _is_dequantised(value: Node, depth: int = 24) -> bool:
 
 
 def sum_of_products(builder: GraphBuilder, a: Node, b: Node) -> Node:
-    """`a @ b` in float32. The casts round the operands, as their way through memory would."""
+    """`a @ b`, halves in float32. The casts round them, as their way through memory would."""
     shape = (*a.shape[:-1], b.shape[-1], a.shape[-1])
     *batch, m, n, k = positions(shape)
-    left = builder.cast(builder.reindex(a, shape, (*batch, m, k)), DType.F32)
-    right = builder.cast(builder.reindex(b, shape, (*batch, k, n)), DType.F32)
+    left = builder.cast(builder.reindex(a, shape, (*batch, m, k)), a.dtype.compute)
+    right = builder.cast(builder.reindex(b, shape, (*batch, k, n)), b.dtype.compute)
     total = builder.reduce("sum", builder.map("mul", left, right), [len(shape) - 1])
     return builder.reshape(total, shape[:-1])
 
