@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from spotweld.ir.plan import Allocate, Launch
-from spotweld.passes.memory.memory_reorder import peak_bytes
+from spotweld.passes.memory.memory_reorder import live_bytes
 from spotweld.runtime import nvtx
 
 
@@ -104,7 +104,7 @@ def test_order_lowers_the_peak(cpu):
         options = {"memory.reorder": reorder, "rewrite.batch_ops": False}
         cpu.check(fn, cpu.randn(500, 8), cpu.randn(8, 200), options=options, tolerance=(1e-2, 9))
         inputs = {received.buffer for received in plans[-1].inputs}
-        peaks.append(peak_bytes(plans[-1].work, inputs, inputs))
+        peaks.append(max(live_bytes(plans[-1].work, inputs, inputs)))
     assert peaks[1] < peaks[0] / 2
 
 

@@ -133,8 +133,4 @@ class _Copier:
         if parts.find_nodes(op="get_attr"):
             origin = origin_of(node)
             raise ExportError(f"{origin.op}, from {origin.line}, cannot be exported under autocast")
-        copies = dict(zip(parts.find_nodes(op="placeholder"), sources, strict=True))
-        made = self.graph.graph_copy(parts, copies)
-        for copied in set(copies.values()) - set(sources):
-            copied.meta["stack_trace"] = node.meta.get("stack_trace")
-        return made
+        return exporting.paste(self.graph, parts, sources, node)

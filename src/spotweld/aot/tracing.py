@@ -21,7 +21,7 @@ from spotweld.frontend.decompositions import decompositions, early_definitions
 from spotweld.frontend.foreach import sequence_foreach_entries
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.frontend.translate import origin_of
-from spotweld.torch_shim import exporting, running
+from spotweld.torch_shim import exporting, graphs, running
 from spotweld.torch_shim.dtypes import is_plain
 
 aten = torch.ops.aten
@@ -154,7 +154,7 @@ def trace(original: Any) -> Traced:
     table.pop(ATTENTION, None)
     with torch.no_grad(), early_definitions(for_export=True):
         program = exporting.decomposed(original, table)
-        module, signature = exporting.plain_module(program), program.graph_signature
+        module, signature = graphs.copied(program.graph_module), program.graph_signature
         exporting.decompose_the_rest(module, table)
     for node in module.graph.find_nodes(
         op="call_function", target=aten._assert_tensor_metadata.default

@@ -5,15 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
 from spotweld.autotune import timing
+from spotweld.ir.plan import Run
 
 log = logging.getLogger("spotweld.tuning")
 
-Run = Callable[[list[Any]], Sequence[torch.Tensor]]
 _LEAST_GAIN = 0.02
 _LAUNCHES = 8  # that the host may have to make for one call
 

@@ -13,16 +13,15 @@ from typing import Any
 import torch
 
 from spotweld.errors import FallbackError
+from spotweld.torch_shim.running import span
 from spotweld.torch_shim.storages import storage_address
 
 Overlaps = set[tuple[int, int, int, bool]]
 
 
 def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
     start = storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
-    return start, start + span * tensor.element_size()
+    return start, start + span(tensor) * tensor.element_size()
 
 
 def _overlaps(args: Sequence[Any], tensors: list[int], written: set[int]) -> Overlaps:

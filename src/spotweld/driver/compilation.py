@@ -11,13 +11,12 @@ from torch import fx
 
 from spotweld import torch_shim
 from spotweld.autotune import merges
-from spotweld.autotune.gemm import Run
 from spotweld.driver.gemm_autotune import autotune_gemms
 from spotweld.frontend.lowering.pointwise import register_late_operators
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.frontend.translate import translate
 from spotweld.ir.graph import Graph, Input, Origin, leaves
-from spotweld.ir.plan import Plan, Work
+from spotweld.ir.plan import Plan, Run, Work
 from spotweld.ops.context import Setting
 from spotweld.options import Options
 from spotweld.passes.graph.freeze import freeze

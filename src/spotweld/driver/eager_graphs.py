@@ -38,7 +38,7 @@ def compiled_where_right(
     if _casts_a_body_twice(module):
         problem = "control flow under autocast would lose the autocast setting of its body"
         return _with_plain_control_flow(module, problem, may_fall_back)
-    original = _copy(module)
+    original = graphs.copied(module)
     try:
         with autograd.leaving_transforms():
             compiled = compile_module()
@@ -89,17 +89,6 @@ def _subclasses(kind: Any) -> Iterator[Any]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
-
-
-def _copy(module: fx.GraphModule) -> fx.GraphModule:
-    """Of the graphs alone: tensors and other attributes are shared."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    copy = fx.GraphModule(module, graph)
-    for name, part in list(copy.named_children()):
-        if isinstance(part, fx.GraphModule):
-            setattr(copy, name, _copy(part))
-    return copy
 
 
 def _with_plain_control_flow(module: fx.GraphModule, problem: str, may_fall_back: bool) -> Compiled:

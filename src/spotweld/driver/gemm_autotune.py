@@ -11,10 +11,11 @@ from torch import fx
 
 from spotweld.autotune import records
 from spotweld.autotune.choosing import Candidates, Key, always_reads, choose
-from spotweld.autotune.gemm import Run, generated_wins
+from spotweld.autotune.gemm import generated_wins
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.translate import GENERATED, translate
 from spotweld.ir.dtypes import HALVES
+from spotweld.ir.plan import Run
 from spotweld.ir.structured import Dot
 from spotweld.ops import gemm
 from spotweld.options import Options

@@ -20,10 +20,10 @@ from spotweld.driver import alias_guard
 from spotweld.driver.compilation import Compilation
 from spotweld.driver.diagnostics.repro import attended
 from spotweld.frontend.rewrites import hooks
-from spotweld.ir.plan import Plan
+from spotweld.ir.plan import Plan, Run
 from spotweld.options import Options
 from spotweld.runtime.devices import TargetChooser
-from spotweld.runtime.executor import Executable, Run
+from spotweld.runtime.executor import Executable
 from spotweld.runtime.saved import with_planned_layouts
 from spotweld.runtime.stored_plans import dump_plan, load_plan
 from spotweld.runtime.versions import Aliases, with_shared_versions

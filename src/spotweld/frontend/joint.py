@@ -9,10 +9,10 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spotweld.frontend import collectives, redraws
+from spotweld.frontend.rewrites.nodes import CASTS, aten, example
+from spotweld.ir.graph import reachable
 
-aten = torch.ops.aten
 _ALIASES = (aten.alias.default, aten.detach.default)
-_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
 def rewrite_joint(optional: Callable[[fx.GraphModule], None], module: fx.GraphModule) -> None:
@@ -40,21 +40,18 @@ def _recompute_relu_masks(module: fx.GraphModule) -> None:
 
 def _sources(value: fx.Node) -> set[fx.Node]:
     """The tensors of its own size that a value is a pointwise function of."""
-    size = value.meta["val"].numel()
-    found, seen, pending = set(), {value}, [value]
-    while pending:
-        node = pending.pop()
-        if node.target not in _CASTS and torch.Tag.pointwise not in getattr(
-            node.target, "tags", ()
-        ):
-            found.add(node)
-            continue
-        for source in set(node.all_input_nodes) - seen:
-            example = source.meta.get("val")
-            if isinstance(example, torch.Tensor) and statically_known_true(example.numel() == size):
-                seen.add(source)
-                pending.append(source)
-    return found
+
+    def is_pointwise(node: fx.Node) -> bool:
+        return node.target in CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+    def is_as_large(node: fx.Node) -> bool:
+        is_tensor = isinstance(example(node), torch.Tensor)
+        return is_tensor and statically_known_true(example(node).numel() == example(value).numel())
+
+    steps = reachable(
+        [value], lambda x: filter(is_as_large, x.all_input_nodes) if is_pointwise(x) else ()
+    )
+    return {node for node in steps if not is_pointwise(node)}
 
 
 def _is_read_in_backward(node: fx.Node) -> bool:

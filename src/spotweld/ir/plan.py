@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,14 @@ class Buffer:
         """Elements from the first to past the last, if there are any."""
         steps = zip(self.shape, self.strides or (), strict=True)
         return sum(((size - 1) * stride for size, stride in steps), start=ZERO) + 1
+
+    @property
+    def likely_bytes(self) -> int:
+        return 0 if self.strides is None else max(self.span.hint, 0) * self.dtype.size
+
+    def layout_at(self, sizes: Mapping[Symbol, int]) -> list[tuple[int, ...]]:
+        """Its shape and its strides."""
+        return [tuple(n.evaluate(sizes) for n in x or ()) for x in (self.shape, self.strides)]
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,7 @@ class Release:
 
 Work = Launch | Invoke
 Step = Allocate | Launch | Invoke | Release
+Run = Callable[[list[Any]], Any]  # a Plan made runnable, which clears its list of inputs
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from spotweld.ir.graph import ControlFlow
-from spotweld.ir.plan import Invoke, Plan, Step
-from spotweld.runtime.saved import Run, with_planned_layouts
+from spotweld.ir.plan import Invoke, Plan, Run, Step
+from spotweld.runtime.saved import with_planned_layouts
 
 
 def with_bodies_bound(plan: Plan, build: Callable[[Plan], Run]) -> Plan:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spotweld.ir.plan import Invoke, Launch, Plan, Work
+from spotweld.ir.plan import Invoke, Launch, Plan, Run, Work
 from spotweld.options import Options
 from spotweld.passes.sections import Section, binds_sizes, split_plan
 from spotweld.runtime import nvtx, observing, streams
@@ -23,7 +23,6 @@ from spotweld.runtime.layout_guards import as_planned, with_conforming
 from spotweld.runtime.program import gpu_of, native_program
 from spotweld.targets.interface import Target
 
-Run = Callable[[list[Any]], Any]
 _FEWEST_RECORDED = 3  # steps; fewer launch as quickly as a graph does
 
 

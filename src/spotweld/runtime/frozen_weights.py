@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from spotweld.ir.plan import Run
 from spotweld.runtime import weight_writes
 from spotweld.runtime.weight_writes import WeightWatch
 from spotweld.torch_shim import graphs
@@ -38,7 +39,7 @@ class Preparation:
     positions: list[int]
     unread: list[int]  # the positions of weights that may be freed afterwards
 
-    def around(self, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    def around(self, run: Run) -> Run:
         known: dict[tuple[int, ...], _Prepared] = {}
         pick = operator.itemgetter(*self.positions, self.positions[0])
 

@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 
-from spotweld.ir.plan import Launch, Work
+from spotweld.ir.plan import Launch, Run, Work
 from spotweld.runtime.observing import Moment, Observer
 from spotweld.targets.debugging import kernel_name
 from spotweld.torch_shim import running
-
-Run = Callable[[list[Any]], Any]
 
 
 def name_of(step: Work) -> str:

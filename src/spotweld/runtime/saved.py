@@ -13,12 +13,11 @@ import torch
 from spotweld import torch_shim
 from spotweld.errors import SpotweldError
 from spotweld.ir.index import Symbol
-from spotweld.ir.plan import Plan, Receive
+from spotweld.ir.plan import Plan, Receive, Run
 from spotweld.runtime.layout_guards import as_planned, read_by_layout
 from spotweld.runtime.program import reader_of
 from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
-Run = Callable[[list[Any]], Any]
 _REMEMBERED_SHAPES = 256
 
 
@@ -52,10 +51,7 @@ def _conformed(tensor: torch.Tensor, received: Receive, sizes: dict[Symbol, int]
             sizes.setdefault(size.atom, real)
     if any(s not in sizes for n in (*buffer.shape, *(buffer.strides or ())) for s in n.symbols):
         return tensor
-    shape, strides = (
-        tuple(size.evaluate(sizes) for size in part)
-        for part in (buffer.shape, buffer.strides or ())
-    )
+    shape, strides = buffer.layout_at(sizes)
     dtype = TORCH_DTYPES[buffer.dtype]
     if (tensor.shape, tensor.dtype, str(tensor.device)) != (shape, dtype, buffer.device):
         raise SpotweldError(

@@ -6,6 +6,7 @@ import io
 import pickle
 import types
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,10 +28,6 @@ _PORTABLE = (
 
 def _operator(namespace: str, name: str, overload: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), name), overload)
-
-
-def _from_fields(kind: type, values: dict[str, Any]) -> Any:
-    return kind(**values)
 
 
 def _expr(terms: list[tuple[Monomial, int]]) -> Expr:
@@ -57,7 +54,7 @@ class _Pickler(pickle.Pickler):
                 for item in leaves((value.target, value.args, value.kwargs)):
                     if not isinstance(item, _PORTABLE):
                         raise pickle.PicklingError(f"{item!r} belongs to this process")
-            return _from_fields, (type(value), values)
+            return partial(type(value), **values), ()
         return NotImplemented
 
 

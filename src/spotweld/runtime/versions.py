@@ -6,12 +6,9 @@ The engine makes views behind autograd's back, so each has a version counter of 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from spotweld.ir.plan import Buffer, Plan, View, buffer_of
-
-Run = Callable[[list[Any]], Any]
+from spotweld.ir.plan import Buffer, Plan, Run, View, buffer_of
 
 
 class Aliases(NamedTuple):

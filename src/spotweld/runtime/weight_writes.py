@@ -9,17 +9,16 @@ from __future__ import annotations
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from spotweld.ir.plan import Run
 from spotweld.torch_shim.graphs import version_of
 from spotweld.torch_shim.storages import is_marked, mark, places
-
-Run = Callable[[list[Any]], Any]
 
 lock = threading.RLock()  # torch's marks are not safe to change from two threads
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, Protocol
 from unittest import mock
 
@@ -120,17 +120,14 @@ def caching(tag: str, store: Store, revive: Callable[[Any], Any]) -> Iterator[No
     # The entry is written when both passes are compiled, which must be within this block.
     settings = {"force_non_lazy_backward_lowering": True}
     settings |= {"bundled_autograd_cache": True, "enable_remote_autograd_cache": False}
-    with ExitStack() as stack:
-        patch: Any
-        for patch in (
-            config.patch(settings),
-            mock.patch.object(FxGraphHashDetails, "__init__", describe),
-            mock.patch.object(
-                AOTAutogradCacheDetails, "get_triton_source_codes_from_gm", lambda *_: []
-            ),
-            mock.patch.object(AOTAutogradCache, "find_guarded_entry", find),
-            mock.patch.object(AOTAutogradCache, "_write_to_local_cache", store.add),
-            mock.patch(f"{__name__}._revive", revive),
-        ):
-            stack.enter_context(patch)
+    with (
+        config.patch(settings),
+        mock.patch.object(FxGraphHashDetails, "__init__", describe),
+        mock.patch.object(
+            AOTAutogradCacheDetails, "get_triton_source_codes_from_gm", lambda *_: []
+        ),
+        mock.patch.object(AOTAutogradCache, "find_guarded_entry", find),
+        mock.patch.object(AOTAutogradCache, "_write_to_local_cache", store.add),
+        mock.patch(f"{__name__}._revive", revive),
+    ):
         yield

@@ -8,7 +8,7 @@ import re
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -231,19 +231,13 @@ def watched(
         on_break(getattr(error, "msg", str(error)), list(stack))
         return log_break(tracer, *args, **kwargs)
 
-    with ExitStack() as stack:
-        for patch in (
-            config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20),
-            functorch_config.patch(force_non_lazy_backward_lowering=True),
-            mock.patch.object(convert_frame, "_compile", compiling),
-            mock.patch.object(
-                convert_frame, "get_and_maybe_log_recompilation_reasons", recompiling
-            ),
-            mock.patch.object(
-                symbolic_convert.InstructionTranslatorBase, "log_graph_break", breaking
-            ),
-        ):
-            stack.enter_context(patch)
+    with (
+        config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20),
+        functorch_config.patch(force_non_lazy_backward_lowering=True),
+        mock.patch.object(convert_frame, "_compile", compiling),
+        mock.patch.object(convert_frame, "get_and_maybe_log_recompilation_reasons", recompiling),
+        mock.patch.object(symbolic_convert.InstructionTranslatorBase, "log_graph_break", breaking),
+    ):
         try:
             yield
         finally:

@@ -62,6 +62,15 @@ def traced_call(op: Any, args: Any, kwargs: Any, table: Any) -> tuple[fx.Graph, 
     return make_fx(call, table)(*values).graph, sources
 
 
+def paste(graph: fx.Graph, parts: fx.Graph, sources: list[fx.Node], call: fx.Node) -> Any:
+    """Adds what `traced_call` gave, as coming from the line of `call`, and returns its results."""
+    copies = dict(zip(parts.find_nodes(op="placeholder"), sources, strict=True))
+    made = graph.graph_copy(parts, copies)
+    for copied in set(copies.values()) - set(sources):
+        copied.meta["stack_trace"] = call.meta.get("stack_trace")
+    return made
+
+
 def block_of(node: fx.Node) -> int:
     """Where the graph is among the arguments of a `with` block. 0 for any other node."""
     return {wrap_with_autocast: 4, wrap_with_set_grad_enabled: 1}.get(node.target, 0)
@@ -163,22 +172,13 @@ def decompose_the_rest(module: fx.GraphModule, table: Mapping[Any, Callable[...,
             continue
         if isinstance(parts.output_node().args[0], int):  # a size, which tracing has since fixed
             continue
-        copies = dict(zip(parts.find_nodes(op="placeholder"), sources, strict=True))
         with graph.inserting_before(node):
-            made = graph.graph_copy(parts, copies)
-        for copied in set(copies.values()) - set(sources):
-            copied.meta["stack_trace"] = node.meta.get("stack_trace")
+            made = paste(graph, parts, sources, node)
         for old in [node] if isinstance(made, fx.Node) else list(node.users):
             old.replace_all_uses_with(made if old is node else made[old.args[1]])
             if old is not node:
                 graph.erase_node(old)
         graph.erase_node(node)
-
-
-def plain_module(program: Any) -> fx.GraphModule:
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(program.graph, {}))
-    return fx.GraphModule(program.graph_module, graph)
 
 
 def on_device(example: Any, device: torch.device) -> Any:

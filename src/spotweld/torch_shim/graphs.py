@@ -86,6 +86,17 @@ def all_graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
     return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
 
 
+def copied(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy of the graphs alone: tensors and other attributes are shared."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    copy = fx.GraphModule(module, graph)
+    for name, part in list(copy.named_children()):
+        if isinstance(part, fx.GraphModule):
+            setattr(copy, name, copied(part))
+    return copy
+
+
 def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
     return [node for part in all_graphs(module) for node in part.graph.nodes]
 

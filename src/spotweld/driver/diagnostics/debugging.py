@@ -57,9 +57,7 @@ class _LayoutChecker(_Named):
             if buffer.strides is None:
                 continue
             tensor = values[buffer]
-            shape, strides = (
-                [n.evaluate(sizes) for n in x] for x in (buffer.shape, buffer.strides)
-            )
+            shape, strides = map(list, buffer.layout_at(sizes))
             planned = TORCH_DTYPES[buffer.dtype], torch.device(buffer.device), shape
             is_right = planned == (tensor.dtype, tensor.device, list(tensor.shape))
             steps = zip(shape, strides, tensor.stride(), strict=False)

@@ -10,8 +10,9 @@ from spotweld.autotune.timing import copy_bandwidth
 from spotweld.driver.compilation import Compilation
 from spotweld.ir.graph import Node, Reindex, Store, Update
 from spotweld.ir.index import Expr, product
-from spotweld.ir.plan import Buffer, Invoke, Launch, Plan, Work, buffer_of, buffers_written
+from spotweld.ir.plan import Buffer, Invoke, Launch, Work, buffer_of, buffers_written
 from spotweld.passes.fuse.stage import Stage
+from spotweld.passes.memory.memory_reorder import live_bytes
 from spotweld.runtime.nvtx import name_of
 from spotweld.targets.interface import Sizes
 
@@ -109,21 +110,6 @@ def traffic_of(launch: Launch, sizes: Sizes | None = None) -> int:
     return total
 
 
-def _bytes(buffer: Buffer) -> int:
-    return 0 if buffer.strides is None else max(buffer.span.hint, 0) * buffer.dtype.size
-
-
-def _live_bytes(plan: Plan) -> Iterator[int]:
-    work, inputs = plan.work, {received.buffer for received in plan.inputs}
-    last = {b: at for at, step in enumerate(work) for b in (*read_by(step), *written_by(step))}
-    last |= dict.fromkeys(plan.returned, len(work))
-    live: dict[Buffer, int] = {}
-    for at, step in enumerate(work):
-        live |= {buffer: _bytes(buffer) for buffer in written_by(step) if buffer not in inputs}
-        yield sum(live.values())
-        live = {buffer: size for buffer, size in live.items() if last[buffer] > at}
-
-
 def _distinct(items: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(item for item in items if item))
 
@@ -156,8 +142,9 @@ def describe(
     executable = compilation.executable
     work, launchers = compilation.work, enumerate(executable.launchers, first_number)
     writers: dict[Buffer, list[int]] = {}
-    steps = []
-    for at, live in enumerate(_live_bytes(executable.plan)):
+    plan, steps = executable.plan, []
+    inputs = {received.buffer for received in plan.inputs}
+    for at, live in enumerate(live_bytes(plan.work, inputs, inputs.union(plan.returned))):
         step, time, kernel, number = work[at], (seconds or {}).get(at), None, None
         ops = operations_of(step)
         if isinstance(step, Launch):

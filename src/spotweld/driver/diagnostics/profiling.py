@@ -14,10 +14,11 @@ from torch import fx
 from spotweld import torch_shim
 from spotweld.autotune.timing import REPEATS, Stopwatch, give_head_start, wall_seconds
 from spotweld.driver.compilation import Compilation
-from spotweld.driver.diagnostics.replaying import Replay, stand_ins, unchanged_copy
+from spotweld.driver.diagnostics.replaying import Replay, stand_ins
 from spotweld.driver.diagnostics.stepping import Follower, followed
 from spotweld.ir.plan import Buffer, Launch, Work, buffers_used
 from spotweld.targets.interface import Sizes
+from spotweld.torch_shim import graphs
 
 
 def device_of(step: Work) -> torch.device:
@@ -46,7 +47,8 @@ class GraphProfiler:
     """Of one of Dynamo's graphs, with its backward pass."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        self.eager, self.mutates = unchanged_copy(module), False
+        # Our rewrites must not reach the eager reference.
+        self.eager, self.mutates = graphs.copied(module), False
         self.timers: dict[Compilation, StepTimer] = {}
         self.seconds = self.eager_seconds = 0.0
 

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from spotweld.ir.graph import leaves
 from spotweld.torch_shim.running import span
 
 Convert = Callable[[Tensor], Tensor]
-
-
-def unchanged_copy(module: fx.GraphModule) -> fx.GraphModule:
-    """For an eager reference that our rewrites do not reach."""
-    return fx.GraphModule(module, copy.deepcopy(module.graph))
 
 
 def is_strided(value: Any) -> bool:

@@ -86,10 +86,7 @@ class _Rehomed(dict[Buffer, Any]):
         home = next(
             b for a, b in zip(_uses(self.step), _uses(self.moment.step), strict=True) if a is buffer
         )
-        shape, strides = (
-            [n.evaluate(sizes) for n in x or ()] for x in (buffer.shape, buffer.strides)
-        )
-        return values[home].as_strided(shape, strides)
+        return values[home].as_strided(*buffer.layout_at(sizes))
 
 
 def _uses(step: Work) -> list[Buffer]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from graphlib import TopologicalSorter
 
 from spotweld.ir.graph import CallKind
@@ -14,10 +14,6 @@ from spotweld.passes.dependencies import dependencies, is_pure
 from spotweld.passes.memory.liveness import with_lifetimes
 
 _LEAST_GAIN = 0.02  # the user's order tends to suit the caches better
-
-
-def _bytes(buffer: Buffer) -> int:
-    return 0 if buffer.strides is None else max(buffer.span.hint, 0) * buffer.dtype.size
 
 
 def reorder_for_peak_memory(plan: Plan) -> Plan:
@@ -37,21 +33,20 @@ def reorder_for_peak_memory(plan: Plan) -> Plan:
                 uses.subtract(set(buffers_used(step)))
                 exists.update(buffers_used(step))
             moved += steps
-    peaks = [peak_bytes(order, inputs, kept) for order in (work, moved)]
+    peaks = [max(live_bytes(order, inputs, kept), default=0) for order in (work, moved)]
     return with_lifetimes(plan, moved) if peaks[1] < (1 - _LEAST_GAIN) * peaks[0] else plan
 
 
-def peak_bytes(work: Sequence[Work], inputs: set[Buffer], kept: set[Buffer]) -> int:
+def live_bytes(work: Sequence[Work], inputs: set[Buffer], kept: set[Buffer]) -> Iterator[int]:
+    """Of the buffers that the steps make, while each step runs."""
     last_use = {buffer: at for at, step in enumerate(work) for buffer in buffers_used(step)}
-    exists = set(inputs)
-    peak = held = 0
+    exists, held = set(inputs), 0
     for at, step in enumerate(work):
         used = set(buffers_used(step))
-        held += sum(map(_bytes, used - exists))
+        held += sum(buffer.likely_bytes for buffer in used - exists)
         exists |= used
-        peak = max(peak, held)
-        held -= sum(_bytes(buffer) for buffer in used - kept if last_use[buffer] == at)
-    return peak
+        yield held
+        held -= sum(buffer.likely_bytes for buffer in used - kept if last_use[buffer] == at)
 
 
 def _freeing_first(
@@ -65,8 +60,8 @@ def _freeing_first(
             users[buffer].add(at)
 
     def entry(at: int) -> tuple[bool, int]:
-        freed = sum(_bytes(buffer) for buffer in used[at] - kept if uses[buffer] == 1)
-        return freed <= sum(map(_bytes, used[at] - exists)), at
+        freed = sum(buffer.likely_bytes for buffer in used[at] - kept if uses[buffer] == 1)
+        return freed <= sum(buffer.likely_bytes for buffer in used[at] - exists), at
 
     sorter = TopologicalSorter(dict(enumerate(dependencies(steps))))
     sorter.prepare()

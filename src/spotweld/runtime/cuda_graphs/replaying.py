@@ -40,9 +40,7 @@ _data_ptr = torch.Tensor.data_ptr
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:
     """All memory from its first element to its last, which can be copied even where it repeats."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    length = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-    return torch_shim.viewer()(tensor, (length,), (1,), 0)
+    return torch_shim.viewer()(tensor, (running.span(tensor),), (1,), 0)
 
 
 @dataclass(eq=False)
@@ -153,11 +151,10 @@ class Replayer:
             self.shapes = {known: shape for known, shape in self.shapes.items() if shape.graphs}
         takes = zip(self.section.takes, args, strict=True)
         sizes = {name: value for name, value in takes if isinstance(name, Symbol)}
-        layouts: list[Any] = []
-        for buffer in self.section.plan.outputs:
-            parts = () if buffer in self.loose else (buffer.shape, buffer.strides)
-            numbers = [tuple(size.evaluate(sizes) for size in part) for part in parts]
-            layouts.append((*numbers, TORCH_DTYPES[buffer.dtype]) if numbers else None)
+        layouts = [
+            None if x in self.loose else (*x.layout_at(sizes), TORCH_DTYPES[x.dtype])
+            for x in self.section.plan.outputs
+        ]
         self.shapes[key] = _Shape(layouts)
         return self.shapes[key]
 

@@ -15,7 +15,7 @@ from spotweld.driver.compilation import Compilation
 from spotweld.driver.diagnostics import repro
 from spotweld.driver.diagnostics.describing import operations_of
 from spotweld.driver.diagnostics.excerpt import Excerpt, cut, shrink
-from spotweld.driver.diagnostics.replaying import Replay, stand_ins, unchanged_copy
+from spotweld.driver.diagnostics.replaying import Replay, stand_ins
 from spotweld.driver.diagnostics.stepping import followed
 from spotweld.driver.watching import Watcher, watching
 from spotweld.errors import SpotweldError
@@ -28,7 +28,7 @@ from spotweld.tools.verification.comparing import Difference, compare
 from spotweld.tools.verification.reference import Eager, Exact, Jittered, widen
 from spotweld.tools.verification.result import Check, Verification
 from spotweld.tools.verification.steps import Fault, StepChecker, least_error
-from spotweld.torch_shim import dynamo
+from spotweld.torch_shim import dynamo, graphs
 
 _TRIALS = 8
 _NOT_RUN = Difference("unchecked", "it did not run")
@@ -38,7 +38,8 @@ class _GraphChecker(Watcher):
     """One of Dynamo's graphs."""
 
     def __init__(self, module: fx.GraphModule, options: Options, failures: list[Any]) -> None:
-        self.eager, self.options = unchanged_copy(module), options
+        # Our rewrites must not reach the eager reference.
+        self.eager, self.options = graphs.copied(module), options
         self.name = dynamo.traced_function()
         self.failures = failures  # of all graphs, in the order in which they show
         self.parts: list[tuple[Compilation, StepChecker]] = []
