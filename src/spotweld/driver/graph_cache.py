@@ -71,7 +71,8 @@ def _runs_foreign_code(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
         return True
     targets = (node.target for node in nodes)
     return any(
-        isinstance(target, operators) and not str(target).startswith(("aten.", "prims."))
+        isinstance(target, operators)
+        and not str(target).startswith(("aten.", "prims.", "spotweld."))
         for target in targets
     ) or any(
         isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, torch.nn.Parameter)

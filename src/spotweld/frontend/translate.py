@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from torch import fx
 
 from spotweld import torch_shim
 from spotweld.errors import FallbackError
-from spotweld.frontend import checks, collectives, dictionaries, eager_rng, rng_replay
+from spotweld.frontend import attention, checks, collectives, dictionaries, eager_rng, rng_replay
 from spotweld.frontend.lowering import LOWERINGS, Context, Layout, Transfer, Unsupported
 from spotweld.frontend.lowering.context import SEED_RANGE, Emitter
 from spotweld.frontend.redraws import is_control_flow
@@ -35,6 +36,7 @@ from spotweld.ir.graph import (
     as_template,
     dense_strides,
     leaves,
+    reachable,
     slowest_first,
 )
 from spotweld.ir.index import Expr
@@ -88,7 +90,16 @@ class Translator(Emitter):
 
     def run(self, is_body: bool = False) -> Graph:
         nodes = list(self.module.graph.nodes)
-        placeholders = [node for node in nodes if node.op == "placeholder"]
+        placeholders = self._translate(nodes)
+        viewed = {} if is_body else torch_shim.views_of_mutated_inputs(self.module.graph)
+        results = enumerate(leaves(nodes[-1].args) if is_body else nodes[-1].args[0])
+        outputs = [self._output(out, *viewed.get(at, ())) for at, out in results]
+        names = {node.name: value for node, value in self.values.items() if isinstance(value, Node)}
+        return replace(self.builder.finish(outputs, len(placeholders)), names=names)
+
+    def _translate(self, nodes: list[fx.Node]) -> list[fx.Node]:
+        """Returns the placeholders."""
+        placeholders = self.module.graph.find_nodes(op="placeholder")
         self._receive(placeholders)
         for node in nodes:
             self.builder.origin = origin_of(node)
@@ -97,11 +108,17 @@ class Translator(Emitter):
             elif node.op == "call_function":
                 self.values[node] = self._operation(node)
         self.builder.origin = Origin()
-        viewed = {} if is_body else torch_shim.views_of_mutated_inputs(self.module.graph)
-        results = enumerate(leaves(nodes[-1].args) if is_body else nodes[-1].args[0])
-        outputs = [self._output(out, *viewed.get(at, ())) for at, out in results]
-        names = {node.name: value for node, value in self.values.items() if isinstance(value, Node)}
-        return replace(self.builder.finish(outputs, len(placeholders)), names=names)
+        return placeholders
+
+    def _function(self, module: fx.GraphModule, wanted: Any) -> tuple[list[Any], Any]:
+        """The inputs of a score function, and the values of some of its nodes, in our sizes."""
+        inner = Translator(module, self.options)
+        inner.sizes = self.sizes
+        roots = (x for x in leaves(wanted) if isinstance(x, fx.Node))
+        needed = reachable(roots, lambda node: node.all_input_nodes)
+        placeholders = inner._translate([node for node in module.graph.nodes if node in needed])
+        inputs = [inner.externals[node] for node in placeholders]
+        return inputs, fx.node.map_arg(wanted, inner.values.__getitem__)
 
     # Values that come from outside
 
@@ -162,6 +179,8 @@ class Translator(Emitter):
             return self._communication(node)
         if is_control_flow(node) and node.target.__name__ in FROM_TORCH and not node.kwargs:
             return self._control_flow(node, *FROM_TORCH[node.target.__name__])
+        if build := attention.builder_for(node):
+            return self._attention(node, build)
         if wrapped := rng_replay.unwrap(node):
             return self._replay(node, wrapped)
         if isinstance(example, (*_SYMBOLIC, int, float)):
@@ -193,17 +212,38 @@ class Translator(Emitter):
         if is_more_read or not all(map(is_plain, (first, *tensors))):
             return None
 
-        def operand(source: fx.Node) -> Any:
-            value = self.values[source]
-            if not isinstance(_example(source), torch.Tensor):
-                return value
-            return operands.placed(self.builder, value, self._operand(source, fresh=False))
-
         layout, strides = self._layout(first), tuple(map(self.sizes, first.stride()))
         like = AtenCall(node.target, layout.shape, layout.dtype, strides, GENERATED in node.meta)
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._placed)
         made = FROM_ATEN[node.target](self.builder, like, *args, **kwargs)
         return [made, *[None] * len(others)] if made and others else made
+
+    def _placed(self, source: fx.Node) -> Any:
+        value = self.values[source]
+        if not isinstance(_example(source), torch.Tensor):
+            return value
+        return operands.placed(self.builder, value, self._operand(source, fresh=False))
+
+    def _attention(self, node: fx.Node, build: Callable[..., Any]) -> Any:
+        results = [x for x in leaves(_example(node)) if isinstance(x, torch.Tensor)]
+        tensors = (x for x in map(_example, node.all_input_nodes) if isinstance(x, torch.Tensor))
+        try:
+            if not all(map(is_plain, tensors)):
+                raise Unsupported("it reads a tensor of a type or a layout that we do not generate")
+            layouts = [tuple(map(self.sizes, x.stride())) for x in results]
+            site = attention.Site(
+                self.builder, layouts, self._function, attention.block_size_of(node)
+            )
+            return build(site, *fx.node.map_arg(node.args, self._placed))
+        except Unsupported as refusal:
+            made = self._call_node(node, CallKind.FALLBACK, str(refusal))
+            if all(x.numel() for x in results[:1]):
+                warnings.warn(
+                    f"spotweld: the attention at {origin_of(node).line or 'an unknown line'} runs op"
+                    f" by op and stores all of its scores, since {refusal}",
+                    stacklevel=1,
+                )
+            return made
 
     def _scalar(self, node: fx.Node, example: Any) -> Any:
         # torch may have rewritten a data-dependent size by what an assert claims of it, so the

@@ -1,6 +1,6 @@
 """Checks of the invariants of each IR. A failure is a bug in spotweld, not the user's."""
 
-from spotweld.ir import graph
+from spotweld.ir import graph, tiles
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Graph, Node
 from spotweld.ir.index import Axis
@@ -18,6 +18,7 @@ from spotweld.ir.plan import (
     buffers_used,
 )
 from spotweld.ir.structured import Placed, Structured
+from spotweld.ir.tiled import Tiled
 
 
 class InvalidIR(AssertionError):
@@ -56,7 +57,8 @@ def _node_problem(node: Node) -> str | None:
         known = REDUCTIONS if isinstance(node, graph.Reduce) else FOLDS
         if node.op not in known or node.inputs[0].dtype.is_narrow:
             return "has an unknown operation, or accumulates in a narrow type"
-    if isinstance(node, Structured) and not all(isinstance(x, Placed) for x in node.inputs[:2]):
+    is_library = isinstance(node, Structured) and not isinstance(node, Tiled)
+    if is_library and not all(isinstance(x, Placed) for x in node.inputs[:2]):
         return "needs its operands placed"
     if isinstance(node, graph.Call | graph.Strided | graph.Update | Placed):
         in_memory = graph.External | graph.Store | graph.Strided | graph.Update
@@ -82,6 +84,24 @@ def verify_kernel(kernel: Kernel) -> None:
         if isinstance(value, Reduction) and value.level is Level.SEGMENT and not kernel.segment:
             raise InvalidIR("a reduction spans a segment, but the kernel has none")
         seen.add(value)
+    if isinstance(kernel, tiles.TileKernel):
+        _verify_tiles(kernel)
+
+
+def _verify_tiles(kernel: tiles.TileKernel) -> None:
+    for value in kernel.body:
+        streamed = [x.is_streamed for x in value.args if isinstance(x, tiles.Matrix)]
+        if streamed != {tiles.Product: [False, True], tiles.Accumulate: [True]}.get(
+            type(value), []
+        ):
+            raise InvalidIR("a GEMM's operands are not where it needs them")
+    sums = [*kernel.each(tiles.Accumulate), *(x for x in kernel.each(Reduction) if x.op == "sum")]
+    for terms in kernel.each(tiles.Exponential):
+        if any(isinstance(x, tiles.Product) for x in kernel.needed(sums, known=[terms])):
+            raise InvalidIR("a sum reads the scores past the online softmax")
+    for write in kernel.writes:
+        if write.level is Level.ELEMENT and write.combine != "sum":
+            raise InvalidIR("a score is stored")
 
 
 def verify_plan(plan: Plan) -> None:

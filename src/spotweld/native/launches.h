@@ -1,6 +1,8 @@
 // Launches our own kernels, on a GPU and on the CPU.
 #pragma once
 
+#include <algorithm>
+
 #include "library.h"
 
 namespace spotweld {
@@ -32,6 +34,7 @@ struct CudaKernel : Kernel {
     void* function;
     unsigned blocks, threads, shared_bytes, cluster;
     Words constants;
+    unsigned tensor_maps = 0;  // whose descriptions end the constants
   };
   std::vector<Grid> grids;
   i64 workspace_bytes = 0;
@@ -88,12 +91,33 @@ struct CudaKernel : Kernel {
     const Config config{{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream,
                         attributes + !starts_early, unsigned(starts_early + (grid.cluster > 1))};
     void* parameters[] = {parameter.data()};
-    const int status = driver.launch(&config, grid.function, parameters, (void**)nullptr);
+    const auto attempt = [&] {
+      for (unsigned n = grid.tensor_maps; n > 0; --n) {
+        const i64* const description = &grid.constants[grid.constants.size() - MAP_WORDS * n];
+        if (const int status = encode(description, words, &parameter[parameter.size() - MAP_WORDS * n])) return status;
+      }
+      return driver.launch(&config, grid.function, parameters, (void**)nullptr);
+    };
+    const int status = attempt();
     // A thread that has made no CUDA call yet has no context. Any other keeps the one that it has.
     void* current = nullptr;
     if (!status || driver.get_context(&current) || current) return status;
     driver.check(driver.set_context(cuda_context));
-    return driver.launch(&config, grid.function, parameters, (void**)nullptr);
+    return attempt();
+  }
+
+  // A TMA tensor map of halves, in four dimensions. Its description has the number of the pointer's
+  // word, an offset in bytes, four sizes from the fastest, three strides, and the lines of a box.
+  static constexpr unsigned MAP_WORDS = 16;
+  static int encode(const i64* description, const Words& words, i64* to) {
+    constexpr int UINT16 = 1, NOT_INTERLEAVED = 0, SWIZZLE_128B = 3, PROMOTE_128B = 2, FILL_ZEROS = 0;
+    static const auto encode_tiled = CudaDriver::get().function("cuTensorMapEncodeTiled");
+    const unsigned box[] = {64, unsigned(description[9]), 1, 1}, steps[] = {1, 1, 1, 1};
+    alignas(64) i64 map[MAP_WORDS];
+    const int status = encode_tiled(&map[0], UINT16, 4u, words[description[0]] + description[1], description + 2,
+                                    description + 6, &box[0], &steps[0], NOT_INTERLEAVED, SWIZZLE_128B, PROMOTE_128B, FILL_ZEROS);
+    std::copy(map, map + MAP_WORDS, to);
+    return status;
   }
 };
 

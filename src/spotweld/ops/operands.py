@@ -7,9 +7,14 @@ from typing import Any
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.graph import (
+    Concat,
+    Constant,
     External,
+    Iota,
+    Map,
     Node,
     Reindex,
+    Scalar,
     Shape,
     Store,
     Strided,
@@ -19,13 +24,33 @@ from spotweld.ir.graph import (
     slowest_first,
 )
 from spotweld.ir.index import ZERO, Expr, dot, nonnegative
+from spotweld.ir.ops import PRIMITIVES
 from spotweld.ir.structured import Placed, Structured
 
 ALIGNMENT = 16  # bytes, at multiples of which tensor cores want their rows
+_CHEAP = 24  # instructions
 
 
 def is_view(node: Node) -> bool:
     return isinstance(node, Reindex) and not (node.mask or node.lookups)
+
+
+def is_cheap(value: Node) -> bool:
+    """Whether a few instructions compute an element from what is in memory anyway."""
+    cost, pending, seen = 0, [value], set[Node]()
+    while pending and cost <= _CHEAP:
+        node = pending.pop()
+        if node in seen or isinstance(node, Constant | Iota | Scalar):
+            continue
+        seen.add(node)
+        if isinstance(node, Map) or (isinstance(node, Reindex) and not node.lookups):
+            cost += PRIMITIVES[node.op].cost if isinstance(node, Map) else len(node.mask)
+            pending += node.inputs
+        elif isinstance(node, Reindex | Concat):
+            return False
+        else:
+            cost += _CHEAP // 3  # a load
+    return cost <= _CHEAP
 
 
 def through(view: Any, strides: Shape) -> tuple[Shape, Expr] | None:

@@ -28,6 +28,7 @@ PROBLEMS = [
     None, "index out of bounds", "misaligned", "foreign memory", "deadlock", "early write",
     "a probability is not between 0 and 1",
 ]  # fmt: skip
+TWINS = "intrinsics.h", "tile_intrinsics.h"
 ENTRY = """
 extern "C" void enter(const void* parameters) { spotweld_kernel(*(const Parameters*)parameters); }
 extern "C" int parameter_bytes() { return sizeof(Parameters); }
@@ -61,10 +62,10 @@ def precompiled(prelude):
 
 def extents(variant, words):
     """The first byte, and the one past the last, of each buffer that the kernels were given."""
-    for (problem, _, _), first in variant.parts:
-        for at, slot in enumerate(problem.kernel.buffers, first):
+    for piece, kernel in zip(variant.pieces, variant.kernels, strict=True):
+        for at, slot in enumerate(kernel.buffers, piece.first_word):
             yield words[at]
-            yield words[at] + max(slot.span.evaluate(problem.sizes), 0) * slot.dtype.size
+            yield words[at] + max(slot.span.evaluate(piece.values), 0) * slot.dtype.size
 
 
 class Shim:
@@ -74,7 +75,7 @@ class Shim:
         self.gpu, self.target = gpu, target
         self.counts = (ctypes.c_long * 3)(0, 0, count_sectors)
         self.launched = []
-        self.prelude = nvrtc.prelude((HERE / "intrinsics.h").read_text())
+        self.prelude = nvrtc.prelude("".join((HERE / name).read_text() for name in TWINS))
         self.backend = Backend(self.choose_target)
 
     def choose_target(self, device, options):

@@ -151,7 +151,7 @@ SW_FN u64 describe_swizzled(const void* start, u32 panel_bytes) {
 }
 SW_FN void show_to_warpgroups() {}
 SW_FN void begin_wgmma() {}
-SW_FN void end_wgmma() {}
+extern "C" void end_wgmma();
 SW_FN void wait_for_wgmma() {}
 SW_FN void pin_register(f32&) {}
 template <class T> SW_FN f32 described(u64 descriptor, bool across, int side, int k) {

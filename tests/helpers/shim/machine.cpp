@@ -6,10 +6,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <numeric>
 #include <random>
 #include <set>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #if !defined(__x86_64__)
@@ -60,6 +62,11 @@ struct Barrier {
   }
 };
 struct Copy { void* to; const void* from; int bytes; long group; };
+// A wgmma runs only when it is waited for, so an operand that was released too early has changed.
+struct Wgmma { float* sums; int n; bool is_bf16, adds, is_shared; uint64_t a, b; uint32_t left[2][8]; long group; };
+struct Box { char* to; const int64_t* map; int place[4]; };
+// TMA spoils its target at once, and fills it only when a thread waits for that.
+struct Mbarrier { Barrier phases; int arrivals, pending; long bytes; std::vector<Box> boxes; };
 struct Fibre {
   Context context;
   int thread, rank;
@@ -67,6 +74,8 @@ struct Fibre {
   Barrier* blocked_on = nullptr;
   long until_after = 0, cluster_generation = 0, cluster_waits = 0, accesses = 0, copy_groups = 0;
   std::vector<Copy> copies;
+  std::vector<Wgmma> wgmmas;
+  long wgmma_groups = 0;
 };
 struct Warp { Barrier barrier; uint32_t words[2][32], lines[2][32][8]; };
 struct Range { uintptr_t begin, end; };
@@ -83,7 +92,8 @@ struct Machine {
   std::vector<Warp> warps;
   std::vector<Barrier> blocks;
   std::vector<char*> shared;
-  Barrier whole_cluster;
+  Barrier whole_cluster, named[16];
+  std::map<void*, Mbarrier> mbarriers;
   Context scheduler;
   Fibre* current;
   Status status = DONE;
@@ -110,6 +120,8 @@ void run_cluster(std::mt19937& random, char* stacks) {
   m->warps.assign(count / 32, {});
   m->blocks.assign(m->cluster, {});
   m->whole_cluster = {};
+  std::fill_n(m->named, 16, Barrier{});
+  m->mbarriers.clear();
   std::vector<Fibre*> alive;
   for (int i = 0; i < count; ++i) {
     Fibre& fibre = m->fibres[i];
@@ -141,6 +153,53 @@ void run_cluster(std::mt19937& random, char* stacks) {
   }
   m->counts[1] += m->sectors.size();
   m->sectors.clear();
+}
+
+char* swizzled(uint32_t offset) { return m->shared[m->current->rank] + (offset ^ (offset >> 3 & 0x70)); }
+
+float half_at(const void* at, bool is_bf16) {
+  const uint32_t wide = uint32_t(*(const uint16_t*)at) << 16;
+  float value;
+  std::memcpy(&value, &wide, 4);
+  return is_bf16 ? value : float(*(const _Float16*)at);
+}
+
+// A tensor map is left as its description: see native/launches.h.
+void land(const Box& box) {
+  const int64_t* const map = box.map;
+  const char* const start = (const char*)((const int64_t*)m->parameters)[map[0]] + map[1];
+  for (int line = 0; line < map[9]; ++line) {
+    for (int column = 0; column < 64; column += 8) {
+      const int64_t at[4] = {box.place[0] + column, box.place[1] + line, box.place[2], box.place[3]};
+      char* const to = swizzled(box.to - m->shared[m->current->rank] + line * 128 + column * 2);
+      const char* const from = start + at[0] * 2 + at[1] * map[6] + at[2] * map[7] + at[3] * map[8];
+      if (at[2] >= map[4] || at[3] >= map[5]) stop(OUT_OF_BOUNDS);
+      const auto holds = [&](Range r) { return r.begin <= uintptr_t(from) && uintptr_t(from) + 16 <= r.end; };
+      const bool is_inside = at[0] < map[2] && at[1] < map[3];
+      if (is_inside && uintptr_t(from) % 16) stop(MISALIGNED);
+      if (is_inside && std::none_of(m->ranges, m->ranges + m->range_count, holds)) stop(OUT_OF_BOUNDS);
+      is_inside ? std::memcpy(to, from, 16) : std::memset(to, 0, 16);
+    }
+  }
+}
+
+void run(const Wgmma& op) {
+  const int thread = m->current->thread, top = thread % 128 / 32 * 16 + thread % 32 / 4;
+  const uint32_t a = op.a, b = op.b, panel_bytes = op.b >> 32;
+  float left[2][16];
+  for (int n = 0; n < 32; ++n) {
+    const int r = n / 16, k = n % 16;
+    left[r][k] = half_at(op.is_shared ? swizzled(a + (top + 8 * r) * 128 + 2 * k) : (char*)op.left[r] + 2 * k, op.is_bf16);
+  }
+  for (int n = 0; n < op.n / 2; ++n) {
+    const int column = n / 4 * 8 + thread % 4 * 2 + n % 2;
+    float sum = op.adds ? op.sums[n] : 0.0f;
+    for (int k = 0; k < 16; ++k) {
+      const uint32_t at = op.is_shared ? column * 128 + 2 * k : column / 64 * panel_bytes + k * 128 + column % 64 * 2;
+      sum += left[n / 2 % 2][k] * half_at(swizzled(b + at), op.is_bf16);
+    }
+    op.sums[n] = sum;
+  }
 }
 
 }  // namespace
@@ -202,6 +261,46 @@ void land_copies(int pending_groups) {
   copies.erase(copies.begin(), copy);
 }
 void wait_for_copies() { end_copy_group(), land_copies(0); }
+
+void sync_named(int id, int threads) { wait(m->named[id], m->named[id].arrive(threads)); }
+void arrive_named(int id, int threads) { m->named[id].arrive(threads); }
+void init_barrier(void* at, int arrivals) { m->mbarriers[at] = {{}, arrivals, arrivals}; }
+void arrive(void* at) {
+  Mbarrier& barrier = m->mbarriers.at(at);
+  if (--barrier.pending) return;
+  if (barrier.bytes) stop(DEADLOCK);
+  barrier.pending = barrier.arrivals, ++barrier.phases.generation;
+}
+void await_phase(void* at, uint32_t parity) {
+  Mbarrier& barrier = m->mbarriers.at(at);
+  while (barrier.phases.generation % 2 == parity) wait(barrier.phases, barrier.phases.generation);
+  if (barrier.pending == barrier.arrivals) for (const Box& box : std::exchange(barrier.boxes, {})) land(box);
+}
+void expect_bytes(void* at, uint32_t bytes) { m->mbarriers.at(at).bytes += bytes; }
+void load_box(void* to, const void* map, void* at, int column, int line, int head, int batch) {
+  const long bytes = ((const int64_t*)map)[9] * 128;
+  if (((char*)to - shared_memory()) % 1024) stop(MISALIGNED);
+  std::memset(to, 0xff, bytes);
+  m->mbarriers.at(at).bytes -= bytes;
+  m->mbarriers.at(at).boxes.push_back({(char*)to, (const int64_t*)map, {column, line, head, batch}});
+}
+// Without `registers`, the left operand is in shared memory.
+void queue_wgmma(float* sums, int n, bool is_bf16, const uint32_t* registers, uint64_t a, uint64_t b, bool adds) {
+  Wgmma op{sums, n, is_bf16, adds, !registers, a, b};
+  if (registers) {
+    const auto lanes = exchange(registers, 4);
+    for (int i = 0; i < 16; ++i) op.left[i / 8][i % 8] = lanes[thread_index() % 32 / 4 * 4 + i % 4][i / 8 + i % 8 / 4 * 2];
+  }
+  op.group = m->current->wgmma_groups;
+  m->current->wgmmas.push_back(op);
+}
+void end_wgmma() { ++m->current->wgmma_groups; }
+void run_wgmmas(int pending_groups) {
+  std::vector<Wgmma>& queue = m->current->wgmmas;
+  auto op = queue.begin();
+  for (; op != queue.end() && op->group < m->current->wgmma_groups - pending_groups; ++op) run(*op);
+  queue.erase(queue.begin(), op);
+}
 
 // `counts` gets the bytes accessed and the 32-byte sectors touched, if its third entry is set.
 int launch(void (*kernel)(const void*), const void* parameters, int blocks, int threads, int cluster,

@@ -7,10 +7,12 @@ from functools import partial
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.graph import CallKind, Graph, Node, Result, Store, Update
 from spotweld.ir.structured import Structured
+from spotweld.ir.tiled import Tiled
 from spotweld.ops import OPS, operands
 from spotweld.ops.context import Context, Setting
 from spotweld.passes.graph.batch_gemm import batch_sibling_gemms
 from spotweld.passes.graph.conv_rewrites import apply_im2col, fold_batch_norms, join_biases
+from spotweld.passes.graph.lower_tiled import call_tile_kernel
 from spotweld.passes.graph.pad_gemm import pad_gemms
 
 
@@ -31,7 +33,7 @@ def _expand(c: Context) -> Graph:
     modules, expanded = {op.NODE: op for op in OPS}, list[Node]()
 
     def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
-        made = modules[type(node)].expand(c, node) if isinstance(node, Structured) else None
+        made = modules[type(node)].expand(c, node) if type(node) in modules else None
         expanded.extend([made] if made else [])
         return made
 
@@ -42,7 +44,10 @@ def _expand(c: Context) -> Graph:
 def _call_libraries(c: Context) -> Graph:
     modules = {op.NODE: op for op in OPS}
     for node in c.each(Structured):
-        modules[type(node)].call_library(c, node)
+        if isinstance(node, Tiled):
+            call_tile_kernel(c, node)
+        else:
+            modules[type(node)].call_library(c, node)
     return c.run(partial(_without_copy, c))
 
 

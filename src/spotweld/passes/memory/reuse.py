@@ -20,6 +20,7 @@ from spotweld.ir.plan import (
     buffers_used,
     buffers_written,
 )
+from spotweld.ir.tiles import TileKernel
 from spotweld.passes.dependencies import is_pure
 from spotweld.passes.memory.liveness import with_lifetimes
 
@@ -94,7 +95,7 @@ def _overwriting(
 def _candidates(kernel: Kernel) -> Iterator[tuple[Write, int]]:
     """Writes, each with a slot that is read only at the very element that the write goes to."""
     # Schedules for column sums may run the kernel's parts in separate launches.
-    if kernel.reductions(Level.COLUMN) or kernel.segment:
+    if kernel.reductions(Level.COLUMN) or kernel.segment or isinstance(kernel, TileKernel):
         return
     by_slot: dict[int, list[Access]] = {}
     for access in kernel.accesses:

@@ -16,7 +16,7 @@ from spotweld.native.loading import engine
 from spotweld.options import Options
 from spotweld.targets.cuda.arch import OLDEST_ARCH, Gpu
 from spotweld.targets.cuda.compiler import Compiler, entry_name
-from spotweld.targets.cuda.target import CudaVariant
+from spotweld.targets.cuda.target import Launches
 
 _SHARED_WITHOUT_ASKING = 48 << 10
 
@@ -97,7 +97,7 @@ class Driver:
         with _current(self.context):
             return _checked(cu.cuFuncGetAttribute(local, _function(self.index, binary)))
 
-    def load(self, variant: CudaVariant) -> Callable[..., None]:
+    def load(self, variant: Launches) -> Callable[..., None]:
         grids = []
         for binary, grid in zip(variant.binaries, variant.grids, strict=True):
             function = _function(self.index, binary.result())
@@ -106,7 +106,7 @@ class Driver:
                 with _current(self.context):
                     _checked(cu.cuFuncSetAttribute(function, limit, self.gpu.shared_bytes))
             shape = grid.blocks, grid.threads, grid.shared_bytes, grid.cluster
-            grids.append((int(function), *shape, grid.constants))
+            grids.append((int(function), *shape, grid.constants, grid.tensor_maps))
         place = int(self.context), self.gpu.has_dependent_launch, self.memory
         fallback = cache(lambda: self.load(variant.without_clusters()))
         return engine().cuda_kernel(variant.words, grids, variant.workspace_bytes, *place, fallback)

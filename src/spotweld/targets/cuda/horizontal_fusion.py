@@ -1,7 +1,8 @@
 """Horizontal fusion: joins the passes of independent kernels into launches with one entry point.
 
 A launch's only parameter is an array of 8-byte words: first those that change with every call
-(pointers and arguments, then the workspace), then those that depend on sizes alone.
+(pointers and arguments, then the workspace), then those that depend on sizes alone. Last come any
+tensor maps, as descriptions that the engine encodes at each launch.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from spotweld.targets.printer import evaluate_recipe, pack_words
 
 _PARAMETERS = "const sw::Word* p, const sw::Word* s, char* workspace, int block"
 _ROW = 5  # words for each part in a fused launch's table
+_MAP_ALIGNMENT = 8  # words
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Grid:
     shared_bytes: int
     constants: bytes
     cluster: int = 1  # blocks
+    tensor_maps: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,21 @@ def fuse_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Gr
 
 def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid:
     bodies = list(dict.fromkeys(part.function.body for part in parts))
-    lines = [f"SW_FN void body{n}({_PARAMETERS}) {{\n{body}\n}}\n" for n, body in enumerate(bodies)]
+    maps = parts[0].function.tensor_maps
+    parameters = _PARAMETERS + ", const sw::Word* maps" * bool(maps)
+    lines = [*dict.fromkeys(part.function.header for part in parts if part.function.header)]
+    lines += [f"SW_FN void body{n}({parameters}) {{\n{body}\n}}\n" for n, body in enumerate(bodies)]
     sizes = [evaluate_recipe(part.function.recipe, part.piece.values) for part in parts]
     workspace, table = f"(char*)w[{changing}].pointer", changing + 1
     if len(parts) == 1:
         words = [parts[0].workspace, *sizes[0]]
         arguments = f"w + {parts[0].piece.first_word}, w + {table + 1}"
-        dispatch = [f"body0({arguments}, {workspace} + w[{table}].integer, sw::block_index());"]
+        arguments += f", {workspace} + w[{table}].integer, sw::block_index()"
+        if maps:
+            words += [0] * (-(table + len(words)) % _MAP_ALIGNMENT)
+            arguments += f", w + {table + len(words)}"
+            words += [word.evaluate(parts[0].piece.values) for own in maps for word in own]
+        dispatch = [f"body0({arguments});"]
     else:
         words, first_block, first_size = [], 0, table + _ROW * len(parts)
         for part, own in zip(parts, sizes, strict=True):
@@ -91,7 +102,7 @@ def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid
     if all(part.function.max_registers for part in parts):
         limits = f"SW_MAX_REGISTERS({max(part.function.max_registers for part in parts)})"
     lines += [
-        f"struct Parameters {{ sw::Word words[{table + len(words)}]; }};",
+        f"struct {f'alignas({8 * _MAP_ALIGNMENT}) ' * bool(maps)}Parameters {{ sw::Word words[{table + len(words)}]; }};",
         f"SW_ENTRY void {limits} spotweld_kernel(const SW_PARAMETER Parameters parameters) {{",
         "  const sw::Word* const w = parameters.words;",
         "  sw::await_previous_launch();",
@@ -100,4 +111,4 @@ def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid
     ]
     shared = max(part.function.shared_bytes.evaluate(part.piece.values) for part in parts)
     blocks = sum(part.blocks for part in parts)
-    return Grid("\n".join(lines), blocks, threads, shared, pack_words(words), cluster)
+    return Grid("\n".join(lines), blocks, threads, shared, pack_words(words), cluster, len(maps))

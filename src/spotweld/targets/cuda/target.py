@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 from spotweld.ir.kernel import Kernel
+from spotweld.ir.tiles import TileKernel
 from spotweld.options import Options
 from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.cuda.horizontal_fusion import Piece, fuse_launches
@@ -17,6 +18,8 @@ from spotweld.targets.cuda.problem import Problem, Template
 from spotweld.targets.cuda.schedulers.base import launch_values
 from spotweld.targets.cuda.schedulers.registry import Schedule, default_schedules
 from spotweld.targets.cuda.search_space import CudaSearchSpace
+from spotweld.targets.cuda.tiles.config import TileProblem
+from spotweld.targets.cuda.tiles.launches import tile_piece
 from spotweld.targets.debugging import kernel_name
 from spotweld.targets.interface import Build, Builder, Sizes
 from spotweld.targets.printer import dynamic_format
@@ -31,7 +34,7 @@ class Device(Protocol):
 
     def compile(self, source: str) -> bytes: ...
 
-    def load(self, variant: CudaVariant) -> Callable[..., None]: ...
+    def load(self, variant: Launches) -> Callable[..., None]: ...
 
     def spilled_bytes(self, binary: bytes) -> int: ...
 
@@ -59,7 +62,11 @@ class CudaTarget:
 
     def specialize(
         self, kernels: Sequence[Kernel], sizes: Sizes, residues: Sequence[Sequence[int]]
-    ) -> CudaVariant:
+    ) -> Launches:
+        if isinstance(kernel := kernels[0], TileKernel):
+            tiled = TileProblem(kernel, sizes, residues[0], self.device.gpu)
+            piece = tile_piece(tiled, self.options.numerics)
+            return Launches(self, dynamic_format(kernel), [piece], kernels)
         parts, words = [], ""
         for kernel, own in zip(kernels, residues, strict=True):
             problem = self.problem(kernel, ExactSizes(sizes, own), len(kernels) > 1)
@@ -70,6 +77,8 @@ class CudaTarget:
     def search_space(
         self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
     ) -> CudaSearchSpace[CudaVariant] | None:
+        if isinstance(kernel, TileKernel):
+            return None
         return self.space_of(self.problem(kernel, ExactSizes(sizes, residues)))
 
     def space_of(self, problem: Problem) -> CudaSearchSpace[CudaVariant] | None:
@@ -84,21 +93,40 @@ class CudaTarget:
         return self.build(self.device.build_key(source), partial(self.device.compile, source))
 
 
-class CudaVariant:
+class Launches:
+    """The grids that run some kernels. Building them has begun."""
+
+    def __init__(
+        self, target: CudaTarget, words: str, pieces: Sequence[Piece], kernels: Sequence[Kernel]
+    ) -> None:
+        self.target, self.device, self.words = target, target.device, words
+        self.pieces, self.kernels = pieces, kernels
+        self.grids, self.workspace_bytes = fuse_launches(pieces, len(words))
+        self.sources = [grid.source for grid in self.grids]
+        self.binaries = [target.compile(text, kernel_name(kernels)) for text in self.sources]
+
+    def without_clusters(self) -> Launches:
+        return self
+
+    def spilled_bytes(self) -> int:
+        return max((self.device.spilled_bytes(b.result()) for b in self.binaries), default=0)
+
+    def load(self) -> Callable[..., None]:
+        return self.device.load(self)
+
+
+class CudaVariant(Launches):
     """Each of `parts` has the place of its kernel's first word among `words`."""
 
     def __init__(
         self, target: CudaTarget, words: str, parts: Sequence[tuple[Schedule, int]]
     ) -> None:
-        self.target, self.device, self.words, self.parts = target, target.device, words, parts
+        self.parts = parts
         pieces = [
             Piece(own.lower(), {**own.problem.sizes, **launch_values(own.config)}, first)
             for own, first in parts
         ]
-        self.grids, self.workspace_bytes = fuse_launches(pieces, len(words))
-        self.sources = [grid.source for grid in self.grids]
-        name = kernel_name(own.problem.kernel for own, _ in parts)
-        self.binaries = [target.compile(text, name) for text in self.sources]
+        super().__init__(target, words, pieces, [own.problem.kernel for own, _ in parts])
 
     def without_clusters(self) -> CudaVariant:
         gpu, is_shared = replace(self.device.gpu, allows_clusters=False), len(self.parts) > 1
@@ -108,9 +136,3 @@ class CudaVariant:
             for new in default_schedules(replace(old.problem, gpu=gpu, shares_launch=is_shared))
         ]
         return CudaVariant(self.target, self.words, parts)
-
-    def spilled_bytes(self) -> int:
-        return max((self.device.spilled_bytes(b.result()) for b in self.binaries), default=0)
-
-    def load(self) -> Callable[..., None]:
-        return self.device.load(self)

@@ -45,6 +45,8 @@ class Pass:
     max_threads: int
     max_registers: int = 0
     cluster: Expr = ONE
+    header: str = ""  # what its body needs beyond the prelude
+    tensor_maps: tuple[tuple[Expr, ...], ...] = ()  # it finds them at `maps`, and is launched alone
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Schedules and emits TileKernels: generated attention."""
