@@ -18,12 +18,13 @@ from spotweld.frontend.vmap import RANK, Vmap
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Constant, Node, Shape, positions
-from spotweld.ir.index import ONE, ZERO, as_expr, minimum
+from spotweld.ir.index import ONE, ZERO
 from spotweld.ir.structured import Placed
 from spotweld.ir.terms import Term
 from spotweld.ir.tiles import Block
 from spotweld.ops import flash, operands
 from spotweld.ops.attention import unrepeated
+from spotweld.ops.block_masks import visits_for
 from spotweld.ops.flash import LOG2_E, Flash, TableGradient, Visits
 
 aten = torch.ops.aten
@@ -267,29 +268,6 @@ def _unexpanded(builder: GraphBuilder, x: Placed) -> Node:
     return value
 
 
-def _from_mask(attend: Flash) -> tuple[Visits, Visits]:
-    """Counts what a mask allows in each block. Gives the lists by queries, and those by keys."""
-    builder, mask = attend.builder, attend.mask
-    if mask is None or all(n.hint <= flash.BLOCK and n.constant for n in attend.shape[2:]):
-        return [], []
-    sides = [ONE if n == 1 else as_expr(flash.BLOCK) for n in mask.shape[2:]]
-    rows, columns = ((n + side - 1) // side for n, side in zip(mask.shape[2:], sides, strict=True))
-    shape = (*mask.shape[:2], rows, sides[0], columns, sides[1])
-    batch, head, *digits = positions(shape)
-    index = [
-        minimum(block * side + inside, n - 1)
-        for block, inside, side, n in zip(
-            digits[::2], digits[1::2], sides, mask.shape[2:], strict=True
-        )
-    ]
-    allowed = builder.cast(builder.reindex(mask, shape, (batch, head, *index)), DType.I32)
-    counts = builder.reshape(builder.reduce("sum", allowed, [3, 5]), (*shape[:3], columns))
-    count = Term(builder, counts)
-    kinds = (count > 0).to(DType.I32) + (count >= (sides[0] * sides[1]).hint).to(DType.I32)
-    by_query, by_key = (attend.every_block(along)[:2] for along in (1, 0))
-    return [(*by_query, kinds.node)], [(*by_key, builder.transpose(kinds.node))]
-
-
 def _matched(site: Site, query: Placed, key: Placed, value: Placed, *rest: Any) -> list[Node]:
     builder, (*settings, is_safe, _) = site.builder, rest
     keys, values = (unrepeated(builder, x.value) for x in (key, value))
@@ -297,7 +275,7 @@ def _matched(site: Site, query: Placed, key: Placed, value: Placed, *rest: Any) 
         key, value = (operands.placed(builder, x) for x in (keys, values))
     attend, _ = _program_of(site, (query, key, value), *settings)
     result, top, total = attend.forward(empty_rows=0 if is_safe else math.nan)
-    visits = _from_mask(attend)[0]
+    visits = visits_for(attend)[0]
     if visits and not is_safe:
         result += _poison(builder, value.value, result.node.shape)
     lse = top * attend.rate + total.apply("log")
@@ -328,7 +306,7 @@ def _matched_backward(site: Site, upstream: Any, of_lse: Any, *rest: Any) -> lis
         _readable(top),
         _readable(log2_total),
         partial(derivative, wanted) if attend.function else None,
-        _from_mask(attend),
+        visits_for(attend),
         site.layouts[:3],
     )
     if attend.mask and not is_safe:

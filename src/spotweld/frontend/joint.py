@@ -7,18 +7,22 @@ from collections.abc import Callable
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.checkpoint import CheckpointPolicy
 
-from spotweld.frontend import collectives, redraws
+from spotweld import torch_shim
+from spotweld.frontend import attention_op, collectives, redraws
 from spotweld.frontend.rewrites.nodes import CASTS, aten, example
 from spotweld.ir.graph import reachable
 
 _ALIASES = (aten.alias.default, aten.detach.default)
+_POSITIONS = (aten.arange, torch.ops.prims.iota, aten.full, aten.ones, aten.triu, aten.tril)
 
 
 def rewrite_joint(optional: Callable[[fx.GraphModule], None], module: fx.GraphModule) -> None:
     redraws.refuse_redrawing_bodies(module)
     _recompute_relu_masks(module)
     optional(module)
+    _recompute_attention_masks(module)
     collectives.pin_to_their_passes(module)
 
 
@@ -36,6 +40,28 @@ def _recompute_relu_masks(module: fx.GraphModule) -> None:
             if len(sources) == 1 and _is_read_in_backward(*sources):
                 node.update_arg(1, result.args[0])
     module.recompile()
+
+
+def _recompute_attention_masks(module: fx.GraphModule) -> None:
+    """Kernels compute a mask from positions and vectors, so it must not be saved for backward."""
+
+    def sources(node: fx.Node) -> list[fx.Node]:
+        return node.all_input_nodes if _is_part_of_a_mask(node) else []
+
+    calls = module.graph.find_nodes(op="call_function", target=attention_op.forward)
+    for node in reachable((call.args[4] for call in calls if call.args[4]), sources):
+        if _is_part_of_a_mask(node) and "recompute" not in node.meta:
+            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+
+
+def _is_part_of_a_mask(node: fx.Node) -> bool:
+    tags, values = getattr(node.target, "tags", ()), map(example, (node, *node.all_input_nodes))
+    if any(x.is_floating_point() for x in values if isinstance(x, torch.Tensor)):
+        return False
+    is_free = torch_shim.family(node.target) in _POSITIONS or getattr(node.target, "is_view", False)
+    return is_free or (
+        torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    )
 
 
 def _sources(value: fx.Node) -> set[fx.Node]:

@@ -109,14 +109,14 @@ class Context(Rewriter):
             yield from self.readers(user) if isinstance(user, Reindex) else [user]
 
     @cached_property
-    def _order(self) -> dict[Node, int]:
+    def order(self) -> dict[Node, int]:
         return {node: at for at, node in enumerate(self.graph.nodes)}
 
     def can_move(self, nodes: Sequence[Node], before: Node) -> bool:
         """Whether our kernels alone compute them from what exists before that node."""
-        exists = self._order[before]
-        needed = reachable(nodes, lambda x: x.inputs if self._order[x] >= exists else ())
-        return all(self._order[x] < exists for x in needed if isinstance(x, Call | Structured))
+        exists = self.order[before]
+        needed = reachable(nodes, lambda x: x.inputs if self.order[x] >= exists else ())
+        return all(self.order[x] < exists for x in needed if isinstance(x, Call | Structured))
 
     def is_frozen(self, *terms: Node) -> bool:
         """A broadcast to a symbolic size counts if what it repeats does."""

@@ -35,6 +35,11 @@ class FusionOptions(Group):
         "Generate [GEMVs and GEMMs with few rows](gemm.md), and fuse their neighbours"
         " into them. `None` does so where it is known to be quicker: on a GPU",
     )
+    attention: Literal["auto"] | bool = option(
+        "auto",
+        "[Generate the kernels](attention.md) of written-out attention and of"
+        " `scaled_dot_product_attention`: where that is quicker, or always, or never",
+    )
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from spotweld.passes.graph.reductions import (
     sum_rows_first,
     zero_variance_of_equal_values,
 )
+from spotweld.passes.graph.replicate_scatters import replicate_scatters
 from spotweld.passes.graph.rounding import round_where_observed
 from spotweld.passes.graph.transpose_operands import transpose_operands
 from spotweld.passes.memory.liveness import make_plan
@@ -47,6 +48,7 @@ def plan_graph(
     graph = lower_structured_ops(graph, Setting(options))
     graph = round_where_observed(graph, options.numerics.round_every_op)
     graph = concats_as_views(graph)
+    graph = replicate_scatters(graph)
     graph = simplify_reductions(graph, options.fusion)
     graph = transpose_operands(graph) if may_add_copies else graph
     graph = sum_rows_first(graph)

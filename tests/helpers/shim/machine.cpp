@@ -263,7 +263,6 @@ void land_copies(int pending_groups) {
 void wait_for_copies() { end_copy_group(), land_copies(0); }
 
 void sync_named(int id, int threads) { wait(m->named[id], m->named[id].arrive(threads)); }
-void arrive_named(int id, int threads) { m->named[id].arrive(threads); }
 void init_barrier(void* at, int arrivals) { m->mbarriers[at] = {{}, arrivals, arrivals}; }
 void arrive(void* at) {
   Mbarrier& barrier = m->mbarriers.at(at);

@@ -7,7 +7,6 @@ namespace sw {
 
 extern "C" {
 void sync_named(int id, int threads);
-void arrive_named(int id, int threads);
 void init_barrier(u64* barrier, int arrivals);
 void arrive(u64* barrier);
 void await_phase(u64* barrier, u32 parity);

@@ -11,7 +11,7 @@ from torch import fx
 
 from spotweld import torch_shim
 from spotweld.frontend.rewrites import hooks, nodes
-from spotweld.frontend.rewrites.broadcast_masks import lay_out_masks
+from spotweld.frontend.rewrites.attention import rewrite_attention
 from spotweld.frontend.rewrites.complexes import spell_out_complex_arithmetic
 from spotweld.frontend.rewrites.constants import choose_constant_branches, fold_constants
 from spotweld.frontend.rewrites.depthwise import spell_out_depthwise
@@ -20,7 +20,6 @@ from spotweld.frontend.rewrites.layout import use_channels_last
 from spotweld.frontend.rewrites.masks import simplify_masks
 from spotweld.frontend.rewrites.nested_regions import inline_regions, region_bodies
 from spotweld.frontend.rewrites.pool_indices import narrow_pool_indices
-from spotweld.frontend.rewrites.sdpa_match import match_sdpa
 from spotweld.frontend.rewrites.simplify import cse, dce, drop_copies, drop_round_trips
 from spotweld.frontend.rewrites.splicing import may_choose_kernels
 from spotweld.frontend.rewrites.splits import cancel_splits
@@ -94,7 +93,7 @@ class Rewriter:
     def _replace_calls(self, module: fx.GraphModule) -> None:
         applied = list(broadcast_upsampling(module)) if self.options.rewrite.patterns else []
         if self.options.wants_rewrite("attention") and may_choose_kernels(module):
-            applied += [*lay_out_masks(module, self.options), *match_sdpa(module, self.options)]
+            applied += rewrite_attention(module, self.options)
         if applied:
             self._applied += applied
             module.recompile()

@@ -14,6 +14,7 @@ from spotweld.passes.graph.batch_gemm import batch_sibling_gemms
 from spotweld.passes.graph.conv_rewrites import apply_im2col, fold_batch_norms, join_biases
 from spotweld.passes.graph.lower_tiled import call_tile_kernel
 from spotweld.passes.graph.pad_gemm import pad_gemms
+from spotweld.passes.graph.tile_epilogue import absorb_tile_epilogues
 
 
 def lower_structured_ops(graph: Graph, setting: Setting) -> Graph:
@@ -24,7 +25,7 @@ def lower_structured_ops(graph: Graph, setting: Setting) -> Graph:
     # An expansion may hold further structured ops, as attention holds GEMMs.
     while (expanded := _expand(Context(graph, setting))) is not graph:
         graph = expanded
-    for rewrite in (pad_gemms, batch_sibling_gemms, _call_libraries):
+    for rewrite in (absorb_tile_epilogues, pad_gemms, batch_sibling_gemms, _call_libraries):
         graph = rewrite(Context(graph, setting))
     return graph
 

@@ -76,9 +76,6 @@ class TileConfig:
     columns: int
     stages: int
     overlaps: bool  # the softmax of one visit runs under the second GEMM of the one before
-    takes_turns: bool
-    slack: int = 8  # see OnlineSoftmax
-    producer_registers: int = 40
 
     @property
     def rows(self) -> int:
@@ -140,7 +137,7 @@ def choose_config(problem: TileProblem, staged_bytes: int) -> TileConfig:
                 fixed += problem.tile_bytes(matrix, groups * GROUP_ROWS)
         stages = min((problem.gpu.shared_bytes - fixed) // stage, _MOST_STAGES)
         if stages >= 2 and _accumulators(kernel) + scores <= _register_budget(problem, groups):
-            return TileConfig(groups, columns, stages, overlaps, is_async and groups == 2)
+            return TileConfig(groups, columns, stages, overlaps)
     raise BuildError(
         f"attention with heads this wide does not fit {problem.gpu.name}'s shared memory"
     )

@@ -38,7 +38,6 @@ class Consumer:
         code, config = self.code, self.config
         code(
             f"using Gemms = sw::Gemms<sw::Engine::{self.s.problem.engine}>;",
-            f"const sw::Turns<{str(config.takes_turns).lower()}> turns(warp / 4 - 1);",
             "const int pair = lane % 4 * 2;",
             "Pipeline::At at;",
         )
@@ -65,7 +64,7 @@ class Consumer:
             code(f"f32 partial_{self.name[total]}[4] = {{{', '.join([empty] * 4)}}};")
         if levels.terms:
             precise = str(not s.is_relaxed).lower()
-            code(f"sw::OnlineSoftmax<{precise}, {self.config.slack}> softmax;")
+            code(f"sw::OnlineSoftmax<{precise}> softmax;")
 
     # The two schedules
 
@@ -104,7 +103,7 @@ class Consumer:
             code(*(f"f32 {name[x]}[{self.half}];" for x in self.products))
         if sums_at:
             self._pin_sums()
-        code("turns.take();", "Gemms::begin();")
+        code("Gemms::begin();")
         if has_products:
             for own in self.products:
                 resident, streamed = map(name.get, own.args)
@@ -115,7 +114,6 @@ class Consumer:
                 matrix = f"{name[sums.args[1]]}[{sums_at}.stage]"
                 code(f"Gemms::accumulate({name[sums]}, weights_{name[sums]}, {matrix});")
             code("Gemms::commit();")
-        code("turns.pass();")
 
     def _pin_sums(self) -> None:
         for name in map(self.name.get, self.levels.accumulates):
@@ -154,9 +152,7 @@ class Consumer:
             self.code(f"weights_{name}.set(next_{name});")
 
     def _rescale(self, arrays: list[str]) -> None:
-        self.code(
-            *(f"if (softmax.has_moved) sw::scale_rows({x}, softmax.factors);" for x in arrays)
-        )
+        self.code(*(f"sw::scale_rows({x}, softmax.factors);" for x in arrays))
 
     def _keep(self, texts: list[str]) -> None:
         rest = iter(texts)
@@ -265,11 +261,6 @@ class Consumer:
 
     def _finish(self) -> None:
         s, code, levels = self.s, self.code, self.levels
-        if levels.terms and self.config.slack:
-            code(f"softmax.move_base({self.rate});")
-            arrays = [f"partial_{self.name[x]}" for x in levels.reductions]
-            arrays += [self.name[x] for x in levels.accumulates]
-            code(*(f"sw::scale_rows({x}, softmax.factors);" for x in arrays))
         writes = [write for write in self.kernel.writes if write.level is Level.ROW]
         with self._rows():
             code(f"const bool is_inside = top + 8 * r < {s.printer.size(self.row.extent)};")

@@ -11,7 +11,6 @@ SW_FN u32 ballot(bool x) { return __ballot_sync(~0u, x); }
 SW_FN int lowest_bit(u32 x) { return __ffs(x) - 1; }
 SW_FN int increment(int* counter) { return atomicAdd(counter, 1); }
 SW_FN void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
-SW_FN void arrive_named(int id, int threads) { asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
 
 // An mbarrier. A phase ends with its last arrival, once the bytes that it expects have come.
 SW_FN void init_barrier(u64* barrier, int arrivals) {

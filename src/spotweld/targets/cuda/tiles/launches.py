@@ -33,6 +33,7 @@ from spotweld.targets.printer import Printer, read_header
 _SECTION_BYTES = 24 << 20  # of streamed matrices, which L2 then holds
 _FAULT_WORD = 3  # of the workspace. Those before it count each pass's blocks of rows.
 _ZEROED_BY_A_BLOCK = 4096
+_PRODUCER_REGISTERS = 40
 
 
 @cache
@@ -98,18 +99,18 @@ def _pass(problem: TileProblem, numerics: NumericsOptions, turn: int) -> Pass:
     s.code("pipeline.start();", *["sw::show_to_warpgroups();"] * has_tma, "sw::sync_block();")
     # Three warpgroups start with 168 registers for each thread, and may then trade them.
     trades, each = has_tma and config.groups == 2, 168 if config.groups == 2 else 255
-    kept = config.producer_registers
     report = [f"if (faults) ((int*)workspace)[{_FAULT_WORD}] = 1;"] * bool(
         problem.kernel.each(Guard)
     )
     with s.scope("if (warp < 4)"):
         s.code(
-            *[f"sw::shrink_registers<{kept}>();"] * trades, f"if (warp >= {config.stages}) return;"
+            *[f"sw::shrink_registers<{_PRODUCER_REGISTERS}>();"] * trades,
+            f"if (warp >= {config.stages}) return;",
         )
         emit_producer(s, levels, config)
         s.code(*report)
     with s.scope("else"):
-        s.code(*[f"sw::grow_registers<{(3 * each - kept) // 2}>();"] * trades)
+        s.code(*[f"sw::grow_registers<{(3 * each - _PRODUCER_REGISTERS) // 2}>();"] * trades)
         Consumer(s, levels, config).emit()
         s.code(*report)
     heads, rows, _ = problem.kernel.extents

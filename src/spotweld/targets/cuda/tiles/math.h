@@ -165,29 +165,23 @@ template <int N> SW_FN void scale_rows(f32 (&x)[N], const f32 (&factors)[2]) {
   SW_UNROLL for (int n = 0; n < N; ++n) x[n] *= factors[n / 2 % 2];
 }
 
-// Terms count from a base that follows the maximum only once that is `Slack` doublings ahead, so
-// that the sums seldom need rescaling. `rate` includes log2(e).
-template <bool IsPrecise, int Slack> struct OnlineSoftmax {
-  f32 top[2] = {Limits<f32>::lowest(), Limits<f32>::lowest()}, base[2] = {top[0], top[1]}, factors[2];
-  bool has_moved;  // whether the sums must be multiplied by `factors`
-
-  SW_FN void move_base(f32 rate) {
-    SW_UNROLL for (int r = 0; r < 2; ++r)
-      factors[r] = top[r] == base[r] ? 1.0f : approximate_exp2((base[r] - top[r]) * rate), base[r] = top[r];
-  }
+// `rate` includes log2(e). After each step, the earlier sums must be multiplied by `factors`.
+template <bool IsPrecise> struct OnlineSoftmax {
+  f32 top[2] = {Limits<f32>::lowest(), Limits<f32>::lowest()}, factors[2];
 
   template <int N> SW_FN void exponentiate(f32 (&x)[N], f32 rate) {
-    f32 tops[4] = {top[0], x[1], top[1], x[3]};
+    f32 tops[4] = {top[0], x[1], top[1], x[3]}, base[2], offset[2];
     SW_UNROLL for (int n = 0; n < N; ++n)
       if (n != 1 && n != 3) tops[n % 4] = max(tops[n % 4], x[n]);
-    SW_UNROLL for (int r = 0; r < 2; ++r) top[r] = over_row<Max<f32>>(max(tops[2 * r], tops[2 * r + 1]));
-    has_moved = !Slack || ballot((top[0] - base[0]) * rate > Slack || (top[1] - base[1]) * rate > Slack);
-    if (has_moved) move_base(rate);
-    f32 from[2], offset[2];
-    SW_UNROLL for (int r = 0; r < 2; ++r) from[r] = base[r] == Limits<f32>::lowest() ? 0.0f : base[r], offset[r] = from[r] * rate;
+    SW_UNROLL for (int r = 0; r < 2; ++r) {
+      const f32 before = top[r];
+      top[r] = over_row<Max<f32>>(max(tops[2 * r], tops[2 * r + 1]));
+      base[r] = top[r] == Limits<f32>::lowest() ? 0.0f : top[r];
+      factors[r] = approximate_exp2((before - base[r]) * rate), offset[r] = base[r] * rate;
+    }
     // One fused multiply-add is exact enough only while the offset's rounding error is tiny.
-    if (IsPrecise || ballot(max(abs(offset[0]), abs(offset[1])) > 1024.0f)) {
-      SW_UNROLL for (int n = 0; n < N; ++n) x[n] -= from[n / 2 % 2];
+    if (IsPrecise || ballot(!(max(abs(offset[0]), abs(offset[1])) < 1024.0f))) {
+      SW_UNROLL for (int n = 0; n < N; ++n) x[n] -= base[n / 2 % 2];
       offset[0] = offset[1] = 0.0f;
     }
     SW_UNROLL for (int n = 0; n < N; ++n) x[n] = approximate_exp2(fma(x[n], rate, -offset[n / 2 % 2]));

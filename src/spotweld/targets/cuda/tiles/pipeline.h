@@ -124,12 +124,4 @@ template <int Stages, int Operands, int Groups> struct Pipeline {
   SW_FN void release_resident(const Note& note) { if (note.flags & LAST) arrive_once(&resident_empty); }
 };
 
-// Ping-pong: two warpgroups take turns to issue GEMMs, so that one's run under the other's softmax.
-template <bool Enabled> struct Turns {
-  int group;
-  SW_FN explicit Turns(int group) : group(group) { if (group == 1) pass(); }
-  SW_FN void take() const { if constexpr (Enabled) sync_named(2 + group, 256); }
-  SW_FN void pass() const { if constexpr (Enabled) arrive_named(3 - group, 256); }
-};
-
 }  // namespace sw

@@ -1,0 +1,31 @@
+"""Chooses what runs each attention of Dynamo's graph: our own kernels, a library, or its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import fx
+
+from spotweld.frontend.rewrites import generated_attention, sdpa_match
+from spotweld.frontend.rewrites.attention_match import matches
+from spotweld.frontend.rewrites.broadcast_masks import lay_out_masks
+from spotweld.frontend.rewrites.splicing import splice
+from spotweld.ir.graph import Origin
+from spotweld.options import Options
+
+
+def rewrite_attention(module: fx.GraphModule, options: Options) -> Iterator[Origin]:
+    for node in list(module.graph.nodes):
+        if replacement := generated_attention.for_library_call(node, options):
+            yield splice("attention generated", node, replacement)
+    yield from lay_out_masks(module, options)
+    for match in matches(module.graph):
+        if match.dropout and options.numerics.eager_rng:
+            continue  # fused kernels draw in another order
+        ways = [generated_attention.for_match, sdpa_match.for_match]
+        # A GPU's library needs further passes to keep NaNs. A CPU's is quicker than our kernels.
+        found = (way(match, options) for way in (ways if match.scores.is_cuda else ways[::-1]))
+        if replacement := next(filter(None, found), None):
+            yield splice("spelled-out attention", match.steps[-1], replacement)
+            for step in reversed(match.steps[:-1]):
+                module.graph.erase_node(step)
