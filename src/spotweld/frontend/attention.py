@@ -23,7 +23,6 @@ from spotweld.ir.structured import Placed
 from spotweld.ir.terms import Term
 from spotweld.ir.tiles import Block
 from spotweld.ops import flash, operands
-from spotweld.ops.attention import unrepeated
 from spotweld.ops.block_masks import visits_for
 from spotweld.ops.flash import LOG2_E, Flash, TableGradient, Visits
 
@@ -270,9 +269,6 @@ def _unexpanded(builder: GraphBuilder, x: Placed) -> Node:
 
 def _matched(site: Site, query: Placed, key: Placed, value: Placed, *rest: Any) -> list[Node]:
     builder, (*settings, is_safe, _) = site.builder, rest
-    keys, values = (unrepeated(builder, x.value) for x in (key, value))
-    if keys and values and keys.shape[:2] == values.shape[:2]:
-        key, value = (operands.placed(builder, x) for x in (keys, values))
     attend, _ = _program_of(site, (query, key, value), *settings)
     result, top, total = attend.forward(empty_rows=0 if is_safe else math.nan)
     visits = visits_for(attend)[0]

@@ -51,7 +51,7 @@ FROM_ATEN = dict.fromkeys(
 )
 
 
-def unrepeated(builder: GraphBuilder, x: Node) -> Node | None:
+def _unrepeated(builder: GraphBuilder, x: Node) -> Node | None:
     """The keys or values before each head was repeated for its group of queries."""
     head = positions(x.shape)[1]
     divisions = (
@@ -80,7 +80,7 @@ def _is_generated(c: Context, node: Attention) -> bool:
         return False
     # The library is quicker over many keys, unless they would first be copied for each head.
     keys = product((*query.shape[:2], *key.shape[2:])).constant or math.inf
-    is_quicker = keys <= _FEW_KEYS or bool(unrepeated(c.builder, key.value))
+    is_quicker = keys <= _FEW_KEYS or bool(_unrepeated(c.builder, key.value))
     return bool(choice or (node.device != "cpu" and is_quicker))
 
 
@@ -210,7 +210,7 @@ def call_library(c: Context, node: Attention) -> None:
 def _fused(c: Context, node: Attention) -> Node:
     builder, (query, key, value, *bias), strides = c.builder, c.inputs(node), node.strides
     if c.wants("attention", True) and (node.kernel in _WITH_GQA or not c.has_torch):
-        keys, values = (unrepeated(builder, x.value) for x in (key, value))
+        keys, values = (_unrepeated(builder, x.value) for x in (key, value))
         if keys and values and keys.shape[:2] == values.shape[:2]:
             c.note("repeated heads shared", node)
             key, value = (_where_it_lies(builder, x, query) for x in (keys, values))

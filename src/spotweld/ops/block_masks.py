@@ -1,7 +1,7 @@
 """Tells from a mask which blocks of attention are hidden, partial or full, so that kernels skip.
 
-Comparisons of positions are decided at a block's corners, at no cost. Any other part of a mask is
-counted by a kernel, over just the dimensions that it varies along.
+Comparisons of positions are decided at a block's corners, at no cost, and those of two vectors from
+their ranges in each block. Any other part is counted, over the dimensions that it varies along.
 """
 
 from __future__ import annotations
@@ -78,9 +78,11 @@ class _Blocks:
             yes, no = self._always(True), self._always(False)
             branches = {"bit_not": [no, yes], "bit_and": [*others, no], "bit_or": [yes, *others]}
             found = _chosen(first, *branches.get(node.op, others))
-        elif isinstance(node, Map) and node.op in ("lt", "le"):
+        elif isinstance(node, Map) and node.op in ("lt", "le", "eq", "ne"):
             low, high = (_formula(x, index) for x in node.inputs)
-            found = low and high and self._at_corners(high - low - (node.op == "lt"))
+            if low and high and node.op in ("lt", "le"):
+                found = self._at_corners(high - low - (node.op == "lt"))
+            found = found or self._by_ranges(node, index)
         return found or self._counted(node, index)
 
     def _always(self, value: float) -> Bounds:
@@ -100,18 +102,56 @@ class _Blocks:
         most, least = (self.builder.iota(x, self.device, self.shape) for x in extremes)
         return Term(self.builder, most) >= 0, Term(self.builder, least) >= 0
 
+    def _by_ranges(self, node: Map, index: Shape) -> Bounds | None:
+        """Of a comparison between integers that each vary with either the query or the key."""
+        if not all(
+            x.dtype.is_integer and ONE in self._sizes(_source(x, index)[1])[2:] for x in node.inputs
+        ):
+            return None
+        (a_low, a_high), (b_low, b_high) = (
+            [self._reduced(op, *_source(x, index), x.dtype)[0] for op in ("min", "max")]
+            for x in node.inputs
+        )
+        if node.op in ("lt", "le"):
+            return a_low.apply(node.op, b_high), a_high.apply(node.op, b_low)
+        some, every = (a_low <= b_high) & (b_low <= a_high), (a_high <= b_low) & (b_high <= a_low)
+        return (some, every) if node.op == "eq" else (~every, ~some)
+
     def _counted(self, node: Node, index: Shape) -> Bounds:
-        builder, moving = self.builder, {axis for entry in index for axis in entry.axes}
-        sizes = [n if i.axes & moving else ONE for n, i in zip(self.scores, self.own, strict=True)]
+        count, size = self._reduced("sum", node, index, DType.I32)
+        return count > 0, count >= size
+
+    def _sizes(self, index: Shape) -> Shape:
+        """Those of the scores, with one for each dimension that an index does not vary along."""
+        moving = {axis for entry in index for axis in entry.axes}
+        return tuple(
+            n if i.axes & moving else ONE for n, i in zip(self.scores, self.own, strict=True)
+        )
+
+    def _reduced(self, op: str, node: Node, index: Shape, dtype: DType) -> tuple[Term, int]:
+        """Over each block, whose size it gives too. The last ones repeat their last elements."""
+        builder, sizes = self.builder, self._sizes(index)
         sides = [ONE if n == 1 else as_expr(BLOCK) for n in sizes[2:]]
         rows, columns = ((n + side - 1) // side for n, side in zip(sizes[2:], sides, strict=True))
         shape = (*sizes[:2], rows, sides[0], columns, sides[1])
         batch, head, *digits = positions(shape)
         places = zip(digits[::2], digits[1::2], sides, sizes[2:], strict=True)
         score = (batch, head, *(minimum(block * side + i, n - 1) for block, i, side, n in places))
-        allowed = builder.reindex(node, shape, [at(entry, score) for entry in index])
-        sums = builder.reduce("sum", builder.cast(allowed, DType.I32), [3, 5])
-        count = Term(
-            builder, builder.broadcast(builder.reshape(sums, (*shape[:3], columns)), self.shape)
+        values = builder.cast(
+            builder.reindex(node, shape, [at(entry, score) for entry in index]), dtype
         )
-        return count > 0, count >= (sides[0] * sides[1]).hint
+        reduced = builder.reshape(builder.reduce(op, values, [3, 5]), (*shape[:3], columns))
+        return Term(builder, builder.broadcast(reduced, self.shape)), (sides[0] * sides[1]).hint
+
+
+def _source(node: Node, index: Shape) -> tuple[Node, Shape]:
+    """Seen through broadcasts, which may come before a cast."""
+    if isinstance(node, Reindex) and is_view(node):
+        return _source(node.inputs[0], tuple(at(entry, index) for entry in node.index))
+    if isinstance(node, Map) and node.op == "cast" and node.inputs[0].dtype.size < node.dtype.size:
+        return _source(node.inputs[0], index) if node.inputs[0].dtype.is_integer else (node, index)
+    if isinstance(node, Iota):
+        used = node.value.axes
+        pairs = zip(positions(node.shape), index, strict=True)
+        index = tuple(entry if own.axes & used else ZERO for own, entry in pairs)
+    return node, index

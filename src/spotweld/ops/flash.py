@@ -20,11 +20,13 @@ from spotweld.ir.terms import Term, where
 from spotweld.ir.tiled import BelowTop, OverKeys, Part, Scores, Tiled, Unmasked, Weighted
 from spotweld.ir.tiles import Block
 from spotweld.ops import operands
+from spotweld.options import Options
 
 LOG2_E = math.log2(math.e)
 BLOCK = 128  # queries and keys, where nothing else says how large a block is
 SMALLEST_BLOCK = 64
 _WIDEST_BYTES = 512  # of a head
+_ENOUGH_TILES = 256  # for blocks of unequal work to even out over a GPU
 _REPLICATED_BELOW, _REPLICATED_TO = 1 << 12, 1 << 18  # elements of a table that gets a gradient
 
 
@@ -52,6 +54,27 @@ def obstacle(dtype: DType, widths: Sequence[int | None], device: str) -> str | N
     if (width := max(filter(None, widths), default=0)) > widest:
         return f"its head size is {width}, and the largest for {dtype.torch_name} is {widest}"
     return None
+
+
+def is_wanted(options: Options, gains: bool) -> bool:
+    return gains if options.fusion.attention == "auto" else bool(options.fusion.attention)
+
+
+def beats_library(
+    sizes: Sequence[int], is_causal: bool, is_trained: bool, multiprocessors: int
+) -> bool:
+    """For plain attention in halves, against cuDNN on Hopper. Measured: see docs/attention.md.
+
+    `sizes` are the batch, the heads, the queries, the keys and the head size. Our backward pass has
+    seven GEMMs to cuDNN's five, so it wins only while the passes around those still count.
+    """
+    batch, heads, queries, keys, width = sizes
+    is_short = keys <= (4096 if is_causal else 768) and width <= 128
+    is_full = (
+        min(queries, keys) >= SMALLEST_BLOCK
+        and batch * heads * -(-queries // BLOCK) >= multiprocessors
+    )
+    return is_full and width % 8 == 0 and (is_short or not is_trained)
 
 
 @dataclass(frozen=True)
@@ -85,7 +108,7 @@ class Flash:
         scores = where(self._unmasked(), self._modified(), -math.inf)
         terms = self._term(BelowTop, scores.node, inputs=(scores.node,), scale=self.rate)
         top, total = self._over_keys("max", scores), self._over_keys("sum", terms)
-        sums = self._weighted(self._dropped(terms), self.value, self.query)
+        sums = self._weighted(self._dropped(terms), self.value, self.shape[:3])
         factor = where(total.apply("eq", 0), empty_rows, 1 / total)
         return sums * self._spread(factor.node, sums.node.shape), top, total
 
@@ -120,8 +143,14 @@ class Flash:
             through, tables = derivative(scaled.node, gradient.node)
             gradient = self._spread(through)
         gradient = where(unmasked, gradient, 0.0)
+        heads = self.key.shape[1] * self._group_parts()
+        lines = (self.shape[0], heads, self.shape[3])
+        keys = self._weighted(gradient, self.query, lines) * self.scale
+        values = self._weighted(self._dropped(weights), upstream, lines)
+        # Those come first, so that their partial sums are gone before this is allocated.
+        dk, dv = self._over_queries([keys, values], layouts[1:], visits[1])
         sums = [self._table(table, unmasked) for table in tables]
-        queries = self._weighted(gradient, self.key, self.query) * self.scale
+        queries = self._weighted(gradient, self.key, self.shape[:3]) * self.scale
         dq, *sums = self.results(
             [queries.to(self.query.dtype).node, *sums],
             [layouts[0], *(dense_strides(x.shape) for x in sums)],
@@ -131,9 +160,7 @@ class Flash:
             builder.reshape(builder.reduce("sum", x, [0]), table.shape)
             for x, table in zip(sums, tables, strict=True)
         ]
-        keys = self._weighted(gradient, self.query, self.key) * self.scale
-        values = self._weighted(self._dropped(weights), upstream, self.key)
-        return [dq, *self._over_queries([keys, values], layouts[1:], visits[1]), *sums]
+        return [dq, dk, dv, *sums]
 
     def results(
         self,
@@ -153,15 +180,35 @@ class Flash:
             for at, x in enumerate(values)
         ]
 
+    def _group_parts(self) -> int:
+        """Into how many parts to cut the heads that share their keys, if there is too little work.
+
+        A part has at least two, so that the partial sums are no larger than the queries' gradient.
+        """
+        (batch, heads, _, keys), shared = self.shape, self.key.shape[1]
+        group, tiles = (heads // shared).constant or 1, (batch * shared * keys).hint // BLOCK
+        counts = [n for n in range(1, max(group // 2, 1) + 1) if group % n == 0]
+        is_gpu = self.key.device != "cpu"
+        return next((n for n in counts if n * tiles >= _ENOUGH_TILES or not is_gpu), counts[-1])
+
     def _over_queries(
         self, sums: list[Term], layouts: Sequence[Shape], visits: Visits
     ) -> list[Node]:
-        builder, dtype, heads = self.builder, self.key.dtype, self.key.shape[1]
-        if self.key.shape[0] == self.query.shape[0]:
-            return self.results([x.to(dtype).node for x in sums], layouts, visits, heads)
-        layouts = [dense_strides(x.node.shape) for x in sums]
-        parts = self.results([x.node for x in sums], layouts, visits, heads)
-        return [builder.cast(builder.reduce("sum", x, [0]), dtype) for x in parts]
+        builder, dtype, (batch, shared) = self.builder, self.key.dtype, self.key.shape[:2]
+        rounded = [x.to(dtype).node for x in sums]
+        every, heads = rounded[0].shape[:2]
+        if (every, heads) == (batch, shared):
+            return self.results(rounded, layouts, visits, heads)
+        found = []
+        for part in self.results(rounded, [dense_strides(x.shape) for x in rounded], visits, heads):
+            split = builder.reshape(part, (every, shared, heads // shared, *part.shape[2:]))
+            total = builder.reduce(
+                "sum", builder.cast(split, DType.F32), [2, 0][: 1 + (every != batch)]
+            )
+            found.append(
+                builder.reshape(builder.cast(total, dtype), (batch, shared, *part.shape[2:]))
+            )
+        return found
 
     def every_block(self, along: int) -> tuple[Node, Node, Node]:
         """The list of all blocks of queries if `along` is zero, and otherwise of keys."""
@@ -199,8 +246,8 @@ class Flash:
     def _over_keys(self, op: str, x: Term) -> Term:
         return self._term(OverKeys, x.node, inputs=(x.node,), op=op, shape=(*self.shape[:3], ONE))
 
-    def _weighted(self, weights: Term, matrix: Placed, lines: Placed) -> Term:
-        shape = (self.shape[0], *lines.shape[1:3], matrix.shape[3])
+    def _weighted(self, weights: Term, matrix: Placed, lines: Shape) -> Term:
+        shape = (*lines, matrix.shape[3])
         return self._term(Weighted, weights.node, inputs=(weights.node, matrix), shape=shape)
 
     def _dropped(self, x: Term) -> Term:

@@ -28,7 +28,8 @@ from spotweld.ir.ops import PRIMITIVES
 from spotweld.ir.structured import Placed, Structured
 
 ALIGNMENT = 16  # bytes, at multiples of which tensor cores want their rows
-_CHEAP = 24  # instructions
+_CHEAP, _MOST_INLINED = 24, 64  # instructions for each element, and nodes
+_BROADCAST = 32  # elements, from which on a value serves many
 
 
 def is_view(node: Node) -> bool:
@@ -36,21 +37,22 @@ def is_view(node: Node) -> bool:
 
 
 def is_cheap(value: Node) -> bool:
-    """Whether a few instructions compute an element from what is in memory anyway."""
-    cost, pending, seen = 0, [value], set[Node]()
-    while pending and cost <= _CHEAP:
-        node = pending.pop()
-        if node in seen or isinstance(node, Constant | Iota | Scalar):
+    """Whether a few instructions compute an element from what is in memory anyway.
+
+    What is broadcast from much less is computed once for many elements, and counts little.
+    """
+    cost, pending, seen = 0.0, [value], set[Node]()
+    while pending and cost <= _CHEAP and len(seen) <= _MOST_INLINED:
+        if (node := pending.pop()) in seen or isinstance(node, Constant | Iota | Scalar):
             continue
         seen.add(node)
-        if isinstance(node, Map) or (isinstance(node, Reindex) and not node.lookups):
-            cost += PRIMITIVES[node.op].cost if isinstance(node, Map) else len(node.mask)
+        own = _CHEAP // 3  # a load
+        if isinstance(node, Map | Reindex | Concat):
             pending += node.inputs
-        elif isinstance(node, Reindex | Concat):
-            return False
-        else:
-            cost += _CHEAP // 3  # a load
-    return cost <= _CHEAP
+            own = _CHEAP * (len(node.inputs) - 1) + len(getattr(node, "mask", ()))
+        own = PRIMITIVES[node.op].cost if isinstance(node, Map) else own
+        cost += own if _BROADCAST * node.numel.hint > value.numel.hint else own / _BROADCAST
+    return not pending and cost <= _CHEAP
 
 
 def through(view: Any, strides: Shape) -> tuple[Shape, Expr] | None:

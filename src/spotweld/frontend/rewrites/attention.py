@@ -12,12 +12,14 @@ from spotweld.frontend.rewrites.broadcast_masks import lay_out_masks
 from spotweld.frontend.rewrites.splicing import splice
 from spotweld.ir.graph import Origin
 from spotweld.options import Options
+from spotweld.torch_shim import graphs
 
 
 def rewrite_attention(module: fx.GraphModule, options: Options) -> Iterator[Origin]:
     for node in list(module.graph.nodes):
-        if replacement := generated_attention.for_library_call(node, options):
-            yield splice("attention generated", node, replacement)
+        for way in (generated_attention.for_library_call, generated_attention.for_varlen_call):
+            if not graphs.is_erased(node) and (replacement := way(node, options)):
+                yield splice("attention generated", node, replacement)
     yield from lay_out_masks(module, options)
     for match in matches(module.graph):
         if match.dropout and options.numerics.eager_rng:

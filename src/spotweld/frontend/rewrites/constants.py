@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from spotweld import torch_shim
+from spotweld.frontend import attention_op
 from spotweld.frontend.rewrites import nodes
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.nodes import aten, example
@@ -109,7 +110,11 @@ def fold_constants(edit: Editor) -> None:
         users = [user for user in nodes.readers(node) if user not in constants.nodes]
         if not users or not 1 <= example(node).numel() <= _MOST_KEPT:
             continue
-        is_stored = example(node).numel() > 1 and any(map(nodes.is_library_call, users))
+        # Generated attention computes its mask in place.
+        readers = (
+            x for x in users if x.target not in (attention_op.forward, attention_op.backward)
+        )
+        is_stored = example(node).numel() > 1 and any(map(nodes.is_library_call, readers))
         if not (is_stored or any(map(_needs_a_launch, constants.steps(node)))):
             continue
         if (value := constants.value(node)) is not None:

@@ -32,15 +32,21 @@ def may_choose_kernels(module: fx.GraphModule) -> bool:
     return all(flag() for flag in enabled) and not graphs.steers_attention(module)
 
 
-def splice(rewrite: str, old: fx.Node, compute: Callable[[Proxy], fx.Proxy]) -> Origin:
-    """Puts what `compute` returns in a node's place. The module must then be recompiled."""
+def splice(rewrite: str, old: fx.Node, compute: Callable[[Proxy], Any]) -> Origin:
+    """Puts what `compute` returns in a node's place. The module must then be recompiled.
+
+    If it is a tuple, the node's users must each pick an item.
+    """
     graph, previous = old.graph, old.prev
     tracer = fx.proxy.GraphAppendingTracer(graph)
     with graph.inserting_before(old):
-        result = compute(lambda node: fx.Proxy(node, tracer)).node
+        computed = compute(lambda node: fx.Proxy(node, tracer))
     while (previous := previous.next) is not old:
         previous.meta = {key: old.meta[key] for key in ("stack_trace",) if key in old.meta}
-    result.meta = old.meta
-    old.replace_all_uses_with(result)
-    graph.erase_node(old)
-    return Origin(rewrite, origin_of(result).line)
+    for item in [*old.users, old] if isinstance(computed, tuple) else [old]:
+        if item.users:
+            result = (computed if item is old else computed[item.args[1]]).node
+            result.meta = item.meta
+            item.replace_all_uses_with(result)
+        graph.erase_node(item)
+    return Origin(rewrite, origin_of(old).line)

@@ -194,9 +194,7 @@ class _TileBody(BodyBuilder):
         home = self._home(self.c.operand(x, has_dense_lines, has_dense_lines))
         batch, head = self.score[:2]
         if is_by_key:
-            head = (
-                self.line[1] if self.is_transposed else head // (self.node.shape[1] // x.shape[1])
-            )
+            head = self.line[1] // ((self.node.key_heads or self.node.shape[1]) // x.shape[1])
         # A broadcast is one batch or one head.
         pairs = zip(x.shape[:2], home.strides, strict=False)
         extents = (*(ONE if step == 0 else size for size, step in pairs), x.shape[2])

@@ -10,7 +10,7 @@ from spotweld.ops.operands import is_view
 from spotweld.passes.layouts import grains
 
 _LARGEST_TABLE, _ALL_REPLICAS, _MOST_REPLICAS = 1 << 13, 1 << 19, 1024  # elements, and a count
-_COLLISIONS = 4096  # additions into each element, from which they take longer than another launch
+_COLLISIONS = 1024  # additions into each element, from which they take longer than another launch
 
 
 def replicate_scatters(graph: Graph) -> Graph:

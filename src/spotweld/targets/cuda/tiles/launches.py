@@ -12,6 +12,7 @@ from spotweld.options import NumericsOptions
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, Pass
 from spotweld.targets.cuda.horizontal_fusion import Piece
 from spotweld.targets.cuda.tiles.config import (
+    GROUP_ROWS,
     PIPELINE_BYTES,
     TileConfig,
     TileProblem,
@@ -54,16 +55,19 @@ def tile_piece(problem: TileProblem, numerics: NumericsOptions) -> Piece:
     if has_guards:
         check = f"  if (((int*)workspace)[{_FAULT_WORD}]) sw::fail_on_index();"
         passes.append(Pass(check, [], ONE, as_expr(32), ZERO, 32))
-    streamed = (x for x in problem.matrices if x.is_streamed)
-    per_head = sum(
-        problem.tile_bytes(x, problem.kernel.extents[2].evaluate(problem.sizes)) for x in streamed
-    )
-    heads = problem.kernel.extents[0].evaluate(problem.sizes)
-    sections = -(-heads * per_head // _SECTION_BYTES) or 1
-    values = {BLOCKS: most, SECTION: max(-(-heads // sections), 1)}
+    values = {BLOCKS: most, SECTION: _section(problem)}
     return Piece(
         Emitted(tuple(passes), as_expr(4 * (_FAULT_WORD + 1))), {**problem.sizes, **values}, 0
     )
+
+
+def _section(problem: TileProblem) -> int:
+    """As many heads as L2 holds, but enough that the longest rows of the last end with the rest."""
+    heads, rows, columns = (size.evaluate(problem.sizes) for size in problem.kernel.extents)
+    streamed = sum(problem.tile_bytes(x, columns) for x in problem.matrices if x.is_streamed)
+    fewest = 2 * problem.gpu.multiprocessors * 2 * GROUP_ROWS // max(rows, 1)
+    sections = min(-(-heads * streamed // _SECTION_BYTES), heads // max(fewest, 1))
+    return max(-(-heads // max(sections, 1)), 1)
 
 
 def _zeroing(problem: TileProblem) -> Pass:
