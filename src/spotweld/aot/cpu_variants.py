@@ -22,12 +22,15 @@ from spotweld.autotune.kernels import recorded_choice, wants_tuning
 from spotweld.ir.index import ONE, ZERO, Expr, Symbol
 from spotweld.ir.kernel import Kernel, Level
 from spotweld.ir.plan import Launch
+from spotweld.ir.tiles import TileKernel
 from spotweld.native import toolchain
 from spotweld.targets.cpu import kernel_config as shares
 from spotweld.targets.cpu import prelude
-from spotweld.targets.cpu.emit import emit
+from spotweld.targets.cpu.emit import Source, emit
 from spotweld.targets.cpu.kernel_config import LoopNest
 from spotweld.targets.cpu.target import CpuTarget
+from spotweld.targets.cpu.tiles.plan import TilePlan, work_of
+from spotweld.targets.cpu.tiles.steps import emit_tiles
 from spotweld.targets.interface import Sizes
 from spotweld.targets.printer import dynamic_format
 
@@ -70,13 +73,24 @@ class CpuTabulator:
     def _variants(
         self, kernel: Kernel, when: list[Expr], ranges: Ranges, numbers: Numbering
     ) -> Iterator[Record]:
+        if isinstance(kernel, TileKernel):
+            plan = TilePlan(kernel, self.target.isa.vector_bytes)
+            sharing = _Sharing(when, {shares.WORKERS: self._workers(work_of(kernel))})
+            yield self._record(prelude.for_tiles(plan), emit_tiles(plan), sharing, numbers)
+            return
         nest = LoopNest(kernel, self.target.isa.vector_bytes)
         for sharing in self._ways(nest, ranges):
-            yield self._record(nest, replace(sharing, when=[*when, *sharing.when]), numbers)
+            program = emit(nest, sharing.splits_rows)
+            own = replace(sharing, when=[*when, *sharing.when])
+            yield self._record(prelude.for_kernel(nest), program, own, numbers)
 
-    def _record(self, nest: LoopNest, sharing: _Sharing, numbers: Numbering) -> Record:
-        program, values = emit(nest, sharing.splits_rows), sharing.values
-        text = prelude.for_kernel(nest) + program.source
+    def _workers(self, work: Expr) -> Expr:
+        options = self.target.options.cpu
+        threads = least(THREADS.expr, options.threads or THREADS.expr)
+        return most(least(threads, quotient(work, options.grain)), 1)
+
+    def _record(self, head: str, program: Source, sharing: _Sharing, numbers: Numbering) -> Record:
+        text, values = head + program.source, sharing.values
         recipe = [(with_values(expr, values), is_divisor) for expr, is_divisor in program.recipe]
         return {
             "when": list(map(numbers.size, sharing.when)),
@@ -93,11 +107,8 @@ class CpuTabulator:
         """`LoopNest.share`, without its searches."""
         kernel, options = nest.kernel, self.target.options
         batch, rows, columns = kernel.extents
-        workers, may_be_long = ONE, bounds(columns, ranges)[1] >= _SHORTEST_SPLIT
-        if not nest.is_serial:
-            threads = least(THREADS.expr, options.cpu.threads or THREADS.expr)
-            work = batch * rows * columns * nest.weight
-            workers = most(least(threads, quotient(work, options.cpu.grain)), 1)
+        may_be_long = bounds(columns, ranges)[1] >= _SHORTEST_SPLIT
+        workers = ONE if nest.is_serial else self._workers(batch * rows * columns * nest.weight)
         values = {
             shares.WORKERS: workers,
             shares.ROW_PARTS: most(least(workers, rows), 1),

@@ -79,7 +79,7 @@ def verify_kernel(kernel: Kernel) -> None:
             raise InvalidIR("an access has no buffer")
         if isinstance(value, Write) and value.level is not Level.ELEMENT:
             used = kernel.varies_with[value.args[0]] | value.index.axes.intersection(kernel.axes)
-            if not used <= kernel.varies_with[value]:
+            if any(axis.extent != 1 for axis in used - kernel.varies_with[value]):
                 raise InvalidIR("a write varies with more axes than its level has")
         if isinstance(value, Reduction) and value.level is Level.SEGMENT and not kernel.segment:
             raise InvalidIR("a reduction spans a segment, but the kernel has none")

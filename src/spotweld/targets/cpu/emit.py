@@ -48,6 +48,20 @@ def emit(nest: LoopNest, splits_rows: bool) -> Source:
     return _Emitter(nest, splits_rows).emit()
 
 
+def source_of(
+    steps: Sequence[tuple[list[str], Expr]],
+    printer: SizePrinter,
+    arrays: list[str],
+    workspace: Expr,
+) -> Source:
+    """Each step is a body and its number of tasks. `arrays` declares the parts of the workspace."""
+    head, lines = [*printer.declarations(), *arrays], []
+    for n, (body, _) in reversed(list(enumerate(steps))):  # a step may call the next
+        lines += [f'extern "C" SW_APART int step{n}({_PARAMETERS}) {{', *head, *body]
+        lines += ["  return 0;", "}", ""]
+    return Source("\n".join(lines), printer.recipe, workspace, [count for _, count in steps])
+
+
 class _Emitter:
     def __init__(self, nest: LoopNest, splits_rows: bool) -> None:
         self.nest, self.kernel, self.splits_rows = nest, nest.kernel, splits_rows
@@ -79,12 +93,7 @@ class _Emitter:
         if self.finishes_columns:  # with one part, the first step has finished its columns itself
             merges = minimum(ROW_PARTS.expr - 1, ONE) * batch * FINISH_PARTS.expr
             steps.append((self._function(self._finish_columns), merges))
-        head, lines = [*self.printer.declarations(), *self.arrays], []
-        for n, (body, _) in reversed(list(enumerate(steps))):  # a step may call the next
-            lines += [f'extern "C" SW_APART int step{n}({_PARAMETERS}) {{', *head, *body]
-            lines += ["  return 0;", "}", ""]
-        counts = [count for _, count in steps]
-        return Source("\n".join(lines), self.printer.recipe, self.workspace, counts)
+        return source_of(steps, self.printer, self.arrays, self.workspace)
 
     def _function(self, write: Callable[..., None], *args: object) -> list[str]:
         self.code.lines = []

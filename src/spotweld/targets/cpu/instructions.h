@@ -127,6 +127,7 @@ template <class N> SW_FN N multiply_low_halves(N x, N y) {
 
 // Loads and stores of some lanes, which neither touch nor fault on the memory of the others.
 // `Lanes` is a count or a Mask. B defers clang's check that a vector fits a register until its use.
+// Stores are volatile, or g++ 12 drops the calls of a function that has no other effect.
 template <class T> struct Span { T elements[W]; };
 
 #if defined(__AVX512F__)
@@ -140,7 +141,7 @@ template <class T> constexpr bool has_masked_moves = sizeof(T) * W >= 16;
     return x; \
   } \
   template <class N> SW_FN void store_some(T* to, N x, int count) { \
-    asm(move " %1, %0%{%2%}" : "+m"(*(Span<T>*)to) : "v"(x), "Yk"(u16(lane_bits(count)))); \
+    asm volatile(move " %1, %0%{%2%}" : "+m"(*(Span<T>*)to) : "v"(x), "Yk"(u16(lane_bits(count)))); \
   }
 SW_MASKED_MOVES(u8, "vmovdqu8") SW_MASKED_MOVES(u16, "vmovdqu16")
 SW_MASKED_MOVES(u32, "vmovdqu32") SW_MASKED_MOVES(u64, "vmovdqu64")
@@ -157,7 +158,7 @@ SW_FN Mask first_lanes(Mask mask) { return mask; }
   } \
   template <class N> SW_FN void store_some(T* to, N x, int count) { \
     const N mask = (N)convert<typename Signed<sizeof(x[0])>::type>(first_lanes(count).v); \
-    asm(move " %1, %2, %0" : "+m"(*(Span<T>*)to) : "x"(x), "x"(mask)); \
+    asm volatile(move " %1, %2, %0" : "+m"(*(Span<T>*)to) : "x"(x), "x"(mask)); \
   }
 SW_MASKED_MOVES(u32, "vpmaskmovd") SW_MASKED_MOVES(u64, "vpmaskmovq")
 

@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from spotweld.ir.index import ONE, ZERO, Axis, DataAxis, Expr, Symbol, product, within
 from spotweld.ir.kernel import (
     Access,
-    Bind,
-    Index,
-    Indexed,
     Kernel,
     Level,
     Load,
@@ -18,7 +15,6 @@ from spotweld.ir.kernel import (
     Prefix,
     Random,
     Reduction,
-    Test,
     Value,
     Write,
     stride_along,
@@ -26,9 +22,9 @@ from spotweld.ir.kernel import (
 )
 from spotweld.ir.ops import PRIMITIVES
 from spotweld.options import Options
-from spotweld.targets.cpu.affine_ranges import AffineRange, affine_range
 from spotweld.targets.cpu.loop_interchange import RunningTotal, interchanged
 from spotweld.targets.cpu.short_axes import SHORT_AXES, without_short_axis
+from spotweld.targets.cpu.vectorization import Vectorization
 from spotweld.targets.interface import Sizes
 
 # Chosen at launch, so that they need no new build.
@@ -44,8 +40,6 @@ _COST_PER_POINT = 16  # the arithmetic that takes as long as a point's memory ac
 _WORST_IMBALANCE = 1.25  # of whole rows among threads, beyond which rows are split
 _SHORTEST_PART = 2048  # of a split row, in elements
 _MOST_TRANSPOSED = 8
-_SMALL_STEP = 1 << 20
-_COMPARISONS = ("eq", "ne", "lt", "le")
 
 
 @dataclass(frozen=True)
@@ -55,7 +49,7 @@ class Shares:
     splits_rows: bool  # tasks share each row, and every pass over it is a step of its own
 
 
-class LoopNest:
+class LoopNest(Vectorization):
     """Vectors run along the last column axis. Each run of that axis has its own tail."""
 
     def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
@@ -66,13 +60,10 @@ class LoopNest:
             kernel = interchanged(kernel)
         kernel = with_two_pass_moments(kernel)
         self.scans_down = any(isinstance(value, RunningTotal) for value in kernel.body)
-        self.kernel, self.vector_bytes = kernel, vector_bytes
-        self.last: Axis | None = kernel.columns[-1] if kernel.columns else None
-        self.only_compared = self._find_only_compared()
+        super().__init__(kernel, kernel.columns[-1] if kernel.columns else None, vector_bytes)
         held = [v for v in kernel.body if self.is_vector(v) or isinstance(v, Reduction)]
-        held = [value for value in held if value not in self.only_compared]
         held += [arg for value in held if isinstance(value, Reduction) for arg in value.args]
-        self.lanes = vector_bytes // max([4, *(value.dtype.size for value in held)])
+        self.lanes = self.lanes_for(held)
         self.run_vectors = (self.last.extent + self.lanes - 1) // self.lanes if self.last else ONE
         self.vectors = self.run_vectors * product(axis.extent for axis in kernel.columns[:-1])
         self.across, self.transposed = self._find_transposes()
@@ -80,48 +71,6 @@ class LoopNest:
         self.slabs = _separate_slabs(kernel) if self.writes_may_meet else ONE
         self.is_serial = self.writes_may_meet and self.slabs == 1
         self.weight = 1 + self.total_cost(kernel.body) // _COST_PER_POINT
-
-    def is_vector(self, value: Value) -> bool:
-        return self.last in self.kernel.varies_with[value]
-
-    def _moves_by_index(self, value: Indexed) -> bool:
-        """Whether no position read from a tensor differs between its lanes."""
-        return not any(isinstance(x, Bind) and self.is_vector(x) for x in value.args)
-
-    def step(self, value: Indexed) -> Expr | None:
-        """How far the index moves from lane to lane, if evenly."""
-        if self.last is None or not self._moves_by_index(value):
-            return None
-        return stride_along(value.index, self.last)
-
-    def affine_range(self, value: Indexed) -> AffineRange | None:
-        """For an index without a step, the one that it has in most vectors."""
-        if self.last is None or not self._moves_by_index(value):
-            return None
-        return affine_range(value.index, self.last, self.lanes)
-
-    def small_step(self, value: Value) -> int | None:
-        """The step of a position or a test whose lanes lie within 32 bits of each other."""
-        if not self.is_vector(value):
-            return 0
-        return if_small(self.step(value) if isinstance(value, Index | Test) else None)
-
-    def _find_only_compared(self) -> set[Value]:
-        """Positions that need no 64-bit lanes, which would halve the lanes of a whole kernel."""
-        body = self.kernel.body
-        found: set[Value] = {v for v in body if isinstance(v, Index) and self.small_step(v)}
-        while others := [
-            value
-            for value in body
-            if not found.isdisjoint(value.args)
-            and not (
-                isinstance(value, Op)
-                and value.op in _COMPARISONS
-                and all(arg in found or not self.is_vector(arg) for arg in value.args)
-            )
-        ]:
-            found.difference_update(*(value.args for value in others))
-        return found
 
     def total_cost(self, values: Iterable[Value]) -> int:
         """Roughly, instructions for one vector of each. Scalars are made outside the loop."""
@@ -221,11 +170,6 @@ class LoopNest:
     def _gains_by_splitting(self, rows: int, columns: int, workers: int) -> bool:
         uneven = -(-rows // workers) * workers > rows * _WORST_IMBALANCE
         return self.can_split_rows and uneven and (rows == 1 or columns >= _SHORTEST_PART * workers)
-
-
-def if_small(step: Expr | None) -> int | None:
-    known = None if step is None else step.constant
-    return known if known is not None and abs(known) < _SMALL_STEP else None
 
 
 def _may_meet(write: Write) -> bool:

@@ -1,9 +1,10 @@
 """The C++ that precedes a kernel. A header that it does not use is left out, to build sooner."""
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.kernel import Op, Random
+from spotweld.ir.kernel import Op, Random, Value
 from spotweld.ir.ops import INTEGER_DIVISIONS
 from spotweld.targets.cpu.kernel_config import LoopNest
+from spotweld.targets.cpu.tiles.plan import TilePlan
 from spotweld.targets.printer import read_header
 
 _VECTOR_MATH = frozenset({
@@ -36,9 +37,22 @@ def for_gemm(vector_bytes: int) -> str:
 
 
 def for_kernel(nest: LoopNest) -> str:
-    kernel = nest.kernel
-    vectors = list(filter(nest.is_vector, kernel.body))
-    text = _vectors(nest.lanes, nest.vector_bytes)
+    vectors = list(filter(nest.is_vector, nest.kernel.body))
+    text = _vectors(nest.lanes, nest.vector_bytes) + _functions(vectors)
+    if nest.kernel.schedule != "tile":
+        text += _shared("reducers.h") + _own("folds.h")
+    return text
+
+
+def for_tiles(plan: TilePlan) -> str:
+    text = f"#define SW_TILE_ROWS {plan.rows}\n" + _vectors(plan.lanes, plan.vector_bytes)
+    softmax = Op(op="exp2", dtype=DType.F32)
+    text += _functions([*plan.vectors, softmax])
+    return text + read_header("spotweld.targets.cpu.tiles", "tiles.h")
+
+
+def _functions(vectors: list[Value]) -> str:
+    text = ""
     ops = [value for value in vectors if isinstance(value, Op)]
     types = {value.dtype for value in ops if value.op in _VECTOR_MATH | _RARER_MATH}
     if headers := [header for dtype, header in _MATH_HEADERS.items() if dtype in types]:
@@ -49,8 +63,6 @@ def for_kernel(nest: LoopNest) -> str:
         text += _own("division.h")
     if any(isinstance(value, Random) for value in vectors):
         text += _own("random.h")
-    if kernel.schedule != "tile":
-        text += _shared("reducers.h") + _own("folds.h")
     return text
 
 

@@ -8,12 +8,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from spotweld.ir.kernel import Kernel
+from spotweld.ir.tiles import TileKernel
 from spotweld.native import toolchain
 from spotweld.options import Options
 from spotweld.targets.cpu import prelude
 from spotweld.targets.cpu.emit import Source, emit
-from spotweld.targets.cpu.kernel_config import WORKERS, LoopNest
+from spotweld.targets.cpu.kernel_config import WORKERS, LoopNest, Shares
 from spotweld.targets.cpu.launch import Part, Schedule, openmp_functions
+from spotweld.targets.cpu.tiles.plan import TilePlan, work_of
+from spotweld.targets.cpu.tiles.steps import emit_tiles
 from spotweld.targets.debugging import located
 from spotweld.targets.interface import Build, Builder, Choice, Sizes
 from spotweld.targets.printer import evaluate_recipe
@@ -29,6 +32,7 @@ class CpuTarget:
         self.thread_count = thread_count if fixed is None else lambda: fixed
         self._nests: weakref.WeakKeyDictionary[Kernel, tuple[LoopNest, dict[bool, Source]]]
         self._nests = weakref.WeakKeyDictionary()
+        self._tiles = weakref.WeakKeyDictionary[Kernel, tuple[str, Source]]()
 
     def specialize(
         self, kernels: Sequence[Kernel], sizes: Sizes, residues: Sequence[Sequence[int]]
@@ -38,7 +42,9 @@ class CpuTarget:
     def search_space(
         self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
     ) -> _SearchSpace | None:
-        return _SearchSpace(self, kernel, sizes) if kernel.columns else None
+        if isinstance(kernel, TileKernel) or not kernel.columns:
+            return None
+        return _SearchSpace(self, kernel, sizes)
 
     def under(self, options: Options) -> CpuTarget:
         if options is self.options:
@@ -55,17 +61,32 @@ class CpuTarget:
         return self.build(key, partial(toolchain.compile_library, text, flags, compiler))
 
     def schedule(self, kernel: Kernel, sizes: Sizes, threads: int) -> Part:
+        if isinstance(kernel, TileKernel):
+            if kernel not in self._tiles:
+                plan = TilePlan(kernel, self.isa.vector_bytes)
+                self._tiles[kernel] = prelude.for_tiles(plan), emit_tiles(plan)
+            work = work_of(kernel).evaluate(sizes)
+            workers = max(min(threads, work // self.options.cpu.grain), 1)
+            shares = Shares(work, {WORKERS: workers}, splits_rows=False)
+            return self._part(kernel, *self._tiles[kernel], sizes, shares)
         if kernel not in self._nests:
             self._nests[kernel] = LoopNest(kernel, self.isa.vector_bytes), {}
         nest, sources = self._nests[kernel]
         shares = nest.share(sizes, threads, self.options)
         if shares.splits_rows not in sources:
             sources[shares.splits_rows] = emit(nest, shares.splits_rows)
-        emitted, values = sources[shares.splits_rows], {**sizes, **shares.values}
+        return self._part(
+            kernel, prelude.for_kernel(nest), sources[shares.splits_rows], sizes, shares
+        )
+
+    def _part(
+        self, kernel: Kernel, head: str, emitted: Source, sizes: Sizes, shares: Shares
+    ) -> Part:
+        values = {**sizes, **shares.values}
         return Part(
             kernel,
             emitted.source,
-            self.compile(prelude.for_kernel(nest) + emitted.source, toolchain.flags_for(self.isa)),
+            self.compile(head + emitted.source, toolchain.flags_for(self.isa)),
             evaluate_recipe(emitted.recipe, values),
             emitted.workspace.evaluate(values),
             [count.evaluate(values) for count in emitted.tasks],

@@ -23,7 +23,7 @@ from spotweld.ir.kernel import (
     stride_along,
 )
 from spotweld.ir.ops import FOLDS
-from spotweld.targets.cpu.kernel_config import LoopNest, if_small
+from spotweld.targets.cpu.vectorization import Vectorization, if_small
 from spotweld.targets.printer import Code, Printer
 
 
@@ -48,7 +48,7 @@ class SizePrinter(Printer):
 class ValueWriter:
     """In a vector step, the last axis is the position of lane 0, and `count` the lanes in use."""
 
-    def __init__(self, nest: LoopNest, printer: SizePrinter, code: Code) -> None:
+    def __init__(self, nest: Vectorization, printer: SizePrinter, code: Code) -> None:
         self.nest, self.kernel, self.printer, self.code = nest, nest.kernel, printer, code
         self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
         printer.atoms |= {v.axis: self.names[v] for v in self.kernel.body if isinstance(v, Bind)}

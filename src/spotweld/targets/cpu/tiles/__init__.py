@@ -1,0 +1,1 @@
+"""Runs a TileKernel on the CPU."""
