@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from spotweld.driver.watching import Watcher, watching
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
 from spotweld.ir.graph import CallKind
 from spotweld.ir.plan import Invoke, Launch
 from spotweld.ops.attention import FusedAttention

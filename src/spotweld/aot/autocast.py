@@ -12,7 +12,7 @@ from torch import fx
 
 from spotweld.aot.attention import ATTENTION
 from spotweld.errors import ExportError
-from spotweld.frontend.rewrites.nodes import HALVES, aten
+from spotweld.frontend.nodes import HALVES, aten
 from spotweld.frontend.translate import origin_of
 from spotweld.torch_shim import exporting, graphs
 

@@ -22,7 +22,7 @@ from spotweld.targets.cuda.known_sizes import ExactSizes
 from spotweld.targets.cuda.problem import Problem
 from spotweld.targets.cuda.schedulers.base import launch_values
 from spotweld.targets.cuda.schedulers.registry import Schedule, default_schedules
-from spotweld.targets.cuda.target import CudaTarget, CudaVariant
+from spotweld.targets.cuda.target import CudaTarget, CudaVariant, Launches
 from spotweld.targets.debugging import kernel_name
 from spotweld.targets.interface import Sizes
 from spotweld.targets.printer import dynamic_format
@@ -60,6 +60,7 @@ class CudaTabulator:
         sizes = {symbol: symbol.hint for kernel in kernels for symbol in kernel.symbols}
         aligned = [[0] * len(kernel.buffers) for kernel in kernels]
         problem = self.target.problem(kernels[0], ExactSizes(sizes, aligned[0]))
+        variant: Launches
         if len(kernels) == 1 and (tuned := self._recorded(kernels[0], problem, sizes)):
             variant = CudaVariant(self.target, dynamic_format(kernels[0]), [(tuned, 0)])
         else:
@@ -78,7 +79,7 @@ class CudaTabulator:
         choice = space and recorded_choice(space, kernel, sizes, problem.known.residues, options)
         return space.schedule(choice) if space and choice else None
 
-    def _at_the_example(self, variant: CudaVariant, numbers: Numbering) -> Record:
+    def _at_the_example(self, variant: Launches, numbers: Numbering) -> Record:
         grids = []
         for grid, binary in zip(variant.grids, variant.binaries, strict=True):
             constants = [word for (word,) in struct.iter_unpack("q", grid.constants)]

@@ -26,7 +26,7 @@ from spotweld.aot.routines import Routine, Source, check_exportable, read_inputs
 from spotweld.aot.shapes import Shapes, expression
 from spotweld.aot.tracing import Traced, Weight, as_module, exported, trace
 from spotweld.errors import ExportError
-from spotweld.frontend.rewrites.nodes import example
+from spotweld.frontend.nodes import example
 from spotweld.ir.plan import buffer_of
 from spotweld.options import Options, resolve
 from spotweld.targets.cuda.compiler import entry_name

@@ -17,11 +17,10 @@ from spotweld.aot.tracing import Traced, Weight
 from spotweld.autotune import merges
 from spotweld.driver.gemm_autotune import autotune_gemms
 from spotweld.errors import ExportError
-from spotweld.frontend import collectives
+from spotweld.frontend import collectives, nodes
 from spotweld.frontend.lowering.pointwise import register_late_operators
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.frontend.sizes import Sizes
 from spotweld.frontend.translate import origin_of

@@ -16,7 +16,7 @@ from spotweld import torch_shim
 from spotweld.aot.formulas import Range, least, most
 from spotweld.aot.tracing import Traced
 from spotweld.errors import ExportError
-from spotweld.frontend.rewrites.nodes import aten, example
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.sizes import Sizes
 from spotweld.ir.index import ZERO, Expr, as_expr
 from spotweld.torch_shim import exporting

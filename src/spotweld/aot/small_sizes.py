@@ -23,7 +23,7 @@ from spotweld.aot.records import without_folders
 from spotweld.aot.shapes import Shapes, expression, value_at
 from spotweld.aot.tracing import Traced
 from spotweld.errors import ExportError
-from spotweld.frontend.rewrites.nodes import aten, example
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.translate import origin_of
 from spotweld.torch_shim import exporting
 

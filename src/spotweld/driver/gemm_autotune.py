@@ -12,7 +12,7 @@ from torch import fx
 from spotweld.autotune import records
 from spotweld.autotune.choosing import Candidates, Key, always_reads, choose
 from spotweld.autotune.gemm import generated_wins
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
 from spotweld.frontend.translate import GENERATED, translate
 from spotweld.ir.dtypes import HALVES
 from spotweld.ir.plan import Run

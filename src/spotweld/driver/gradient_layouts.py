@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
 from spotweld.torch_shim import graphs
 from spotweld.torch_shim.dtypes import is_plain
 

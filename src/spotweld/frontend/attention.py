@@ -42,13 +42,8 @@ class Site:
 
 
 def builder_for(node: fx.Node) -> Callable[..., Any] | None:
-    if getattr(node.target, "namespace", "") == "higher_order":
-        return {"flex_attention": _flex, "flex_attention_backward": _flex_backward}.get(
-            node.target.__name__
-        )
-    return {attention_op.forward: _matched, attention_op.backward: _matched_backward}.get(
-        node.target
-    )
+    is_higher_order = getattr(node.target, "namespace", "") == "higher_order"
+    return _BUILDERS.get(node.target.__name__ if is_higher_order else node.target)
 
 
 def block_size_of(node: fx.Node) -> list[int]:
@@ -66,13 +61,6 @@ def _checked(query: Any, key: Any, value: Any) -> None:
         raise Unsupported(reason)
     if ZERO in (*query.shape, *value.shape):
         raise Unsupported("it is empty")
-
-
-def _readable(x: Any) -> Any:
-    """What a score function reads for a captured tensor: cheap arithmetic is done in place."""
-    if not isinstance(x, Placed):
-        return x
-    return x.value if operands.is_cheap(x.value) else x.memory
 
 
 def _vector(builder: GraphBuilder, column: Node) -> Node:
@@ -98,7 +86,9 @@ def _applied(
         own = tuple(size if at == dim else ONE for at, size in enumerate(shape))
         places.append(builder.cast(builder.iota(positions(own)[dim], query.device, own), DType.I32))
     whole = [
-        builder.broadcast(_readable(x), (ONE,) * RANK + x.shape) if isinstance(x, Placed) else x
+        builder.broadcast(operands.readable(x), (ONE,) * RANK + x.shape)
+        if isinstance(x, Placed)
+        else x
         for x in captured
     ]
     given = dict(zip(inputs, [*scores[:1], *places, *scores[1:], *whole], strict=True))
@@ -144,16 +134,16 @@ def _flash_of(
 
 
 def _listed(site: Site, lists: Sequence[Placed | None]) -> Visits:
-    """A BlockMask has the count and the numbers of its partial blocks, and then of its full ones."""
+    """A BlockMask has the count and the numbers of its partial blocks, then of its full ones."""
     builder, found = site.builder, []
-    for kind, counts, numbers in ((Block.PARTIAL, *lists[:2]), (Block.FULL, *lists[2:4])):
+    for kind, (counts, numbers) in ((Block.PARTIAL, lists[:2]), (Block.FULL, lists[2:4])):
         if counts and numbers and _WHOLE_LENGTH not in site.fixed:
-            count = builder.reshape(_readable(counts), (*counts.shape, ONE))
+            count = builder.reshape(operands.readable(counts), (*counts.shape, ONE))
             most = builder.cast(
                 builder.iota(numbers.shape[3], count.device, count.shape), count.dtype
             )
             kinds = builder.constant(kind, DType.I32, count.device, (ONE,) * RANK)
-            found.append((builder.map("min", count, most), _readable(numbers), kinds))
+            found.append((builder.map("min", count, most), operands.readable(numbers), kinds))
     return found
 
 
@@ -199,7 +189,7 @@ def _flex_backward(site: Site, *args: Any) -> list[Any]:
         upstream,
         flash.delta_of(builder, out.value, upstream.value, of_lse),
         None,
-        flash.as_column(builder, _readable(lse)),
+        flash.as_column(builder, operands.readable(lse)),
         derivative if attend.function else None,
         (_listed(site, blocks[2:6]), _listed(site, blocks[6:10])),
         site.layouts[:3],
@@ -237,7 +227,7 @@ def _program_of(site: Site, matrices: Sequence[Placed], *settings: Any) -> tuple
     def call(wanted: Sequence[bool] | None, *scores: Node) -> list[Node]:
         module = score_programs.traced(program, tuple(x.dtype for x in captured), wanted)
         inputs, values = site.lower(module, _results_of(module))
-        read = [builder.cast(_readable(x), x.dtype.compute) for x in captured]
+        read = [builder.cast(operands.readable(x), x.dtype.compute) for x in captured]
         vmap = Vmap(builder, query.device, dict(zip(inputs, [*scores, *read], strict=True)), ())
         return [vmap[x] for x in values]
 
@@ -261,56 +251,70 @@ def _program_of(site: Site, matrices: Sequence[Placed], *settings: Any) -> tuple
 
 
 def _unexpanded(builder: GraphBuilder, x: Placed) -> Node:
-    value = _readable(x)
+    value = operands.readable(x)
     for dim, stride in enumerate(x.memory.strides):
         value = builder.slice(value, dim, ZERO, ONE) if stride == 0 else value
     return value
 
 
 def _matched(site: Site, query: Placed, key: Placed, value: Placed, *rest: Any) -> list[Node]:
-    builder, (*settings, is_safe, _) = site.builder, rest
+    builder, (*settings, is_safe, is_dense, _) = site.builder, rest
     attend, _ = _program_of(site, (query, key, value), *settings)
     result, top, total = attend.forward(empty_rows=0 if is_safe else math.nan)
     visits = visits_for(attend)[0]
-    if visits and not is_safe:
-        result += _poison(builder, value.value, result.node.shape)
+    if attend.mask and is_dense:
+        result = Term(builder, _poisoned(builder, result.node, value.memory))
     lse = top * attend.rate + total.apply("log")
     outputs = [x.node for x in (result.to(query.dtype), lse, top, total.apply("log2"))]
     return attend.results(outputs, site.layouts, visits)
 
 
-def _poison(builder: GraphBuilder, x: Node, shape: Shape) -> Term:
-    """NaN for each column of `x` that is not finite. Written out, even a hidden one spreads."""
-    wide = Term(builder, x).to(DType.F32)
-    sums = builder.reduce("sum", (wide - wide).node, [2])
-    batch, head, _, column = positions(shape)
-    index = batch % x.shape[0], head // (shape[1] // x.shape[1]), ZERO, column % x.shape[3]
-    return Term(builder, builder.reindex(sums, shape, index))
+def _poisoned(builder: GraphBuilder, result: Node, *summed: Node) -> Node:
+    """Written-out steps spread even a hidden NaN or infinity, down its column of the result.
+
+    `summed` are the matrices that the result is a weighted sum of, or vectors of those weights.
+    """
+    total, (batch, head, _, column) = Term(builder, result), positions(result.shape)
+    for x in summed:
+        wide, (batches, heads, lines, width) = Term(builder, x).to(DType.F32), x.shape
+        shared = heads if heads.hint <= result.shape[1].hint else result.shape[1]
+        zeros = builder.reshape(
+            (wide - wide).node, (batches, shared, heads // shared * lines, width)
+        )
+        sums = builder.reduce("sum", zeros, [2, 0] if result.shape[0] == 1 else [2])
+        index = batch % sums.shape[0], head // (result.shape[1] // shared), ZERO, column % width
+        total += Term(builder, builder.reindex(sums, result.shape, index))
+    return total.to(result.dtype).node
 
 
 def _matched_backward(site: Site, upstream: Any, of_lse: Any, *rest: Any) -> list[Node]:
-    builder, (out, top, log2_total, wanted, query, key, value, *settings, is_safe) = (
-        site.builder,
-        rest,
-    )
+    out, top, log2_total, wanted, query, key, value, *settings, is_safe, is_dense = rest
+    builder = site.builder
     attend, derivative = _program_of(site, (query, key, value), *settings)
     dq, dk, dv, *sums = attend.backward(
         upstream,
         flash.delta_of(
             builder, out.value, upstream.value, of_lse and _vector(builder, of_lse.value)
         ),
-        _readable(top),
-        _readable(log2_total),
+        operands.readable(top),
+        operands.readable(log2_total),
         partial(derivative, wanted) if attend.function else None,
         visits_for(attend),
         site.layouts[:3],
     )
-    if attend.mask and not is_safe:
-        # A row of NaN weights reaches the values that are hidden from it too.
-        rows = (query.shape[0], key.shape[1], query.shape[1] // key.shape[1] * query.shape[2], ONE)
-        totals = builder.reshape(log2_total.value, rows)
-        if key.shape[0] != query.shape[0]:
-            totals = builder.reduce("sum", totals, [0])
-        dv = (Term(builder, dv) + _poison(builder, totals, dv.shape)).to(dv.dtype).node
+    if attend.mask and is_dense:
+        sources = (key,), (query,), (upstream,) if is_safe else (upstream, log2_total)
+        dq, dk, dv = (
+            _poisoned(builder, x, *(own.memory for own in summed))
+            for x, summed in zip((dq, dk, dv), sources, strict=True)
+        )
     trained = (x for x, is_wanted in zip(settings[0], wanted, strict=True) if is_wanted)
     return [dq, dk, dv, *(builder.cast(x, own.dtype) for x, own in zip(sums, trained, strict=True))]
+
+
+_BUILDERS: dict[Any, Callable[..., Any]] = {
+    "flex_attention": _flex,
+    "flex_attention_backward": _flex_backward,
+    attention_op.forward: _matched,
+    attention_op.backward: _matched_backward,
+}

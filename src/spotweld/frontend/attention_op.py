@@ -16,11 +16,12 @@ from spotweld.frontend import score_programs
 
 _OPERANDS = (
     "Tensor query, Tensor key, Tensor value, Tensor[] captured, Tensor? allowed, Tensor? seed,"
-    " str program, float scale, float dropout, bool is_safe"
+    " str program, float scale, float dropout, bool is_safe, bool is_dense"
 )
 _library = torch.library.Library("spotweld", "FRAGMENT")
-# With `is_safe`, a row with no key gives zeros and not NaN. `order` is the result's, in memory.
-# The other results are the log-sum-exp, and two parts of it that only the backward pass reads.
+# With `is_safe`, a row with no key gives zeros and not NaN. With `is_dense`, a NaN spreads from
+# hidden blocks too. `order` is the result's, in memory. The other results are the log-sum-exp, and
+# two parts of it that only the backward pass reads.
 _library.define(f"attention({_OPERANDS}, int[] order) -> (Tensor, Tensor, Tensor, Tensor)")
 _library.define(
     "attention_backward(Tensor upstream, Tensor? of_lse, Tensor result, Tensor top,"
@@ -31,7 +32,7 @@ backward = torch.ops.spotweld.attention_backward.default
 
 
 def _dense(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    captured, allowed, seed, program, scale, dropout, is_safe = rest
+    captured, allowed, seed, program, scale, dropout, is_safe, _ = rest
     query, key, value, *captured = (
         x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
         for x in (query, key, value, *captured)
@@ -107,7 +108,7 @@ def _differentiate(ctx: Any, upstream: Tensor | None, of_lse: Tensor | None, *_:
         seed, *ctx.settings,
     )  # fmt: skip
     rest = iter(tables)
-    return dq, dk, dv, [next(rest) if own else None for own in wanted], *[None] * 7
+    return dq, dk, dv, [next(rest) if own else None for own in wanted], *[None] * 8
 
 
 torch.library.register_autograd(forward, _differentiate, setup_context=_save, lib=_library)

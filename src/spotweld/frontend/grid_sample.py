@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from spotweld.frontend import nodes
 from spotweld.frontend.resizing import cubic_weights
-from spotweld.frontend.rewrites import nodes
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from spotweld import torch_shim
 from spotweld.frontend import attention_op, collectives, redraws
-from spotweld.frontend.rewrites.nodes import CASTS, aten, example
+from spotweld.frontend.nodes import CASTS, aten, example
 from spotweld.ir.graph import reachable
 
 _ALIASES = (aten.alias.default, aten.detach.default)

@@ -239,8 +239,8 @@ class Translator(Emitter):
             made = self._call_node(node, CallKind.FALLBACK, str(refusal))
             if all(x.numel() for x in results[:1]):
                 warnings.warn(
-                    f"spotweld: the attention at {origin_of(node).line or 'an unknown line'} runs op"
-                    f" by op and stores all of its scores, since {refusal}",
+                    f"spotweld: the attention at {origin_of(node).line or 'an unknown line'} runs"
+                    f" op by op and stores all of its scores, since {refusal}",
                     stacklevel=1,
                 )
             return made

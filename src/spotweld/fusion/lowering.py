@@ -41,6 +41,7 @@ from spotweld.ir.index import ONE, Expr, Symbol, as_expr, minimum, nonnegative
 from spotweld.ir.structured import Placed
 from spotweld.ir.terms import Term
 from spotweld.ops import operands
+from spotweld.options import Options
 
 Problem = Callable[[], str]
 _POLYNOMIAL = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
@@ -72,8 +73,11 @@ class Value:
 class Lowering(Emitter):
     """The lowerings of ATen operations serve here too, through `lowered`."""
 
-    def __init__(self, device: str = "cpu", is_draft: bool = False) -> None:
+    def __init__(
+        self, device: str = "cpu", is_draft: bool = False, options: Options | None = None
+    ) -> None:
         super().__init__()
+        self.options = options or Options()
         self.device, self.is_draft = device, is_draft
         self.guards: set[Expr] = set()  # each is at least zero
         self.equalities: list[Expr] = []  # each is zero

@@ -35,7 +35,9 @@ def kernel_text(
 ) -> str:
     """For that GPU or, with any other device, for an H100."""
     place = str(device) if device.type == "cuda" else "cuda:0"
-    plan = plan_for(definition, specialize(definition, args, place, chosen.static), chosen)
+    plan = plan_for(
+        definition, specialize(definition, args, place, chosen.static, chosen.options), chosen
+    )
     steering.check(plan)
     options = steering.options(chosen.options)
     real: Any = target_for(device, options) if device.type == "cuda" else None

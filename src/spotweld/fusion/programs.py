@@ -127,7 +127,7 @@ class PlanCache:
         if program := self.find(inputs, device, chosen):
             return program
         definition, place = self.definition, device_of(inputs, device)
-        specialization = specialize(definition, inputs, str(place), chosen.static)
+        specialization = specialize(definition, inputs, str(place), chosen.static, chosen.options)
         run: Run
         if definition.needs_torch and self.steering == Steering():
             layouts = [output.strides for output in specialization.graph.outputs]

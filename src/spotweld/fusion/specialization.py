@@ -32,6 +32,7 @@ from spotweld.ir.graph import (
     leaves,
 )
 from spotweld.ir.index import ONE, ZERO, Expr, Symbol, as_expr, exact_quotient
+from spotweld.options import Options
 
 Place = tuple[int, str, int]  # an argument's position, "size", "stride" or "value", and a dimension
 _MOST_PASSES = 6
@@ -114,7 +115,11 @@ def _devices(args: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def specialize(
-    definition: Definition, args: Sequence[Any], device: str, static: bool = False
+    definition: Definition,
+    args: Sequence[Any],
+    device: str,
+    static: bool = False,
+    options: Options | None = None,
 ) -> Specialization:
     """Every size starts as a symbol of its own. Each pass joins those that the last found equal.
 
@@ -122,7 +127,7 @@ def specialize(
     """
     sizes = _Sizes(definition, args, static)
     for _ in range(_MOST_PASSES):
-        attempt = _Pass(definition, args, device, sizes, static)
+        attempt = _Pass(definition, args, Lowering(device, options=options), sizes, static)
         result = attempt.run()
         if not sizes.learn(attempt.c):
             break
@@ -184,10 +189,10 @@ class _Sizes:
 
 class _Pass:
     def __init__(
-        self, definition: Definition, args: Sequence[Any], device: str, sizes: _Sizes, static: bool
+        self, definition: Definition, args: Sequence[Any], c: Lowering, sizes: _Sizes, static: bool
     ) -> None:
         self.definition, self.args, self.static = definition, args, static
-        self.c = Lowering(device)
+        self.c = c
         self.sources, self.expected = dict(sizes.sources), dict(sizes.at)
 
     def run(self) -> Specialization:

@@ -7,6 +7,7 @@ their ranges in each block. Any other part is counted, over the dimensions that 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from functools import cache
 
 from spotweld.ir.builder import GraphBuilder
@@ -18,7 +19,12 @@ from spotweld.ops.flash import BLOCK, Flash, Visits
 from spotweld.ops.operands import is_view
 
 Bounds = tuple[Term, Term]  # whether a block may allow a score, and whether it surely allows all
-_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
+_ARITHMETIC: dict[str, Callable[..., Expr]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+}
 
 
 def visits_for(attend: Flash) -> tuple[Visits, Visits]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import HALVES, DType
@@ -30,7 +29,8 @@ _ENOUGH_TILES = 256  # for blocks of unequal work to even out over a GPU
 _REPLICATED_BELOW, _REPLICATED_TO = 1 << 12, 1 << 18  # elements of a table that gets a gradient
 
 
-class TableGradient(NamedTuple):
+@dataclass(frozen=True)
+class TableGradient:
     """Each score's `values` add into a tensor of this shape, at an index that is as a Scatter's."""
 
     shape: Shape

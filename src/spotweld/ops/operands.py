@@ -55,6 +55,11 @@ def is_cheap(value: Node) -> bool:
     return not pending and cost <= _CHEAP
 
 
+def readable(x: Placed) -> Node:
+    """For a kernel that reads each element many times: cheap arithmetic is done in place."""
+    return x.value if is_cheap(x.value) else x.memory
+
+
 def through(view: Any, strides: Shape) -> tuple[Shape, Expr] | None:
     """The strides and the offset that a Reindex has, if any, when its source has these strides."""
     if not is_view(view):

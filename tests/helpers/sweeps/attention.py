@@ -66,6 +66,7 @@ def _programs(draw, door):
         lines = "def score(s, b, h, m, n):", *body, "    return s", call, end
     elif door == "library":
         given = f"({scores[0][4:]}).to(q.dtype)" if scores else mask if masks else "None"
+        given = given if given == "None" else f"torch.atleast_2d({given})"
         expanded = "k, v = (x.expand(q.shape[0], -1, -1, -1) for x in (k, v))"
         call = (
             f"y = F.scaled_dot_product_attention(q, k, v, {given}, scale={scale}, enable_gqa=True)"
@@ -133,7 +134,12 @@ def check(seed, platform):
     batch, shared = draw.randint(1, 2), draw.randint(1, 2)
     widths = [x for x in WIDTHS if x * dtype.itemsize <= 512]
     width = draw.choice(widths)
-    sizes = [batch, draw.choice((1, batch, batch)), shared * draw.randint(1, 2), shared]
+    sizes = [
+        batch,
+        draw.choice((1, batch, batch)) if visible or door != "flex" else batch,
+        shared * draw.randint(1, 2),
+        shared,
+    ]
     sizes += [
         *draw.choices(LENGTHS, k=2),
         width,

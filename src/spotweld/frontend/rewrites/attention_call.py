@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from spotweld.frontend import attention_op, score_programs
+from spotweld.frontend import attention_op, nodes, score_programs
 from spotweld.frontend.lowering import LOWERINGS
-from spotweld.frontend.rewrites import calls, nodes
+from spotweld.frontend.rewrites import calls
 from spotweld.frontend.rewrites.attention_match import Operand
 from spotweld.frontend.rewrites.splicing import Proxy, arguments, traced
 from spotweld.ops import flash
@@ -148,9 +148,11 @@ def _before_repeating(x: Operand, last: fx.Node) -> Operand | None:
         source = widened.args[0]
         if not nodes.equal([*spread[:2], *spread[3:]], traced(source).shape):
             return None
-    elif name != "repeat_interleave" or named.get("dim") not in (1, -3):
-        return None
-    elif not isinstance(named.get("repeats"), int):
+    elif (
+        name != "repeat_interleave"
+        or named.get("dim") not in (1, -3)
+        or not isinstance(named.get("repeats"), int)
+    ):
         return None
     before, after = traced(source).shape, traced(node).shape
     is_alike = nodes.equal([before[0], *before[2:]], [after[0], *after[2:]])
@@ -167,10 +169,11 @@ def attend(
     dtype: torch.dtype,
     program: ScoreProgram,
     allowed: Any,
-    scale: float | None,
-    dropout: float,
-    is_safe: bool,
     order: list[int],
+    scale: float | None,
+    dropout: float = 0,
+    is_safe: bool = True,
+    is_dense: bool = False,
 ) -> tuple[Any, Any]:
     """The result and the log-sum-exp, in four dimensions."""
     keys, values = (_before_repeating(x, program.last) for x in operands[1:])
@@ -194,6 +197,6 @@ def attend(
     device = operands[0].example.device
     seed = made(query, torch.randint, 2**62, (), device=device) if dropout else None
     factor = widths[0] ** -0.5 if scale is None else float(scale)
-    settings = program.text, factor, float(dropout), is_safe, order
+    settings = program.text, factor, float(dropout), is_safe, is_dense, order
     results = attention_op.forward(query, key, value, captured, allowed, seed, *settings)
     return results[0], results[1]

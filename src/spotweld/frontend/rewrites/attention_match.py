@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from spotweld.frontend.rewrites import calls, nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.rewrites import calls
 from spotweld.frontend.rewrites.calls import name_of
 from spotweld.frontend.rewrites.splicing import arguments, traced
 from spotweld.ir.graph import reachable
@@ -127,12 +128,25 @@ def _match(last: fx.Node) -> Match | None:
     first = region and _gemm(region[0])
     if not first or not _is_natural(first[2]):
         return None
+    _lend_type(region, first[0].node)
     transposed = second[1]
     value = Operand(transposed.node, [*transposed.order[:-2], *transposed.order[:-3:-1]])
     steps = sorted([*region, *tail])
     match = Match(steps, first[0], first[1], value, second[2], dropout=dropout, sinks=sinks)
     _sort_steps(match, region)
     return match
+
+
+def _lend_type(region: list[fx.Node], query: fx.Node) -> None:
+    """`scores.new_ones(...)` reads only a type and a device, which the queries have too."""
+    for step in region:
+        is_alike = (traced(step).dtype, traced(step).device) == (
+            traced(query).dtype,
+            traced(query).device,
+        )
+        for user in list(step.users) if is_alike else ():
+            if user.op == "call_method" and user.target in ("new_ones", "new_zeros", "new_full"):
+                user.replace_input_with(step, query)
 
 
 def _is_last_dim(node: fx.Node, *names: str) -> bool:

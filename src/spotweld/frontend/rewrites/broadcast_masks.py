@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
 from spotweld.frontend.rewrites.splicing import Proxy, arguments, splice, traced
 from spotweld.ir.graph import Origin
 from spotweld.options import Options

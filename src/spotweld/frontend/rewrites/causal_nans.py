@@ -13,9 +13,9 @@ from functools import partial, reduce
 
 from torch import fx
 
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.frontend.rewrites.nonfinite import key_bounds, poison_along, poison_of_scores
 
 Finder = Callable[[fx.Node], list[fx.Node]]  # the poisons for a result of the library

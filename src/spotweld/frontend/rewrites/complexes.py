@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from spotweld import torch_shim
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import aten, example
 
 Parts = tuple[fx.Node, fx.Node]  # real and imaginary
 

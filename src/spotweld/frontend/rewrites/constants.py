@@ -11,10 +11,9 @@ import torch
 from torch import fx
 
 from spotweld import torch_shim
-from spotweld.frontend import attention_op
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import attention_op, nodes
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.ir.graph import leaves, reachable
 
 _MOST_COMPUTED = 1 << 26  # elements in one step

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import aten, example
 
 _MOST_TAPS = 9
 _GAINFUL_TAPS = 4

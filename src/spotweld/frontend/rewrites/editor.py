@@ -11,10 +11,9 @@ import torch
 from torch import fx
 
 from spotweld import torch_shim
-from spotweld.frontend import operators
+from spotweld.frontend import nodes, operators
 from spotweld.frontend.lowering.context import Context, lowers
-from spotweld.frontend.rewrites import nodes
-from spotweld.frontend.rewrites.nodes import aten, example
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.size_nodes import size_node
 from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import Node, Origin

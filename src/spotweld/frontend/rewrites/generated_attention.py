@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from spotweld import torch_shim
-from spotweld.frontend.rewrites import calls, nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.rewrites import calls
 from spotweld.frontend.rewrites.attention_call import (
     ScoreProgram,
     attend,
@@ -36,9 +37,9 @@ _VARLEN_PARAMETERS = (
 )  # fmt: skip
 
 
-def _fills_tiles(query: Operand, key: Operand, dtype: torch.dtype) -> bool:
-    is_long = min(nodes.hint(x.example.shape[-2]) for x in (query, key)) >= flash.SMALLEST_BLOCK
-    return query.example.is_cuda and dtype in nodes.HALVES and is_long
+def _fills_tiles(operands: Sequence[Operand], dtype: torch.dtype) -> bool:
+    is_long = min(nodes.hint(x.example.shape[-2]) for x in operands) >= flash.SMALLEST_BLOCK
+    return operands[0].example.is_cuda and dtype in nodes.HALVES and is_long
 
 
 def _memory_order(x: Tensor) -> list[int]:
@@ -50,7 +51,10 @@ def _memory_order(x: Tensor) -> list[int]:
 
 def for_match(match: Match, options: Options) -> Replacement | None:
     scores, operands = match.scores, (match.query, match.key, match.value)
-    if not flash.is_wanted(options, _fills_tiles(match.query, match.key, scores.dtype)):
+    # On a CPU, the libraries' GEMMs of halves may have instructions that ours lack.
+    is_long = min(map(nodes.hint, scores.shape[-2:])) >= flash.BLOCK
+    gains_on_cpu = scores.is_cpu and scores.dtype is torch.float32 and is_long
+    if not flash.is_wanted(options, gains_on_cpu or _fills_tiles(operands, scores.dtype)):
         return None
     if not nodes.equal(match.query.example.shape[:-1], scores.shape[:-1]):
         return None
@@ -77,7 +81,7 @@ def _written_out(match: Match, program: ScoreProgram, proxy: Proxy) -> Any:
     order = [*range(missing), *(missing + match.order[dim] for dim in _memory_order(match.result))]
     operands, is_safe = (match.query, match.key, match.value), match.sinks is not None
     both = attend(
-        proxy, operands, dtype, program, allowed, match.scale, match.dropout, is_safe, order
+        proxy, operands, dtype, program, allowed, order, match.scale, match.dropout, is_safe, True
     )
     result, lse = (x[(0,) * missing] for x in both)
     if match.sinks:
@@ -110,7 +114,7 @@ def for_library_call(node: fx.Node, options: Options) -> Replacement | None:
     if mask and not is_boolean:
         program.places[...] = "scores", 0
         program.add(node, "torch", "add", (..., mask), {})
-    gains = _fills_tiles(*operands[:2], result.dtype) and _beats_library(node, program)
+    gains = _fills_tiles(operands, result.dtype) and _beats_library(node, program)
     if not (flash.is_wanted(options, gains) and suits_kernels(operands, result.dtype)):
         return None
 
@@ -121,9 +125,7 @@ def for_library_call(node: fx.Node, options: Options) -> Replacement | None:
             rows, columns = (made(x, torch.arange, x.size(2), device=result.device) for x in given)
             allowed = (rows[:, None] >= columns)[None, None]
         order = _memory_order(result)
-        return attend(proxy, operands, result.dtype, program, allowed, scale, dropout, True, order)[
-            0
-        ]
+        return attend(proxy, operands, result.dtype, program, allowed, order, scale, dropout)[0]
 
     return replacement if program.is_generated(result.device, result.requires_grad) else None
 
@@ -172,11 +174,15 @@ def _becomes_a_flag(mask: fx.Node) -> bool:
 
 
 def for_varlen_call(node: fx.Node, options: Options) -> Replacement | None:
-    """The sequences become one, under a mask. The replacement gives the result and the log-sum-exp."""
+    """The sequences become one, under a mask. It gives the result and the log-sum-exp."""
     if str(torch_shim.family(node.target)) != "torch_attn._varlen_attn":
         return None
     named = arguments(node, *_VARLEN_PARAMETERS)
-    settings = [named.get("is_causal"), named.get("scale"), *(named.get("window_size") or (-1, -1))]
+    settings: Any = [
+        named.get("is_causal"),
+        named.get("scale"),
+        *(named.get("window_size") or (-1, -1)),
+    ]
     if named.get("seqused_k") or named.get("block_table") or not named["cu_seq_k"]:
         return None
     if any(isinstance(x, fx.Node) for x in settings) or any(
@@ -186,7 +192,7 @@ def for_varlen_call(node: fx.Node, options: Options) -> Replacement | None:
         return None
     operands = [Operand(named[name], [1, 0, 2]) for name in _PARAMETERS[:3]]
     example = traced(named["query"])
-    gains = _fills_tiles(*operands[:2], example.dtype) and gpu_at(example.device).has_wgmma
+    gains = _fills_tiles(operands, example.dtype) and gpu_at(example.device).has_wgmma
     if not (flash.is_wanted(options, gains) and suits_kernels(operands, example.dtype)):
         return None
     is_causal, scale, left, right = settings
@@ -210,9 +216,7 @@ def for_varlen_call(node: fx.Node, options: Options) -> Replacement | None:
         allowed = ((columns.int() >= low[:, None]) & (columns.int() < high[:, None]))[None, None]
         order = [0, *(1 + [1, 0, 2][dim] for dim in _memory_order(traced(node)[0]))]
         program = ScoreProgram(node)
-        result, lse = attend(
-            proxy, operands, example.dtype, program, allowed, scale, 0.0, True, order
-        )
+        result, lse = attend(proxy, operands, example.dtype, program, allowed, order, scale)
         return result[0].transpose(0, 1), lse[0, :, :, 0].detach()
 
     return replacement

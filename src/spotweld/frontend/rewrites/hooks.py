@@ -15,9 +15,9 @@ from torch import fx
 
 from spotweld import torch_shim
 from spotweld.errors import SpotweldError
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.nodes import example
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import example
 from spotweld.ir.graph import Origin
 from spotweld.options import Options
 

@@ -7,10 +7,9 @@ import operator
 import torch
 from torch import fx
 
-from spotweld.frontend import operators
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes, operators
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.ops.conv import uses_tensor_cores
 from spotweld.torch_shim.dtypes import dtype_of
 

@@ -7,11 +7,11 @@ import math
 import torch
 from torch import fx
 
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.causal_nans import keep_nans
 from spotweld.frontend.rewrites.constants import Constants
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.ops import library
 from spotweld.torch_shim import graphs
 

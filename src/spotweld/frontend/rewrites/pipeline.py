@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from spotweld import torch_shim
-from spotweld.frontend.rewrites import hooks, nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.rewrites import hooks
 from spotweld.frontend.rewrites.attention import rewrite_attention
 from spotweld.frontend.rewrites.complexes import spell_out_complex_arithmetic
 from spotweld.frontend.rewrites.constants import choose_constant_branches, fold_constants

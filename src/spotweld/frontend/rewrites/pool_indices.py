@@ -7,9 +7,9 @@ import math
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import aten, example
 
 _RANKS = {
     getattr(aten, name.format(rank)).default: rank

@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from spotweld.frontend.rewrites import nodes, nonfinite
+from spotweld.frontend import nodes
+from spotweld.frontend.rewrites import nonfinite
 from spotweld.frontend.rewrites.attention_match import Match
 from spotweld.frontend.rewrites.calls import name_of
 from spotweld.frontend.rewrites.splicing import Proxy, traced

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import aten, example
 
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 

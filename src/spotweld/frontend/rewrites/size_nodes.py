@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from spotweld import torch_shim
-from spotweld.frontend.rewrites.nodes import aten, example
+from spotweld.frontend.nodes import aten, example
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv,

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.frontend.rewrites import nodes
+from spotweld.frontend import nodes
+from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
-from spotweld.frontend.rewrites.nodes import aten, example
 from spotweld.torch_shim import graphs
 
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)

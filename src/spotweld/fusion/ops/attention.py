@@ -1,7 +1,7 @@
 """Scaled dot-product attention.
 
-It is an `Attention` node. Torch runs the rest: dropout, settings that are arguments of the fusion,
-the log-sum-exp and the gradients.
+It is generated where that is quicker. Otherwise the output is an `Attention` node, and torch runs
+the rest: dropout, settings that are arguments of the fusion, the log-sum-exp and the gradients.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from torch import Tensor
 from spotweld.fusion.datatypes import FLOATING, DataType, category, widened
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.lowering import Lowering, Value
+from spotweld.fusion.ops.generated_attention import backward, flat, forward, generated
 from spotweld.fusion.ops.pointwise import apply
 from spotweld.fusion.recording import recorded
 from spotweld.ir.graph import Constant, Node, dense_strides
-from spotweld.ir.index import Expr, product
-from spotweld.ir.structured import Attention, Placed
-from spotweld.ops import gemm, operands
+from spotweld.ir.structured import Attention
+from spotweld.ops import gemm
 
 
 def _offsets(bias: Tensor | None, mask: Tensor | None, is_causal: bool) -> Tensor | None:
@@ -114,20 +114,9 @@ def _added(c: Lowering, bias: Value | None, mask: Value | None, like: Value) -> 
 
 
 def _attention(c: Lowering, tensors: list[Value], bias: Value | None, **settings: Any) -> Node:
-    """In four dimensions, whatever the operands have before their heads."""
-    (q, k, v), builder = tensors, c.builder
-    outer = q.shape[:-2]
-
-    def flat(x: Value, *lengths: Expr) -> Placed:
-        whole, shape = (*outer, *lengths), (product(outer[:-1]), outer[-1], *lengths)
-        return operands.viewed(
-            builder,
-            c.placed(x),
-            lambda node: builder.reshape(builder.broadcast(node, whole), shape),
-        )
-
-    inputs = [flat(x, *x.shape[-2:]) for x in tensors]
-    inputs += [flat(bias, q.shape[-2], k.shape[-2])] if bias else []
+    (q, k, v), builder, outer = tensors, c.builder, tensors[0].shape[:-2]
+    inputs = [flat(c, x, outer, *x.shape[-2:]) for x in tensors]
+    inputs += [flat(c, bias, outer, q.shape[-2], k.shape[-2])] if bias else []
     shape = (*inputs[0].shape[:3], v.shape[-1])
     settings |= {"shape": shape, "strides": dense_strides(shape)}
     return builder.derive(Attention, q.node, inputs=tuple(inputs), **settings)
@@ -162,7 +151,11 @@ def sdpfa_fwd(
         seed = apply(c, "mul", seed=drawn, used=apply(c, "ne", dropout_p=dropout_p, zero=0))
     shape, (_, causal, factor) = (*q.shape[:-1], v.shape[-1]), numbers
     is_fixed = all(isinstance(n, int | float | None) for n in (causal, factor))
-    if is_fixed and not drops and q.node.dtype in gemm.TYPES and not (causal and (bias or mask)):
+    is_plain = is_fixed and not drops and not (causal and (bias or mask))
+    if is_plain and (own := generated(c, [q, k, v], bias, mask, bool(causal), factor)):
+        node, lse = map(c.builder.reshape, forward(own), (shape, shape[:-1]))
+        return Value(node, q.dtype), Value(lse, widened(q.dtype)), seed, zero
+    if is_plain and q.node.dtype in gemm.TYPES:
         node = _attention(
             c, [q, k, v], _added(c, bias, mask, q), scale=factor, is_causal=bool(causal)
         )
@@ -189,9 +182,27 @@ def sdpfa_bwd(
     philox_offset: Any = None,
     scale: Any = None,
 ) -> tuple[Value, ...]:
-    """The gradients of query, key and value. It repeats the forward pass."""
+    """The gradients of query, key and value. Unless generated, it repeats the forward pass."""
     q, k, v, grad = _operands(c, query=query, key=key, value=value, grad_output=grad_output)
     c.require_shape("grad_output", grad, (*q.shape[:-1], v.shape[-1]))
-    args = [grad, q, k, v, *_numbers(c, dropout_p=dropout_p, is_causal=is_causal, scale=scale)]
+    args: list[Any] = [
+        grad,
+        q,
+        k,
+        v,
+        *_numbers(c, dropout_p=dropout_p, is_causal=is_causal, scale=scale),
+    ]
+    is_fixed = all(isinstance(n, int | float | None) for n in args[-2:])
+    has_results = output is not None and logsumexp is not None and not _may_drop(c, dropout_p)
+    if (
+        is_fixed
+        and has_results
+        and (own := generated(c, [q, k, v], None, None, bool(args[-2]), args[-1]))
+    ):
+        result, lse = c.tensor(output, "output"), c.tensor(logsumexp, "logsumexp")
+        c.require_shape("output", result, grad.shape)
+        c.require_shape("logsumexp", lse, grad.shape[:-1])
+        found = zip(backward(c, own, grad, result, lse), (q, k, v), strict=True)
+        return tuple(Value(c.builder.reshape(node, x.shape), x.dtype) for node, x in found)
     args += _numbers(c, philox_seed=philox_seed if _may_drop(c, dropout_p) else None)
     return tuple(c.library(gradients, args, [(x.shape, x.dtype) for x in (q, k, v)]))

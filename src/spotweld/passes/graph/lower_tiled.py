@@ -28,7 +28,7 @@ _INLINED = (
 
 @dataclass(frozen=True, eq=False)
 class TileCall:
-    """Numbers the kernel's buffers and arguments among the call's operands, and then its results."""
+    """Numbers the kernel's buffers and arguments among the call's operands, then its results."""
 
     kernel: TileKernel
     buffers: tuple[int, ...]
@@ -198,11 +198,11 @@ class _TileBody(BodyBuilder):
         # A broadcast is one batch or one head.
         pairs = zip(x.shape[:2], home.strides, strict=False)
         extents = (*(ONE if step == 0 else size for size, step in pairs), x.shape[2])
+        places = tuple(ZERO if n == 1 else i for i, n in zip((batch, head), extents, strict=False))
         self._depth(x.shape[3])
         return self._add(
             tiles.Matrix, slot=self._slot(home.buffer), index=ZERO, dtype=DType.F32,
-            places=tuple(i if n != 1 else ZERO for i, n in zip((batch, head), extents, strict=False)),
-            extents=extents, strides=home.strides[:3], width=x.shape[3].hint,
+            places=places, extents=extents, strides=home.strides[:3], width=x.shape[3].hint,
             is_streamed=is_by_key != self.is_transposed,
         )  # fmt: skip
 

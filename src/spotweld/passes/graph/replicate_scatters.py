@@ -1,4 +1,4 @@
-"""Spreads a scatter-add into a small table over replicas, so that a GPU's atomics seldom collide."""
+"""Spreads a scatter-add into a small table over replicas, so that atomics seldom collide."""
 
 from __future__ import annotations
 

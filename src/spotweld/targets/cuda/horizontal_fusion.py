@@ -98,11 +98,12 @@ def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid
             *(f"  case {n}: return body{n}({arguments});" for n in range(len(bodies))),
             "}",
         ]
+    alignment = f"alignas({8 * _MAP_ALIGNMENT}) " * bool(maps)
     limits = f"SW_MAX_THREADS({max(part.function.max_threads for part in parts)})"
     if all(part.function.max_registers for part in parts):
         limits = f"SW_MAX_REGISTERS({max(part.function.max_registers for part in parts)})"
     lines += [
-        f"struct {f'alignas({8 * _MAP_ALIGNMENT}) ' * bool(maps)}Parameters {{ sw::Word words[{table + len(words)}]; }};",
+        f"struct {alignment}Parameters {{ sw::Word words[{table + len(words)}]; }};",
         f"SW_ENTRY void {limits} spotweld_kernel(const SW_PARAMETER Parameters parameters) {{",
         "  const sw::Word* const w = parameters.words;",
         "  sw::await_previous_launch();",

@@ -1,4 +1,4 @@
-"""Emits a tile kernel's consumers: the GEMMs of each visit, the scores between them, and the end."""
+"""Emits a tile kernel's consumers: each visit's GEMMs and scores, and then the results."""
 
 from __future__ import annotations
 
@@ -194,7 +194,7 @@ class Consumer:
         self,
         roots: Sequence[Value],
         keep: Callable[[list[str]], None],
-        terms: list[Value],
+        terms: Sequence[Value],
         is_partial: bool,
     ) -> None:
         s, code, levels = self.s, self.code, self.levels
@@ -202,9 +202,8 @@ class Consumer:
         for value in (*self.products, *terms):
             s.bind(value, f"{self.name[value]}[n]")
         if is_partial:
-            code(
-                f"const I limit = note.flags & sw::HIDDEN ? 0 : {s.printer.size(self.column.extent)};"
-            )
+            length = s.printer.size(self.column.extent)
+            code(f"const I limit = note.flags & sw::HIDDEN ? 0 : {length};")
         else:
             s.known.update(dict.fromkeys(self.kernel.each(Visible), "true"))
         for value in levels.by_row:
@@ -215,12 +214,9 @@ class Consumer:
         with s.scope(UNROLLED.format("j", self.config.columns // 8)):
             code("const I left = note.column + pair + 8 * j;")
             for value in levels.staged:
-                place = (
-                    f"staged_{self.name[value]} + at.stage * {self.config.columns} + pair + 8 * j"
-                )
-                code(
-                    f"const auto both_{self.name[value]} = *(sw::Two<{staged_type(value)}>*)({place});"
-                )
+                name, kind = self.name[value], f"sw::Two<{staged_type(value)}>"
+                place = f"staged_{name} + at.stage * {self.config.columns} + pair + 8 * j"
+                code(f"const auto both_{name} = *({kind}*)({place});")
             with self._rows(), self._pairs(roots, self.column, "note.column + pair", is_clamped):
                 edge = "left + c < limit" if self.is_ragged else "limit != 0"
                 code(f"const bool is_inside = {edge if is_partial else 'true'};")

@@ -44,7 +44,7 @@ def _headers() -> str:
 
 
 def tile_piece(problem: TileProblem, numerics: NumericsOptions) -> Piece:
-    """A first launch zeroes the counters, and a last one reports any index that was out of range."""
+    """A first launch zeroes the counters, and a last one reports any index out of range."""
     parts = [replace(problem, kernel=kernel) for kernel in passes_of(problem)]
     passes = [_pass(part, numerics, turn) for turn, part in enumerate(parts)]
     has_guards = bool(problem.kernel.each(Guard))
@@ -73,7 +73,8 @@ def _section(problem: TileProblem) -> int:
 def _zeroing(problem: TileProblem) -> Pass:
     kernel, printer = problem.kernel, Printer(problem.kernel, problem.is_wide)
     lines = [
-        f"if (block == 0 && sw::thread_index() <= {_FAULT_WORD}) ((int*)workspace)[sw::thread_index()] = 0;"
+        "const int thread = sw::thread_index();",
+        f"if (block == 0 && thread <= {_FAULT_WORD}) ((int*)workspace)[thread] = 0;",
     ]
     blocks = ONE
     for slot in sorted({write.slot for write in kernel.writes if write.combine}):
@@ -81,7 +82,7 @@ def _zeroing(problem: TileProblem) -> Pass:
         blocks += span // _ZEROED_BY_A_BLOCK
         lines += [
             f"SW_UNROLL for (int n = 0; n < {_ZEROED_BY_A_BLOCK}; n += 256) {{",
-            f"  const i64 at = i64(block) * {_ZEROED_BY_A_BLOCK} + n + sw::thread_index();",
+            f"  const i64 at = i64(block) * {_ZEROED_BY_A_BLOCK} + n + thread;",
             f"  sw::store_one(p{slot} + at, 0.0f, at < {printer.size(span)});",
             "}",
         ]
@@ -131,9 +132,8 @@ def _lay_out_shared_memory(s: Scalars, levels: Levels, config: TileConfig) -> in
     size = 0
     for matrix in s.problem.matrices:
         lines, count = (config.columns, config.stages) if matrix.is_streamed else (config.rows, 1)
-        s.code(
-            f"const sw::Tile<T, {lines}, {depth_of(matrix)}> {s.names[matrix]}{{sw::shared_memory() + {size}}};"
-        )
+        tile = f"sw::Tile<T, {lines}, {depth_of(matrix)}>"
+        s.code(f"const {tile} {s.names[matrix]}{{sw::shared_memory() + {size}}};")
         size += count * s.problem.tile_bytes(matrix, lines)
     for value in levels.staged:
         kind = staged_type(value)
@@ -156,7 +156,7 @@ def _tensor_map(problem: TileProblem, config: TileConfig, matrix: Matrix) -> tup
         for n, step in zip(matrix.extents, matrix.strides, strict=True)
     )
     lines = config.columns if matrix.is_streamed else config.rows
-    words = [
+    words: list[Expr | int] = [
         matrix.slot,
         matrix.index * size,
         matrix.width,

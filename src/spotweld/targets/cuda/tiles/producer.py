@@ -27,8 +27,7 @@ def streamed_of(s: Scalars) -> list[Matrix]:
 def emit_producer(s: Scalars, levels: Levels, config: TileConfig) -> None:
     kernel, size = s.kernel, s.printer.size
     heads, rows, _ = kernel.extents
-    order = size(heads), size((rows + config.rows - 1) // config.rows)
-    order += size(SECTION.expr), size(BLOCKS.expr)
+    order = map(size, (heads, (rows + config.rows - 1) // config.rows, SECTION.expr, BLOCKS.expr))
     s.code(
         f"const sw::Tiles tiles{{{', '.join(f'int({x})' for x in order)},"
         f" {str(kernel.is_heavy_last).lower()}, counter}};"
@@ -63,7 +62,8 @@ def _scan(s: Scalars, config: TileConfig) -> None:
         f"const bool is_hidden = kind == {Block.HIDDEN} || column < 0 || column >= {length};",
         f"const bool is_full = kind == {Block.FULL} && column + {config.columns} <= {length};",
         "const int flags = is_hidden ? sw::HIDDEN : is_full ? 0 : sw::PARTIAL;",
-        f"return {{count * {parts}, int(column), flags | int({s.printer.atoms[group]}) << sw::FLAG_BITS}};",
+        f"const int group = int({s.printer.atoms[group]}) << sw::FLAG_BITS;",
+        f"return {{count * {parts}, int(column), flags | group}};",
     )
 
 
