@@ -14,6 +14,7 @@ from shim import packages as stand_in
 from support import short_name
 from torch import nn
 from torch.export import Dim
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import spotweld
@@ -234,6 +235,12 @@ class Foreign:
 
     def __init__(self, tensor):
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+def test_flex_attention_is_refused_for_a_gpu(tmp_path):
+    q = torch.randn(1, 2, 128, 64).bfloat16()
+    with pytest.raises(spotweld.ExportError, match=r"flex_attention.*only cuDNN's attention"):
+        packaged(tmp_path, lambda q: flex_attention(q, q, q), q, **{"aot.target": "sm_90"})
 
 
 def test_a_package_from_the_cpus_tensors_runs_on_the_gpu(cuda, tmp_path):

@@ -59,11 +59,11 @@ def test_transformed_programs_are_generated(device_platform, fn):
     p.check(fn, p.leaf(4, 5), p.leaf(5, 5))
 
 
-def test_flex_attention_runs_through_aten(cpu):
+def test_flex_attention_needs_no_fallback(cpu):
     def fn(q, k):
         return flex_attention(q * 2, k, k, lambda score, b, h, i, j: score + (i - j) / 64).relu()
 
-    cpu.check(fn, cpu.randn(1, 2, 128, 16), cpu.randn(1, 2, 128, 16), options=WITH_FALLBACK)
+    cpu.check(fn, cpu.randn(1, 2, 128, 16), cpu.randn(1, 2, 128, 16))
 
 
 @region

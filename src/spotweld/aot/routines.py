@@ -29,6 +29,7 @@ from spotweld.ir.plan import (
     buffers_used,
 )
 from spotweld.ir.structured import LibraryOp
+from spotweld.ir.tiles import TileKernel
 from spotweld.ops.cudnn import CudnnGraph, CudnnOp
 from spotweld.runtime.encoding import LARGEST_PACKED, Encoding
 from spotweld.targets.interface import Build
@@ -47,6 +48,9 @@ class Source(IntEnum):
 
 def check_exportable(plan: Plan) -> None:
     for step in plan.work:
+        on_gpu = step.parts if isinstance(step, Launch) and step.device != "cpu" else ()
+        for origin in (x.kernel.origins[0] for x in on_gpu if isinstance(x.kernel, TileKernel)):
+            raise refusal(origin.op, origin.line, "a GPU's package has only cuDNN's attention")
         if isinstance(step, Launch) or isinstance((call := step.call).target, LibraryOp):
             continue
         reason = "only torch can run it"

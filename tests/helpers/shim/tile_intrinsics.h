@@ -23,7 +23,6 @@ SW_FN u32 ballot(bool x) {
   for (int lane = 0; lane < 32; ++lane) bits |= lanes[lane][0] << lane;
   return bits;
 }
-SW_FN void sync_warp() { shuffle(0, 0); }
 SW_FN int lowest_bit(u32 x) { return __builtin_ctz(x); }
 SW_FN int increment(int* counter) { return (*counter)++; }
 template <int Count> SW_FN void shrink_registers() {}

@@ -116,10 +116,8 @@ def var_mean(c: Context, x: Node, dim: Dims = None, **options: Any) -> tuple[Ter
     variance, wide, op = var(c, x, dim, **options), _for_moments(c, x), c.builder.origin.op
     if "norm" not in op:
         return variance, _mean(c, wide, dim, wide.dtype is x.dtype.compute)
-    if c.device == "cpu" and ("layer" in op or "group" in op):
-        # An overflow is NaN, as eager's mostly is. An infinity would normalise every value to 0.
-        variance += variance - variance
-    elif c.device == "cpu" and wide.dtype is DType.F32 and not is_upcast(wide):
+    is_batch_norm = "layer" not in op and "group" not in op
+    if c.device == "cpu" and is_batch_norm and wide.dtype is DType.F32 and not is_upcast(wide):
         # Eager's batch norm sums in float64.
         center = _mean(c, wide, dim, is_scaled=True)
         return where(variance.is_nan(), center - center + math.inf, variance), center

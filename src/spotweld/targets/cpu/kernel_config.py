@@ -49,6 +49,19 @@ class Shares:
     splits_rows: bool  # tasks share each row, and every pass over it is a step of its own
 
 
+def _with_overflow_as_nan(kernel: Kernel) -> Kernel:
+    """As in eager's layer and group norms. An infinite variance would make every result 0."""
+
+    def rule(value: Value) -> Value:
+        if not (isinstance(value, Reduction) and value.op == "m2"):
+            return value
+        nothing = Op(op="sub", args=(value, value), dtype=value.dtype)
+        return Op(op="add", args=(value, nothing), dtype=value.dtype)
+
+    is_norm = any("layer_norm" in x.op or "group_norm" in x.op for x in kernel.origins)
+    return kernel.rewritten(rule) if is_norm else kernel
+
+
 class LoopNest(Vectorization):
     """Vectors run along the last column axis. Each run of that axis has its own tail."""
 
@@ -58,7 +71,7 @@ class LoopNest(Vectorization):
             kernel = without_short_axis(kernel)
         elif not self.writes_may_meet:
             kernel = interchanged(kernel)
-        kernel = with_two_pass_moments(kernel)
+        kernel = with_two_pass_moments(_with_overflow_as_nan(kernel))
         self.scans_down = any(isinstance(value, RunningTotal) for value in kernel.body)
         super().__init__(kernel, kernel.columns[-1] if kernel.columns else None, vector_bytes)
         held = [v for v in kernel.body if self.is_vector(v) or isinstance(v, Reduction)]

@@ -122,7 +122,8 @@ def choose_config(problem: TileProblem, staged_bytes: int) -> TileConfig:
     overlaps = is_async and bool(kernel.each(Exponential))
     # Constant lengths only, or each new length could ask for another kernel.
     rows, length = (part[-1].extent.constant or 1 << 30 for part in (kernel.rows, kernel.columns))
-    widest = 32 if problem.engine == "FMA" else 128
+    is_wasteful = 5 * round_up(length, 64) <= 4 * round_up(length, 128)
+    widest = 32 if problem.engine == "FMA" else 64 if is_wasteful else 128
     for groups, columns in itertools.product((2, 1), (128, 64, 32, 16)):
         if kernel.block[0] % (groups * GROUP_ROWS) or (groups > 1 and rows <= GROUP_ROWS):
             continue

@@ -47,13 +47,9 @@ template <int Stages, int Operands, int Groups> struct Pipeline {
   SW_FN void start() {
     if (thread_index() == 0) {
       SW_UNROLL for (int n = 0; n < Operands * Stages; ++n)
-        init_barrier(&full[n / Stages][n % Stages], 1), init_barrier(&empty[n / Stages][n % Stages], 4 * Groups);
-      init_barrier(&resident_full, 1), init_barrier(&resident_empty, 4 * Groups);
+        init_barrier(&full[n / Stages][n % Stages], 32), init_barrier(&empty[n / Stages][n % Stages], 128 * Groups);
+      init_barrier(&resident_full, 32), init_barrier(&resident_empty, 128 * Groups);
     }
-  }
-  static SW_FN void arrive_once(u64* barrier) {
-    sync_warp();
-    if (thread_index() % 32 == 0) arrive(barrier);
   }
 
   // `scan(note, list, n)` gives a Candidate. `load(note, stage, barrier, operand)` fills a stage,
@@ -94,7 +90,7 @@ template <int Stages, int Operands, int Groups> struct Pipeline {
     if (at.stage == warp) {
       await_phase(&empty[0][warp], at.parity ^ 1);
       if (lane == 0) notes[warp].flags = END;
-      arrive_once(&full[0][warp]);
+      arrive(&full[0][warp]);
     }
   }
 
@@ -103,11 +99,11 @@ template <int Stages, int Operands, int Groups> struct Pipeline {
       await_phase(&empty[operand][at.stage], at.parity ^ 1);
       if (operand == 0 && thread_index() % 32 == 0) notes[at.stage] = note;
       load(note, at.stage, &full[operand][at.stage], operand);
-      arrive_once(&full[operand][at.stage]);
+      arrive(&full[operand][at.stage]);
       if (operand == 0 && note.flags & FIRST) {
         await_phase(&resident_empty, done % 2 ^ 1);
         load(note, 0, &resident_full, -1);
-        arrive_once(&resident_full);
+        arrive(&resident_full);
       }
     }
   }
@@ -119,9 +115,9 @@ template <int Stages, int Operands, int Groups> struct Pipeline {
     return note;
   }
   SW_FN void await(int operand, At at) { await_phase(&full[operand][at.stage], at.parity); }
-  SW_FN void release(int operand, At at) { arrive_once(&empty[operand][at.stage]); }
+  SW_FN void release(int operand, At at) { arrive(&empty[operand][at.stage]); }
   SW_FN void await_resident(u32 done) { await_phase(&resident_full, done % 2); }
-  SW_FN void release_resident(const Note& note) { if (note.flags & LAST) arrive_once(&resident_empty); }
+  SW_FN void release_resident(const Note& note) { if (note.flags & LAST) arrive(&resident_empty); }
 };
 
 }  // namespace sw
