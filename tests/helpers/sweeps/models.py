@@ -15,7 +15,7 @@ from sweeps.compare import briefly, differences, observe
 # Each with its options. Those that force rewrites stand in for a GPU's, and for larger sizes.
 VARIANTS = {
     "inference": {}, "symbolic": {}, "frozen": EVERYWHERE | {"rewrite.freeze": True},
-    "training": {}, "autocast": {}, "rewritten": EVERYWHERE,
+    "training": {}, "autocast": {}, "rewritten": EVERYWHERE | {"fusion.attention": True},
 }  # fmt: skip
 _WITH_GRADIENTS = ("training", "autocast", "rewritten")
 _TRIES = 3
