@@ -214,9 +214,13 @@ def test_a_broadcast_mask_keeps_the_fused_kernel(device_platform):
     def unmasked(x, w):
         q = x.transpose(1, 2)
         rows = torch.arange(12, device=x.device)[:, None] >= 0
-        result = F.scaled_dot_product_attention(q, q, q, rows.repeat(1, 12))
+        result = F.scaled_dot_product_attention(q, q, q, rows.expand(12, 12))
         return result.transpose(1, 2).reshape(24, 24) @ w
 
+    seen = checked(
+        p, unmasked, p.randn(2, 3, 12, 8).transpose(1, 2), p.randn(24, 9), on="attention"
+    )
+    assert seen.rewrites["attention mask laid out"] and seen.rewrites["empty attention mask"]
     assert not checked(p, unmasked, p.randn(2, 12, 3, 8), p.randn(24, 9), on="attention").launches
 
 

@@ -61,19 +61,16 @@ def is_wanted(options: Options, gains: bool) -> bool:
 
 
 def beats_library(
-    sizes: Sequence[int], is_causal: bool, is_trained: bool, multiprocessors: int
+    sizes: Sequence[int], is_causal: bool, is_trained: bool, drops: bool, multiprocessors: int
 ) -> bool:
-    """For plain attention in halves, against cuDNN on Hopper. Measured: see docs/attention.md.
+    """For plain attention in halves, against cuDNN on Hopper. docs/attention.md has the figures.
 
     `sizes` are the batch, the heads, the queries, the keys and the head size. Our backward pass has
     seven GEMMs to cuDNN's five, so it wins only while the passes around those still count.
     """
     batch, heads, queries, keys, width = sizes
-    is_short = keys <= (4096 if is_causal else 768) and width <= 128
-    is_full = (
-        min(queries, keys) >= SMALLEST_BLOCK
-        and batch * heads * -(-queries // BLOCK) >= multiprocessors
-    )
+    is_short = keys <= (512 if drops else 2048 if is_causal else 768) and width <= 128
+    is_full = batch * heads * -(-queries // BLOCK) >= multiprocessors
     return is_full and width % 8 == 0 and (is_short or not is_trained)
 
 

@@ -42,6 +42,8 @@ def _with_dense_mask(named: dict[str, Any], proxy: Proxy) -> Any:
     given = dict(fx.node.map_arg(named, proxy))
     has_keys = given["attn_mask"].any(-1, keepdim=True)
     allowed = torch.logical_or(given["attn_mask"], torch.logical_not(has_keys))
-    given["attn_mask"] = torch.where(allowed, given["query"].new_zeros(()), -math.inf).contiguous()
+    # Nothing here comes from the queries, so that a constant mask stays a constant.
+    added = torch.where(allowed, 0.0, -math.inf).to(traced(named["query"]).dtype)
+    given["attn_mask"] = added.contiguous()
     result = F.scaled_dot_product_attention(**given)
     return torch.where(has_keys, result, result * 0).contiguous()

@@ -142,7 +142,8 @@ def _beats_library(call: fx.Node, program: ScoreProgram) -> bool:
 
     def wins_plain(is_causal: bool) -> bool:
         hints, is_trained = list(map(nodes.hint, sizes)), result.requires_grad
-        wins = flash.beats_library(hints, is_causal, is_trained, gpu.multiprocessors)
+        drops = bool(named.get("dropout_p"))
+        wins = flash.beats_library(hints, is_causal, is_trained, drops, gpu.multiprocessors)
         return wins or not nodes.are_fixed(sizes)  # for each new shape, cuDNN makes a plan
 
     if mask is None:
