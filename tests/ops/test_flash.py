@@ -24,6 +24,7 @@ import spotweld
 from spotweld.fusion import ops
 from spotweld.ir.plan import Allocate, Launch
 from spotweld.ir.tiles import TileKernel
+from spotweld.passes.memory.memory_reorder import live_bytes
 from spotweld.targets.cuda import nvrtc
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -283,6 +284,14 @@ def test_training_stores_nothing_as_large_as_the_scores(cpu):
     plans = checked(cpu, fn, *args, tolerance=(2e-3, 2e-3))
     buffers = [step.buffer for plan in plans for step in plan.steps if isinstance(step, Allocate)]
     assert len(plans) == 2 and max(x.span.hint for x in buffers) < 600 * 600 / 2
+
+
+def test_few_shared_heads_are_split_within_the_memory_of_the_gradients(cuda):
+    args = operands(cuda, 1024, 1024, heads=16, shared=2, width=64)
+    backward = checked(cuda, lambda *x: flex_attention(*x, enable_gqa=True), *args)[1]
+    inputs = {x.buffer for x in backward.inputs}
+    peak = max(live_bytes(backward.work, inputs, {*inputs, *backward.returned}))
+    assert len(kernels_of(backward)) > 3 and peak < 1.05 * sum(x.nbytes for x in args)
 
 
 def test_a_gate_and_a_change_of_layout_join_the_kernel(platform):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from spotweld.errors import FallbackError
+from spotweld.options import Options
 from spotweld.torch_shim.running import span
 from spotweld.torch_shim.storages import storage_address
 
@@ -24,15 +25,25 @@ def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     return start, start + span(tensor) * tensor.element_size()
 
 
+def _extents(tensors: list[torch.Tensor], keeps_marks: bool) -> tuple[list[int], list[int]]:
+    """Where each storage starts, and its bytes. `data_ptr` is quicker, but unfreezes a weight."""
+    storages = list(map(torch.Tensor.untyped_storage, tensors))
+    sizes = list(map(torch.UntypedStorage.nbytes, storages))
+    if keeps_marks or not all(sizes):
+        return [size and storage_address(x) for x, size in zip(tensors, sizes, strict=True)], sizes
+    return list(map(torch.UntypedStorage.data_ptr, storages)), sizes
+
+
+def _are_apart(starts: list[int], sizes: list[int]) -> bool:
+    pairs = itertools.pairwise(sorted(zip(starts, sizes, strict=True)))
+    return all(start + size <= after for (start, size), (after, _) in pairs)
+
+
 def _overlaps(args: Sequence[Any], tensors: list[int], written: set[int]) -> Overlaps:
     """Each overlapping pair that has a written member.
 
     With it come the bytes between their starts, and whether they have one storage.
     """
-    sizes = [(x, x.untyped_storage().nbytes()) for x in map(args.__getitem__, tensors)]
-    extents = sorted([(storage_address(x), size) for x, size in sizes if size])  # not freed
-    if all(start + size <= after for (start, size), (after, _) in itertools.pairwise(extents)):
-        return set()
     storages = {position: args[position].untyped_storage() for position in tensors}
     tensors = [position for position in tensors if storages[position].nbytes()]
     found: Overlaps = set()
@@ -62,7 +73,7 @@ def guarded(
     eager: Callable[..., Any],
     examples: Sequence[Any],
     mutated: list[bool],
-    may_fall_back: bool,
+    options: Options,
 ) -> Callable[..., Any]:
     tensors = [
         position
@@ -78,9 +89,14 @@ def guarded(
     owners = [first for first, _ in places(examples, tensors)] if expected or not lines_up else []
     merged = [at for at, first in zip(tensors, owners, strict=False) if owners.count(first) > 1]
     traced = places(examples, merged)
+    is_frozen, apart = bool(options.rewrite.freeze), None
 
     def run(*args: Any) -> Any:
-        found = _overlaps(args, tensors, written)
+        nonlocal apart
+        extents = _extents(list(map(args.__getitem__, tensors)), is_frozen)
+        if is_apart := extents == apart or _are_apart(*extents):
+            apart = extents
+        found = set() if is_apart else _overlaps(args, tensors, written)
         if found == expected and (not merged or places(args, merged) == traced):
             return compiled(*args)
         first, second, *_ = min(found ^ expected, default=merged)
@@ -88,7 +104,7 @@ def guarded(
             f"graph inputs {first} and {second} overlap or share memory differently than when the"
             " graph was compiled, and it overwrites one of them"
         )
-        if not may_fall_back:
+        if not options.compile.fallback:
             raise FallbackError(f"{problem}; compile.fallback is False")
         warnings.warn(f"spotweld: {problem}, so this call runs eagerly", stacklevel=2)
         return eager(*args)

@@ -109,7 +109,7 @@ class Backend:
         with torch_shim.real_tensors():
             if any(mutated):
                 compiled = alias_guard.guarded(
-                    compiled, module.forward, example_inputs, mutated, resolved.compile.fallback
+                    compiled, module.forward, example_inputs, mutated, resolved
                 )
             for watcher in watchers:
                 compiled = watcher.traced(compiled)

@@ -134,8 +134,13 @@ def _beats_library(call: fx.Node, program: ScoreProgram) -> bool:
     """A library visits every block, and stores a trained bias's gradient for each of the batch."""
     named, result = arguments(call, *_PARAMETERS), traced(call)
     mask, gpu = traced(named.get("attn_mask")), gpu_at(result.device)
-    if mask is not None and mask.requires_grad and result.requires_grad:
-        return True
+    if mask is not None and mask.is_floating_point():
+        # torch has no fused kernel for a bias that does not lie along the keys.
+        is_across = mask.dim() and not any(
+            nodes.equal([n], [1]) for n in (mask.shape[-1], mask.stride(-1))
+        )
+        if is_across or (mask.requires_grad and result.requires_grad):
+            return True
     if not gpu.has_wgmma:
         return False
     sizes = [*result.shape[:3], *traced(named["key"]).shape[2:]]

@@ -88,7 +88,11 @@ def _match(c: Context, part: Part) -> _Epilogue | None:
             if not (order := next(fits, ())):
                 break
         steps.append((node := user, order))
-    while steps and not (isinstance(steps[-1][0], Map) or _stores(c, steps[-1][0])):
+
+    def saves_traffic(end: Node) -> bool:
+        return bool(_stores(c, end)) or (isinstance(end, Map) and end.dtype.size <= part.dtype.size)
+
+    while steps and not saves_traffic(steps[-1][0]):
         steps.pop()
     if not steps:
         return None
