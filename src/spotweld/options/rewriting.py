@@ -28,8 +28,8 @@ class RewriteOptions(Group):
     )
     attention: Switch = option(
         "auto",
-        "Turn hand-written attention into `scaled_dot_product_attention`, and a constant causal"
-        " mask into its flag.",
+        "Turn written-out attention into one [fused kernel](attention.md), and a constant causal"
+        " mask into the library's flag.",
     )
     fold_batch_norm: Switch = option(
         "auto", "Fold a batch norm in eval mode into the convolution before it."

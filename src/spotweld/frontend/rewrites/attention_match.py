@@ -78,7 +78,7 @@ def _gemm(node: Any) -> tuple[Operand, Operand, list[int]] | None:
     if name_of(node) != "einsum" or len(node.args) != 3 or not isinstance(node.args[0], str):
         return None
     rank, formula = traced(node).dim(), node.args[0].replace(" ", "")
-    if "->" not in formula or not all(name_of(x) or traced(x) is not x for x in node.args[1:]):
+    if "->" not in formula:
         return None
     terms = formula.replace("->", ",").split(",")
     a, b, out = (x.replace("...", "0123"[: max(rank + 3 - len(x), 0)]) for x in terms)

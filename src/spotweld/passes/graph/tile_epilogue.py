@@ -30,6 +30,7 @@ from spotweld.ops.context import Context
 
 Order = tuple[int, ...]  # of a result's dimensions, slowest first
 _ORDERS = [(*order, 3) for order in itertools.permutations(range(3))]
+_KEPT_APART = ("random", "probability")  # a draw, and a check with an error of its own
 
 
 @dataclass(frozen=True)
@@ -71,20 +72,14 @@ def _match(c: Context, part: Part) -> _Epilogue | None:
             break
         (user,) = users
         if isinstance(user, Map):
-            others = (
-                _pulled_back(scratch, x, order, part.shape) for x in user.inputs if x is not node
-            )
-            if user.op in ("random", "probability") or not all(
-                _is_at_hand(c, part, x) for x in others
-            ):
+            others = [x for x in user.inputs if x is not node]
+            pulled = (_pulled_back(scratch, x, order, part.shape) for x in others)
+            if user.op in _KEPT_APART or not all(_is_at_hand(c, part, x) for x in pulled):
                 break
         else:
             view = scratch.reindex(view, user.shape, user.index)
-            fits = (
-                x
-                for x in _ORDERS
-                if view.numel == part.numel and _reshaped(scratch, part, x, view.shape) is view
-            )
+            orders = _ORDERS if view.numel == part.numel else []
+            fits = (x for x in orders if _reshaped(scratch, part, x, view.shape) is view)
             if not (order := next(fits, ())):
                 break
         steps.append((node := user, order))
