@@ -31,7 +31,7 @@ assert driver.spilled_bytes(binary.result()) == 0
 
 
 def load(blocks, threads, shared_bytes=0, cluster=1, workspace_bytes=0):
-    grid = SimpleNamespace(**locals(), constants=struct.pack("q", 7))
+    grid = SimpleNamespace(**locals(), constants=struct.pack("q", 7), tensor_maps=0)
     return driver.load(SimpleNamespace(binaries=[binary], grids=[grid], words="q", **vars(grid)))
 
 
