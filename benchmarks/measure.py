@@ -11,7 +11,6 @@ import argparse
 import importlib
 import json
 import os
-import runpy
 import statistics
 import sys
 import tempfile
@@ -205,7 +204,10 @@ def main() -> int:
     if options.freeze:
         os.environ["SPOTWELD_REWRITE_FREEZE"] = "1"
         importlib.import_module("torch._inductor.config").freezing = True
-    suite = runpy.run_path(options.suite)["SUITE"]
+    # As a module, since Dynamo imports the one that a mask function comes from.
+    path = Path(options.suite).resolve()
+    sys.path.insert(0, str(path.parent))
+    suite = importlib.import_module(path.stem).SUITE
     backends, bench = options.backends.split(","), Bench(options.device)
     bandwidth = copy_bandwidth(bench.device)
     for backend in ("aot_eager", *backends):  # one-time start-up stays out of the rows
