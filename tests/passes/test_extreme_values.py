@@ -214,6 +214,23 @@ def test_equal_values_have_no_variance(cpu):
     cpu.check_calls(lambda x: torch.var_mean(x, 1), calls, False, tolerance=(0, 0))
 
 
+def test_equal_values_normalise_to_zero(platform):
+    def fn(x):
+        variance, mean = torch.var_mean(x, -1, keepdim=True)
+        across = F.layer_norm(x.mT, (12,))
+        return F.layer_norm(x, (1000,)), across, (x - mean) / (variance + 1e-5).sqrt()
+
+    values = platform.tensor([0.1, 1000.1, 12345.678, 1e10, -3e17, -0.0])
+    platform.check(fn, values[:, None, None].repeat(1, 12, 1000), tolerance=(0, 0))
+
+
+def test_equal_values_have_eagers_gradient_in_a_layer_norm(cpu):
+    x, weight = torch.full((3, 1000), 123.456).requires_grad_(), cpu.randn(1000)
+    found = torch.compile(F.layer_norm, backend="spotweld")(x, (1000,))
+    expected = (weight - weight.mean()).expand(3, -1) / 1e-5**0.5
+    torch.testing.assert_close(torch.autograd.grad(found, x, weight.expand(3, -1))[0], expected)
+
+
 @pytest.mark.parametrize(
     "norm",
     [

@@ -45,6 +45,7 @@ class Case:
     is_cpu: bool = False  # and else it runs on the shim
     trains: bool = False
     dynamic: bool = False
+    more_shared_bytes: int = 0  # than the release's first launch had, for further accumulators
 
 
 def softmax(x):
@@ -84,7 +85,9 @@ CASES = {
     "registers": Case(layer_norm, [(24, 256), (256,), (256,)], BF16, dynamic=True),
     "registers, peeled": Case(softmax, [(12, 1001)]),
     "registers, abreast": Case(lambda x: x.softmax(1), [(2, 24, 512)]),
-    "registers, with column sums": Case(layer_norm, [(48, 256), (256,), (256,)], trains=True),
+    "registers, with column sums": Case(
+        layer_norm, [(48, 256), (256,), (256,)], trains=True, more_shared_bytes=64
+    ),
     "shared, in a cluster": Case(softmax, [(4, 4096)]),
     "streamed, split": Case(lambda x: x.square().sum(1), [(3, 8192)]),
     "column": Case(lambda x: x.sum(0), [(256, 96)]),
@@ -162,6 +165,8 @@ def cache(held, tmp_path_factory):
 def test_each_record_is_found_and_its_choice_runs(name, held, cache):
     with the_machine_of_the_records():
         choices, launches = run(CASES[name], {"cache.dir": cache, "cache.tuning": "require"})
+    if CASES[name].more_shared_bytes:
+        launches[0][3] -= CASES[name].more_shared_bytes
     assert launches == held[name]["launches"]
     for choice, stored in zip(choices, held[name]["choices"], strict=True):
         shared = choice.keys() & stored.keys()  # a record has the parameters of every method

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from spotweld.cache.disk import cache_folder, write_atomically
-from spotweld.ir.kernel import Access, Kernel
+from spotweld.ir.kernel import Access, Kernel, Op, Reduction, Value
 from spotweld.options import CacheOptions
 from spotweld.targets.interface import Choice, Sizes
 
@@ -34,8 +34,24 @@ def machine_of(device: torch.device) -> str:
     return f"{torch.backends.cpu.get_cpu_capability()} x{torch.get_num_threads()}"
 
 
+def _without_equal_values(kernel: Kernel) -> Kernel:
+    """A variance's special case for equal values is no part of a kernel's name."""
+    spreads = {v.args for v in kernel.body if isinstance(v, Reduction) and v.op == "m2"}
+
+    def is_guard(value: Value) -> bool:
+        for op in ("where", "bit_and", "eq", "max"):
+            if getattr(value, "op", None) != op:
+                return False
+            value = value.args[0]
+        return isinstance(value, Op) and value.op == "bitcast" and value.args in spreads
+
+    plain = kernel.rewritten(lambda value: value.args[2] if is_guard(value) else value)
+    return plain.only(plain.writes) if spreads else kernel
+
+
 def record_name(kernel: Kernel, sizes: Sizes, residues: Sequence[int], machine: str) -> str:
     """Depends on what a kernel computes, not on the code that we generate for it."""
+    kernel = _without_equal_values(kernel)
     places = {axis: place for place, axis in enumerate(kernel.axes)}
     steps = [
         (

@@ -9,9 +9,9 @@ from typing import Any
 
 from spotweld.frontend.lowering.context import Context, Unsupported, aten, lowers, prims
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Node, positions
+from spotweld.ir.graph import Node, Reindex, positions
 from spotweld.ir.terms import Term, where
-from spotweld.passes.graph.reductions import is_upcast
+from spotweld.passes.graph.reductions import equal_values, is_upcast
 
 Dims = int | Sequence[int] | None
 
@@ -114,14 +114,21 @@ def std(c: Context, x: Node, dim: Dims = None, **options: Any) -> Term:
 @lowers(aten.var_mean.correction)
 def var_mean(c: Context, x: Node, dim: Dims = None, **options: Any) -> tuple[Term, Term]:
     variance, wide, op = var(c, x, dim, **options), _for_moments(c, x), c.builder.origin.op
-    if "norm" not in op:
-        return variance, _mean(c, wide, dim, wide.dtype is x.dtype.compute)
-    is_batch_norm = "layer" not in op and "group" not in op
+    # Eager's batch norm on the CPU sums in float64.
+    is_batch_norm = "norm" in op and "layer" not in op and "group" not in op
     if c.device == "cpu" and is_batch_norm and wide.dtype is DType.F32 and not is_upcast(wide):
-        # Eager's batch norm sums in float64.
         center = _mean(c, wide, dim, is_scaled=True)
         return where(variance.is_nan(), center - center + math.inf, variance), center
-    return variance, _mean(c, wide, dim)
+    center = _mean(c, wide, dim, "norm" not in op and wide.dtype is x.dtype.compute)
+    if _is_widened(wide):  # equal values then sum exactly
+        return variance, center
+    # With no spread, a norm would magnify the mean's rounding error. Welford's mean has none.
+    are_equal, value = equal_values(c.builder, wide, _dims(x, dim))
+    return where(are_equal, 0, variance), where(are_equal, value, center)
+
+
+def _is_widened(x: Node) -> bool:
+    return _is_widened(x.inputs[0]) if isinstance(x, Reindex) else is_upcast(x)
 
 
 @lowers(aten.std_mean.correction)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
@@ -124,10 +125,22 @@ def is_upcast(x: Node) -> bool:
     return isinstance(x, Map) and x.op == "cast" and x.inputs[0].dtype.size < x.dtype.size
 
 
+def equal_values(builder: GraphBuilder, x: Node, dims: Sequence[int]) -> tuple[Term, Term]:
+    """Whether a reduction takes in just one finite value other than zero, and that value.
+
+    Bits are much cheaper to compare than floats, which may be NaN.
+    """
+    bits = builder.map("bitcast", x, dtype=DType.I64 if x.dtype is DType.F64 else DType.I32)
+    high, low = (Term(builder, builder.reduce(op, bits, dims)) for op in ("max", "min"))
+    value = Term(builder, builder.map("bitcast", high.node, dtype=x.dtype))
+    size = value.apply("abs")
+    return high.apply("eq", low) & ((size > 0) & (size < math.inf)), value
+
+
 def zero_variance_of_equal_values(graph: Graph) -> Graph:
     """Rows may take two passes, which would square the rounding error of the mean.
 
-    Columns take Welford's update, widened values sum exactly, and a norm adds its epsilon.
+    Columns take Welford's update, widened values sum exactly, and a norm's lowering does this.
     """
     found = grains(graph)
 
@@ -138,10 +151,8 @@ def zero_variance_of_equal_values(graph: Graph) -> Graph:
         slowest_first = [dim for dim in found[old].order(old) if x.shape[dim] != 1]
         if is_upcast(x) or slowest_first[-1] not in node.dims:
             return None
-        m2, high, low = (
-            Term(builder, builder.reduce(op, x, node.dims)) for op in ("m2", "max", "min")
-        )
-        return where((high - low).apply("eq", 0), 0, m2).node
+        m2 = Term(builder, builder.reduce("m2", x, node.dims))
+        return where(equal_values(builder, x, node.dims)[0], 0, m2).node
 
     return rewrite(graph, rule)
 
