@@ -6,7 +6,7 @@ Importing this package does not import torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from spotweld import compat
+from spotweld import compat, platforms
 from spotweld.errors import (
     BuildError,
     CheckError,
@@ -61,5 +61,6 @@ _LAZY = {
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
+        platforms.check_system()
         return getattr(importlib.import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'spotweld' has no attribute {name!r}")

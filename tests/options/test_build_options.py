@@ -34,6 +34,29 @@ def test_an_earlier_architecture_is_built_as_ptx():
         compiler(86, build_arch=90)
 
 
+NVRTC_12_6, NVRTC_12_8 = [75, 80, 86, 87, 89, 90], [75, 80, 86, 87, 89, 90, 100, 101, 120]
+
+
+@pytest.mark.parametrize(
+    ("known", "gpu", "arch", "is_ptx"),
+    [(NVRTC_12_8, 103, 100, False), (NVRTC_12_8, 121, 120, False), (NVRTC_12_8, 110, 100, True),
+     (NVRTC_12_8, 130, 120, True), (NVRTC_12_8, 87, 87, False), (NVRTC_12_8, 88, 86, True),
+     (NVRTC_12_6, 100, 90, True)],
+)  # fmt: skip
+def test_an_nvrtc_older_than_the_gpu_builds_the_nearest(monkeypatch, known, gpu, arch, is_ptx):
+    if arch not in nvrtc.known_archs():
+        pytest.skip(f"{nvrtc.version()} does not know sm_{arch}")
+    monkeypatch.setattr(nvrtc, "known_archs", lambda: known)
+    code = compiler(gpu).compile(SOURCE)
+    assert compiler(gpu).arch == arch and entry_name(code) == b"spotweld_twice"
+    assert b".target sm_%d\n" % arch in code if is_ptx else code == compiler(arch).compile(SOURCE)
+
+
+def test_an_architecture_that_does_not_exist_is_refused():
+    with pytest.raises(spotweld.BuildError, match=r"build\.arch is 85, which nvrtc"):
+        compiler(build_arch=85)
+
+
 @pytest.mark.parametrize(
     ("level", "section"), [("lines", b".debug_line"), ("full", b".debug_info")]
 )

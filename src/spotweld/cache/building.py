@@ -12,6 +12,9 @@ from pathlib import Path
 
 from spotweld.cache.disk import cache_folder, read_entry, sole_builder, write_entry
 from spotweld.options import Options
+from spotweld.platforms import check_system
+
+check_system()  # whatever compiles imports this module
 
 
 class _Workshop:

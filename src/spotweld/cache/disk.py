@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
 import re
@@ -14,6 +13,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from spotweld.options import CacheOptions
 
@@ -137,24 +138,11 @@ def sole_builder(path: Path) -> Iterator[None]:
     """Waits for whoever else is making an entry. This saves work; nothing relies on it."""
     lock = path.with_suffix(".lock")
     with ExitStack() as stack:
-        with suppress(OSError):
+        with suppress(OSError):  # a timeout is one too
             _make_folder(path.parent)
-            file = stack.enter_context(open(lock, "ab", opener=_without_following))
-            deadline = time.monotonic() + _LONGEST_WAIT
-            while not _took(file.fileno()) and time.monotonic() < deadline:
-                time.sleep(0.01)
-            # Closing would not do: a child that was forked meanwhile has the file open too.
-            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
+            stack.enter_context(FileLock(lock, _LONGEST_WAIT, 0o600).acquire(poll_interval=0.01))
             stack.callback(_remove, lock)
         yield
-
-
-def _took(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _remove(path: Path) -> None:

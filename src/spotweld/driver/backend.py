@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from spotweld import torch_shim
+from spotweld import platforms, torch_shim
 from spotweld.driver import alias_guard, watching
 from spotweld.driver.compilation import Compilation
 from spotweld.driver.diagnostics.repro import attended
@@ -51,6 +51,8 @@ class Backend:
         resolved = watching.options_of_call(mode, options)
         if not resolved.compile.enabled or dynamo.guard_on_signs_of_zeros():
             return module.forward
+        if any(getattr(x, "is_cuda", False) for x in example_inputs):
+            platforms.check_gpu()
         if torch.autograd.function.FunctionCtx.mark_dirty.__code__ in dynamo.traced_code():
             for part in graphs.all_graphs(module):
                 autograd.restore_dirty_marks(part)

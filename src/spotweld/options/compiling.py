@@ -64,8 +64,8 @@ class BuildOptions(Group):
     opt_level: Literal[0, 1, 2, 3] = option(2, "Its level of optimization")
     arch: int | None = option(
         None,
-        "The GPU architecture to build for, such as `80`. `None` is the GPU's own. An earlier "
-        "one runs through PTX",
+        "The GPU architecture to build for, such as `80`. `None` is the GPU's own, or the "
+        "nearest that NVRTC knows. One of an earlier generation runs through PTX",
         low=80,
     )
     debug_info: Literal["off", "lines", "full"] = option(

@@ -14,14 +14,13 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from spotweld import saving
+from spotweld import platforms, saving
 from spotweld.cache import disk
 from spotweld.driver.diagnostics import wording
 from spotweld.driver.diagnostics.wording import print_table
 from spotweld.errors import OptionError, SpotweldError
 from spotweld.options import resolve, sources
 from spotweld.options.record import DEFINITIONS, GROUPS, advice
-from spotweld.tools import package_commands
 
 app = typer.Typer(
     help="A tensor fusion compiler for PyTorch.",
@@ -159,14 +158,19 @@ def clear(
     print(f"freed {wording.memory(sum(size for _, size, _ in doomed))}{hint}")
 
 
-for command in (package_commands.export, package_commands.run, package_commands.inspect):
-    app.command()(command)
+if sys.platform != "win32":  # where this import fails, and `doctor` must still run
+    from spotweld.tools import package_commands
+
+    for command in (package_commands.export, package_commands.run, package_commands.inspect):
+        app.command()(command)
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of a user's names
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if sys.argv[1:2] != ["doctor"]:
+            platforms.check_system()
         app(prog_name="spotweld")
     except (SpotweldError, OSError) as error:
         sys.exit(wording.printable(f"spotweld: {error}"))

@@ -11,6 +11,7 @@ from functools import partial
 from importlib import metadata
 from typing import Literal
 
+from spotweld import platforms
 from spotweld.errors import BuildError, SpotweldError
 from spotweld.options import resolve, sources
 
@@ -33,6 +34,11 @@ def version() -> str:
         return metadata.version("spotweld")
     except metadata.PackageNotFoundError:
         return "not installed"
+
+
+def _system() -> str:
+    platforms.check_system()
+    return f"{platform.system()} on {platform.machine()}"
 
 
 def _torch() -> str:
@@ -79,7 +85,7 @@ def _nvrtc() -> str:
     try:
         return nvrtc.version()
     except BuildError as error:
-        if torch.cuda.is_available():
+        if torch.cuda.is_available() and not torch.version.hip:
             raise
         raise _Absent(str(error)) from None
 
@@ -89,6 +95,8 @@ def _kernel(device: str) -> str:
 
     from spotweld.driver.regions import compile
 
+    if device == "cuda":
+        platforms.check_gpu()
     if device == "cuda" and not torch.cuda.is_available():
         raise _Absent(
             "torch sees no GPU" if torch.version.cuda else "this torch is built without CUDA"
@@ -110,6 +118,7 @@ def findings() -> Iterator[Finding]:
     checks: dict[str, Callable[[], str]] = {
         "spotweld": version,
         "Python": platform.python_version,
+        "system": _system,
         "torch": _torch,
         "settings": _settings,
         "cache": _cache,
@@ -126,3 +135,5 @@ def findings() -> Iterator[Finding]:
         except Exception as error:  # one broken thing must not hide the others
             cause = getattr(error, "inner_exception", error)
             yield Finding(subject, "broken", str(cause).strip() or type(cause).__name__)
+            if check is _system:  # the others would only repeat it
+                return

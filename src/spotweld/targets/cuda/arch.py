@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 OLDEST_ARCH = 80
 WGMMA_ARCH = 90  # no later generation has wgmma, so kernels that use it are built for sm_90a
+_TEGRA = frozenset({87, 88, 101, 110})  # they share no machine code with other GPUs
 MAX_BLOCK_THREADS = 1024
 _WARP_SCHEDULERS = 4  # of a multiprocessor, each with its share of the registers
 
@@ -64,4 +66,10 @@ TYPICAL_GPUS = {
 
 def needs_ptx(built_for: int, runs_on: int) -> bool:
     """Machine code runs on its own generation only. The driver translates PTX for later ones."""
-    return built_for // 10 != runs_on // 10
+    is_tegra = built_for in _TEGRA or runs_on in _TEGRA
+    return built_for != runs_on if is_tegra else built_for // 10 != runs_on // 10
+
+
+def nearest_arch(runs_on: int, known: Iterable[int]) -> int:
+    """The latest of those that a compiler knows whose code this GPU runs."""
+    return max(arch for arch in known if arch == runs_on or (arch < runs_on and arch not in _TEGRA))

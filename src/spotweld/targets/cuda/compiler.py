@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from spotweld.errors import BuildError
 from spotweld.options import Options
 from spotweld.targets.cuda import nvrtc
-from spotweld.targets.cuda.arch import needs_ptx
+from spotweld.targets.cuda.arch import nearest_arch, needs_ptx
 from spotweld.targets.debugging import keep, located
 
 _DEBUG_FLAGS = {"off": [], "lines": ["--generate-line-info"], "full": ["--device-debug"]}
@@ -26,9 +26,12 @@ def entry_name(binary: bytes) -> bytes:
 class Compiler:
     def __init__(self, gpu_arch: int, options: Options) -> None:
         self.build, self.trace = options.build, options.trace
-        self.arch = self.build.arch or gpu_arch
-        if self.arch > gpu_arch:
-            raise BuildError(f"build.arch is {self.arch}, which this sm_{gpu_arch} GPU cannot run")
+        wanted, known = self.build.arch or gpu_arch, nvrtc.known_archs()
+        if wanted > gpu_arch:
+            raise BuildError(f"build.arch is {wanted}, which this sm_{gpu_arch} GPU cannot run")
+        if wanted not in (gpu_arch, *known):
+            raise BuildError(f"build.arch is {wanted}, which {nvrtc.version()} does not know")
+        self.arch = nearest_arch(wanted, known)
         self.flags = nvrtc.flags_for(self.arch) + _DEBUG_FLAGS[self.build.debug_info]
         self.is_virtual = needs_ptx(self.arch, gpu_arch)
 

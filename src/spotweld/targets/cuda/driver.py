@@ -8,15 +8,18 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from cuda.bindings import driver as cu
-
 from spotweld.errors import BuildError, SpotweldError
 from spotweld.native import Memory
 from spotweld.native.loading import engine
 from spotweld.options import Options
+from spotweld.platforms import check_gpu
 from spotweld.targets.cuda.arch import OLDEST_ARCH, Gpu
 from spotweld.targets.cuda.compiler import Compiler, entry_name
 from spotweld.targets.cuda.target import Launches
+
+check_gpu()
+
+from cuda.bindings import driver as cu  # noqa: E402
 
 _SHARED_WITHOUT_ASKING = 48 << 10
 

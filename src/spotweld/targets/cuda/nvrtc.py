@@ -44,7 +44,12 @@ def version() -> str:
     return "nvrtc {}.{}".format(*_bindings().nvrtcVersion()[1:])
 
 
+def known_archs() -> list[int]:
+    return _bindings().nvrtcGetSupportedArchs()[1]
+
+
 def flags_for(arch: int) -> list[str]:
+    """Code for a name with the suffix `a` or `f` would not run on every later GPU."""
     return [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--disable-warnings"]
 
 
