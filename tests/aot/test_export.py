@@ -409,10 +409,6 @@ def test_what_a_saved_program_assumed_is_checked_or_refused(tmp_path):
         export(lambda n: n / (n + 1) > 0.7)
 
 
-def sorts(x):
-    return x.sort().values
-
-
 def selects(x):
     return x[x > 0]
 
@@ -423,7 +419,7 @@ def draws(x):
 
 @pytest.mark.parametrize(
     ("model", "reason"),
-    [(sorts, "no library"), (selects, "depends on data"), (draws, "no random numbers")],
+    [(selects, "depends on data"), (draws, "no random numbers")],
 )
 def test_what_cannot_be_exported_names_the_users_line(tmp_path, model, reason):
     line = inspect.getsourcelines(model)[1] + 1

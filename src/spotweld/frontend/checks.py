@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from spotweld import torch_shim
@@ -78,6 +79,14 @@ def _bad_draw(low: Any, high: Any, _: Any, dtype: Any, *rest: Any) -> bool:
     return is_typed and any(_overflows(end, dtype) for end in (low, high - 1))
 
 
+def _bad_sampling(weights: Tensor, count: Any, replacement: bool, _: Any) -> bool:
+    if weights.dim() not in (1, 2) or not weights.is_floating_point():
+        return True
+    length = weights.shape[-1]
+    wrong = count <= 0, length == 0, length > 2**24, not replacement and count > length
+    return any(map(statically_known_true, wrong))
+
+
 REFUSALS: dict[Any, Callable[..., bool]] = {
     # Numbers that do not fit
     aten.full.default: lambda shape, value, dtype, *_: bool(dtype) and _overflows(value, dtype),
@@ -96,6 +105,7 @@ REFUSALS: dict[Any, Callable[..., bool]] = {
     aten.uniform.default: lambda x, low, high, _: _is_negative(high - low),
     aten.pow.Tensor_Scalar: lambda x, n: _are_no_floats(x) and isinstance(n, int) and n < 0,
     aten.smooth_l1_loss.default: lambda x, y, reduction, beta: _is_negative(beta),
+    aten.multinomial.default: _bad_sampling,
     # Indices and labels
     aten.index_add.default: _bad_index_add,
     aten.index_select.default: lambda x, dim, picks: picks.dtype not in _INDEX_TYPES,

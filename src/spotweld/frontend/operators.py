@@ -1,4 +1,4 @@
-"""The operator with which FX rewrites state a layout. It runs after autograd, so has none."""
+"""Operators that rewrites and decompositions write. They come after autograd, so have none."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ _library = torch.library.Library("spotweld", "FRAGMENT")
 # The tag lets the partitioner recompute it.
 _library.define("laid_out(Tensor x, SymInt[] strides) -> Tensor", tags=[torch.Tag.pointwise])
 laid_out = torch.ops.spotweld.laid_out.default
+_library.define("ranked(Tensor x, SymInt count, int dim, bool descending) -> Tensor")
+ranked = torch.ops.spotweld.ranked.default
 
 
 @torch.library.impl("spotweld::laid_out", "default", lib=_library)
@@ -20,3 +22,15 @@ def _laid_out(x: Tensor, strides: list[int]) -> Tensor:
 @torch.library.register_fake(laid_out, lib=_library)
 def _fake_laid_out(x: Tensor, strides: list[int]) -> Tensor:
     return x.new_empty_strided(x.shape, strides)
+
+
+@torch.library.impl("spotweld::ranked", "default", lib=_library)
+def _ranked(x: Tensor, count: int, dim: int, descending: bool) -> Tensor:
+    """The first positions of a stable sort."""
+    order = x.argsort(dim=dim, descending=descending, stable=True)
+    return order.narrow(dim, 0, count).clone(memory_format=torch.contiguous_format)
+
+
+@torch.library.register_fake(ranked, lib=_library)
+def _fake_ranked(x: Tensor, count: int, dim: int, descending: bool) -> Tensor:
+    return x.new_empty((*x.shape[:dim], count, *x.shape[dim + 1 :]), dtype=torch.int64)

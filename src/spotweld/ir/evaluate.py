@@ -5,6 +5,7 @@ Narrow floats are held in float32 arrays, and round at casts and on their way in
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -158,6 +159,8 @@ class _Evaluator:
                 return _reduce(node, inputs[0])
             case graph.Scan():
                 return _FOLDS[node.op].accumulate(inputs[0], node.dim, inputs[0].dtype)
+            case graph.Search():
+                return _search(inputs[0], inputs[1], node.right)
             case graph.Scatter():
                 found = self._at(node.inputs[1].shape, node.index, node.lookups, inputs[2:])
                 result, index = inputs[0].copy(), _checked(tuple(found), inputs[0].shape)
@@ -254,6 +257,14 @@ def _checked(index: tuple[Array, ...], shape: Sequence[int]) -> tuple[Array, ...
     if any(((i < 0) | (i >= size)).any() for i, size in zip(index, shape, strict=True)):
         raise IndexError("index out of range")
     return index
+
+
+def _search(values: Array, rows: Array, right: bool) -> Array:
+    found = np.zeros(values.shape, np.int64)
+    for at in np.ndindex(*values.shape):
+        row, value = rows[at[: rows.ndim - 1]], values[at]
+        found[at] = bisect.bisect_left(row > value if right else row >= value, True)
+    return found
 
 
 def _probability(x: Array) -> Array:

@@ -200,6 +200,16 @@ class Scan(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Search(Node):
+    """Where a binary search puts each of `inputs[0]` in its row of `inputs[1]`.
+
+    Those rows are dense in memory. With `right`, it goes after the elements that equal it.
+    """
+
+    right: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Scatter(Node):
     """`inputs[0]`, with each element of `inputs[1]` written to, or combined into, `index`.
 

@@ -48,6 +48,12 @@ class Fault(Enum):
     PROBABILITY = 3
 
 
+# What these operations ask of their data. Their kernels report a breach as one of the faults.
+NEEDS = {
+    "multinomial": "weights that are finite and not negative, with a sum above zero",
+}
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Guard(Value):
     """`args[0]`, or a fault unless `args[1]` holds."""
@@ -96,6 +102,16 @@ class Load(Access):
     """If `masked`, gives zero and reads nothing unless `args[0]` holds."""
 
     masked: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Bisect(Load):
+    """Where a binary search puts `args[0]` among the `args[1]` elements from its index on.
+
+    The index has a data axis over them, which is bound to zero. It tells passes what may be read.
+    """
+
+    right: bool
 
 
 class Level(Enum):

@@ -154,6 +154,19 @@ template <class T> SW_FN T pow(T base, T exponent) {
   return result;
 }
 
+// The very steps of eager's search, so that NaNs and unsorted rows give its answers too.
+template <bool Right, class T> SW_FN i64 bisect(const T* row, Compute<T> value, i64 length) {
+  i64 low = 0;
+  while (length > 0) {
+    const i64 half = length >> 1;
+    const Compute<T> found = widen(row[low + half]);
+    const i64 is_past = !(Right ? found > value : found >= value);
+    low += -is_past & (half + 1);
+    length = (length - is_past) >> 1;
+  }
+  return low;
+}
+
 // For positions, which are never negative. A divisor is zero only where nothing is accessed.
 template <class I> SW_FN I quotient(I x, I y) { return y > 0 ? I(Bits<I>(x) / Bits<I>(y)) : I(0); }
 

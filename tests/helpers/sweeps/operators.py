@@ -106,6 +106,9 @@ def _samples(name, variant, device, limit, seed):
     trains = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     trains = trains and dtype.is_floating_point
     given = list(op.sample_inputs(device, dtype, requires_grad=trains))
+    for sample in given if name == "topk" else ():  # eager leaves the order of ties open
+        ranks = sample.input.detach().flatten().argsort().argsort().view(sample.input.shape)
+        sample.input = ranks.to(dtype).requires_grad_(trains)
     choose.shuffle(given)
     if variant == "permuted":
         given.sort(key=lambda sample: not torch.is_tensor(sample.input) or sample.input.dim() < 2)

@@ -7,7 +7,9 @@ from spotweld.frontend.lowering import (  # noqa: F401  (they fill the table)
     pointwise,
     pooling,
     reductions,
+    sampling,
     searching,
+    sorting,
     views,
 )
 from spotweld.frontend.lowering.context import LOWERINGS, Context, Layout, Transfer, Unsupported

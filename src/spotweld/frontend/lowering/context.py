@@ -24,6 +24,7 @@ from spotweld.ir.graph import (
     Shape,
     Store,
     as_template,
+    dense_strides,
 )
 from spotweld.ir.index import Expr, as_expr, maximum, minimum, nonnegative
 from spotweld.ir.terms import Term
@@ -196,6 +197,14 @@ class Context:
             value.device == "cpu" and not value.shape and value.dtype is not dtype
         )
         return Term(self.builder, self.tensor(value, dtype.compute if is_number else dtype))
+
+    def in_memory(self, x: Node) -> Node:
+        """The value in row-major memory, for a kernel that reads each element many times."""
+        if isinstance(x, External) and x.strides == dense_strides(x.shape):
+            return x
+        return self.builder.derive(
+            Store, x, inputs=(x,), strides=dense_strides(x.shape), fresh=False
+        )
 
     def terms(self, *values: Any) -> list[Term]:
         return [self.term(value) for value in values]

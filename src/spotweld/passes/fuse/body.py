@@ -13,6 +13,7 @@ from spotweld.ir.index import ZERO, Axis, DataAxis, Expr, as_expr, dot, minimum,
 from spotweld.ir.kernel import (
     Argument,
     Bind,
+    Bisect,
     Fault,
     Guard,
     Index,
@@ -131,6 +132,8 @@ class BodyBuilder:
         if isinstance(node, graph.Reindex):
             return self._reindex(node, index, mask)
         self.computed[node] = None
+        if isinstance(node, graph.Search):
+            return self._search(node, index)
         if isinstance(node, graph.Concat):
             return self._concat(node, index, mask)
         assert isinstance(node, graph.Map), f"{type(node).__name__} has no home"
@@ -203,6 +206,17 @@ class BodyBuilder:
         for inside, value in reversed(cases):
             result = self._op("where", value.dtype, inside, value, result) if inside else value
         return result
+
+    def _search(self, node: graph.Search, index: Shape) -> Value:
+        wanted, rows = node.inputs
+        *batch, length = rows.shape
+        home, axis, zero = self.homes[rows], DataAxis(length), self._literal(0, DType.I64)
+        self._bind_of[axis] = self._add(Bind, axis=axis, args=(zero,), dtype=DType.I64)
+        args = self._inline(wanted, index, None), self._index(length)
+        return self._indexed(
+            Bisect, home.at((*index[: len(batch)], ZERO)) + axis.expr, args, right=node.right,
+            slot=self._slot(home.buffer), dtype=DType.I64,
+        )  # fmt: skip
 
     def _look_up(
         self, lookups: Sequence[graph.Lookup], sources: Sequence[Node], index: Shape, mask: Mask

@@ -14,6 +14,7 @@ from spotweld.ir.graph import (
     Reindex,
     Scan,
     Scatter,
+    Search,
     Store,
     Strided,
     Update,
@@ -169,7 +170,7 @@ def choose_staged(
         is_stored = any(isinstance(user, Store) for user in users[node])
         if (
             node in forced
-            or isinstance(node, Reduce | Scan | Scatter)
+            or isinstance(node, Reduce | Scan | Scatter | Search)
             or (isinstance(node, Concat) and len(node.inputs) > options.max_cat_inputs)
             or (computes and is_stored and not _interleaves(node))
             or (computes and (is_shared or is_repeated))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from spotweld.errors import DivisionByZero, IndexOutOfRange, SpotweldError
-from spotweld.ir.kernel import Fault, Kernel
+from spotweld.ir.kernel import NEEDS, Fault, Kernel
 from spotweld.native.loading import engine
 from spotweld.native.toolchain import load_library
 from spotweld.targets.interface import Build
@@ -63,6 +63,8 @@ def _words(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_uint64]:
 def _fault_error(code: int, kernel: Kernel) -> Exception:
     lines = ", ".join(dict.fromkeys(origin.line for origin in kernel.origins if origin.line))
     where = f" (in the kernel for {lines})" if lines else ""
+    ops = dict.fromkeys(origin.op.removeprefix("aten.") for origin in kernel.origins)
+    where += "".join(f"; {op} needs {NEEDS[op]}" for op in ops if op in NEEDS)
     if code == Fault.INDEX.value:
         return IndexOutOfRange(f"index out of range{where}")
     if code == Fault.PROBABILITY.value:

@@ -184,6 +184,22 @@ SW_FN Vec<Compute<T>> gather(const T* from, Places places, i64 step, Lanes lanes
   return widen_lanes<T>(used ? lanewise(W, one).v : Pack<Bits<T>>{});
 }
 
+// As the scalar `bisect`, in each lane's row. A lane whose search has ended reads its first element.
+template <bool Right, class F, class T>
+SW_FN Vec<i64> bisect(F row_of, Vec<T> value, i64 length, int count) {
+  using E = decltype(value_of(*row_of(0)));
+  const Pack<i64> rows = lanewise(count, [&](int lane) { return i64(row_of(lane) - row_of(0)); }).v;
+  Pack<i64> low{}, left = low + length;
+  for (i64 most = length; most > 0; most >>= 1) {
+    const Pack<i64> half = left >> 1, goes_on = left > 0, places = rows + (goes_on & (low + half));
+    const Vec<T> found = widen_lanes<E>(gather_bits((const Bits<E>*)row_of(0), places, 1, UpTo<>()));
+    const Pack<i64> is_past = goes_on & ~convert<i64>((Right ? lt(value, found) : le(value, found)).v);
+    low += is_past & (half + 1);
+    left = (left + is_past) >> 1;
+  }
+  return {low};
+}
+
 // Vector K of what N vectors give when their lanes take turns: from the first two or the last two.
 template <int N, int K> struct Weave {
   static constexpr int at(int i, int n) { return (K * n + i) % N % 2 * n + (K * n + i) / N; }

@@ -9,6 +9,7 @@ from spotweld.ir.index import ZERO, Expr
 from spotweld.ir.kernel import (
     Access,
     Bind,
+    Bisect,
     Guard,
     Index,
     Indexed,
@@ -89,6 +90,8 @@ class ValueWriter:
             return operands[0]
         if isinstance(value, Random):
             return f"sw::random({operands[0]}, I({self.printer.index(value.index)}))"
+        if isinstance(value, Bisect):
+            return f"sw::bisect<{value.right:d}>({self.address(value)}, {', '.join(operands[:2])})"
         if isinstance(value, Load):
             loaded = f"sw::widen(*({self.address(value)}))"
             return f"{operands[0]} ? {loaded} : {value.dtype}(0)" if value.masked else loaded
@@ -107,6 +110,11 @@ class ValueWriter:
         if not isinstance(value, Indexed):
             return self.printer.scalar(value, [self.vector(arg) for arg in value.args])
         step, index = self.nest.step(value), self.printer.index
+        if isinstance(value, Bisect):
+            with self._one_lane(value):
+                row = f"[&](int lane) SW_INLINE {{ return {self.address(value)}; }}"
+            wanted, length = self.vector(value.args[0]), self.names[value.args[1]]
+            return f"sw::bisect<{value.right:d}>({row}, {wanted}, {length}, count)"
         if value in self.nest.transposed:
             return f"line_{name}[k]"
         if self.has_stream(value):

@@ -16,6 +16,7 @@ from spotweld.ir.index import ZERO, Apply, Atom, Axis, Expr, Monomial, nonnegati
 from spotweld.ir.kernel import (
     Access,
     Bind,
+    Bisect,
     Indexed,
     Kernel,
     Level,
@@ -186,6 +187,10 @@ class VectorAnalysis:
             return Spread.UNIFORM
         if isinstance(value, Reduction):
             return Spread.LANES if value.level is Level.COLUMN else Spread.UNIFORM
+        if isinstance(value, Bisect):
+            kernel = self.flat.kernel
+            is_shared = kernel.varies_with[value].isdisjoint(kernel.columns)
+            return Spread.UNIFORM if is_shared else Spread.LANES
         operands = (self.spreads[x] for x in value.args[isinstance(value, Write) :])
         if isinstance(value, Prefix) or any(spread is not Spread.UNIFORM for spread in operands):
             return self._through_window(value) if isinstance(value, Load) else Spread.LANES

@@ -14,6 +14,7 @@ from spotweld.ir.index import Axis
 from spotweld.ir.kernel import (
     Access,
     Bind,
+    Bisect,
     Fault,
     Guard,
     Indexed,
@@ -336,6 +337,9 @@ class VectorCodegen:
             text = operands[0]
         elif isinstance(value, Bind):
             text = operands[0]
+        elif isinstance(value, Bisect):
+            row, length = self.address(value, known), f"{ok} ? {operands[1]} : 0"
+            text = f"sw::bisect<{value.right:d}>({row}, {operands[0]}, {length})"
         elif isinstance(value, Load):
             wanted = f"{ok} && {operands[0]}" if value.masked else ok
             text = f"sw::load<1>({self._lane_address(value, known)}, {wanted})[0]"

@@ -1,0 +1,62 @@
+"""`sort` and `topk` as a ranking and a gather, where ATen is slower or absent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from spotweld.frontend import operators
+from spotweld.torch_shim.dtypes import is_plain
+
+aten = torch.ops.aten
+_SHORT_SORT = 32
+_FEW, _SHORT_TOPK = 8, 512
+
+
+def _is_quicker(x: Tensor, length: Any, count: Any) -> bool:
+    if not (isinstance(length, int) and isinstance(count, int)):
+        return False
+    has_few = count <= _FEW and x.element_size() < 8
+    return length <= (_SHORT_TOPK if has_few else _SHORT_SORT)
+
+
+def _first(always: bool, x: Tensor, count: Any, dim: int, descending: bool) -> Any:
+    is_float8 = x.is_floating_point() and x.element_size() == 1
+    if is_float8 or not is_plain(x) or not -max(x.dim(), 1) <= dim < max(x.dim(), 1):
+        return NotImplemented
+    if not x.dim():
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    dim, length = dim % x.dim(), x.shape[dim]
+    count = length if count is None else count
+    if statically_known_true(count < 0) or statically_known_true(count > length):
+        return NotImplemented
+    if not (always or _is_quicker(x, length, count)):
+        return NotImplemented
+    places = operators.ranked(x, count, dim, descending)
+    return x.gather(dim, places), places
+
+
+def _sort(always: bool, x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+    if (found := _first(always, x, None, dim, descending)) is NotImplemented:
+        return found
+    return tuple(aten.copy(torch.empty_like(x, dtype=part.dtype), part) for part in found)
+
+
+def _topk(always: bool, x: Tensor, k: Any, dim: int = -1, largest: bool = True, *_: Any) -> Any:
+    if x.dtype is torch.bool or not (x.dim() or k == 1):
+        return NotImplemented
+    return _first(always, x, k, dim, largest)
+
+
+def definitions(for_export: bool) -> dict[Any, Callable[..., Any]]:
+    sort = partial(_sort, for_export)
+    return {
+        aten.sort.default: sort,
+        aten.sort.stable: sort,
+        aten.topk.default: partial(_topk, for_export),
+    }
