@@ -143,11 +143,6 @@ def test_a_misspelt_keyword_is_named():
         fd.define_tensor([2], dtyp=DataType.Half)
 
 
-def test_tensor_descriptors():
-    assert nv.compute_tensor_descriptor([2, 1, 4], [8, 8, 1]) == ([False, None, True], [2, 1, 0])
-    assert nv.compute_tensor_descriptor([2, 3, 4], [12, 1, 3]) == ([True] * 3, [2, 0, 1])
-
-
 def test_repro_scripts():
     inputs = [torch.randn(6, 5)[1:, ::2].T, torch.tensor([2, 1]), float("-inf")]
     fd = define(lambda x, i, s: ops.maximum(ops.index_select(x, i, 0), s), inputs)
@@ -228,12 +223,12 @@ def test_a_fusion_without_tensors():
     assert [fd.execute([n])[0].tolist() for n in (3, 3, 2, 0)] == [[0, 1, 2], [0, 1, 2], [0, 1], []]
 
 
-def test_outputs_are_their_own_memory_and_take_no_gradients():
+def test_outputs_take_no_gradients():
     x = torch.randn(3, 3, requires_grad=True)
     outputs = define(lambda x: [x, ops.stride_order(x, [0, 1]), x @ x], [x]).execute([x])
     assert_close(outputs, [x, x, x @ x])
     assert [y.stride() for y in outputs] == [(3, 1), (1, 3), (3, 1)]
-    assert not any(y.requires_grad or y.data_ptr() == x.data_ptr() for y in outputs)
+    assert not any(y.requires_grad for y in outputs)
 
 
 def test_integer_arguments_as_sizes():

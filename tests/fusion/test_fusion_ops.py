@@ -43,6 +43,10 @@ def wide(x):
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
+def like(x, result):
+    return result.to(x.dtype) if x.is_floating_point() else result
+
+
 def unary(names, **special):
     table = {name: getattr(torch, name) for name in names.split()} | special
     return {
@@ -185,10 +189,10 @@ REDUCTIONS = {
     "prod": (lambda x: ops.prod(x, dim=2), lambda x: wide(x).prod(2)),
     "max": (lambda x: ops.max(x, 2), lambda x: wide(x).amax(2)),
     "min": (lambda x: ops.min(x, dims=[1]), lambda x: wide(x).amin(1)),
-    "cumsum": (lambda x: ops.cumsum(x, -1, 2), lambda x: wide(x).cumsum(-1) + 2),
-    "cumprod": (lambda x: ops.cumprod(x, 2), lambda x: wide(x).cumprod(2)),
-    "cummax": (lambda x: ops.cummax(x, 2), lambda x: wide(x).cummax(2).values),
-    "cummin": (lambda x: ops.cummin(x, 2, 0), lambda x: wide(x).cummin(2).values.clamp(max=0)),
+    "cumsum": (lambda x: ops.cumsum(x, -1, 2), lambda x: like(x, wide(x).cumsum(-1) + 2)),
+    "cumprod": (lambda x: ops.cumprod(x, 2), lambda x: like(x, wide(x).cumprod(2))),
+    "cummax": (lambda x: ops.cummax(x, 2), lambda x: x.cummax(2).values),
+    "cummin": (lambda x: ops.cummin(x, 2, 0), lambda x: x.cummin(2).values.clamp(max=0)),
 }
 MOMENTS = {
     "var": (lambda x: ops.var(x, [2]), lambda x: wide(x).var(2)),

@@ -14,10 +14,11 @@ def step(rng, x, y, n):
     if not x.ndim:
         return ops.broadcast(x, [True])
     dim, dims = rng.randrange(x.ndim), range(x.ndim)
+    starts, ends = [0, 1, n - 3], [9, -n, n]
     steps = [
         lambda: ops.permute(x, rng.sample(dims, x.ndim)),
         lambda: ops.reshape(x, [-1, rng.choice([1, 2, n])]),
-        lambda: ops.slice(x, *(rng.choices(c, k=x.ndim) for c in ([0, 1, -2], [9, -1, n], [1, 2]))),
+        lambda: ops.slice(x, *(rng.choices(c, k=x.ndim) for c in (starts, ends, [1, 2]))),
         lambda: ops.pad(x, [rng.choice([0, 1, -1, n]), rng.choice([0, 2])], 1.5),
         lambda: ops.cat([x, x * 2], dim),
         lambda: x + y,
@@ -41,6 +42,8 @@ def test_random_definitions(seed):
     with FusionDefinition() as fd:
         x, y, n = fd.define_tensor([-1, -1]), fd.define_tensor([-1]), fd.define_scalar(DataType.Int)
         for _ in range(3):
+            if rng.random() < 0.3:  # so that later outputs may be its aliases
+                fd.add_output(x)
             x = step(rng, x, y, n)
         fd.add_output(x)
     for _ in range(5):

@@ -50,7 +50,10 @@ VIEWS = {
         lambda x: x,
     ),
     "stride_order": (lambda x: ops.stride_order(x, [0, 1]), lambda x: x),
-    "slice": (lambda x: ops.slice(x, [1, -7], [99, -1], [1, 2]), lambda x: x[1:, -7:-1:2]),
+    "slice": (
+        lambda x: ops.slice(x, [1, x.size(1) - 7], [99, x.size(1) - 1], [1, 2]),
+        lambda x: x[1:, x.size(1) - 7 : -1 : 2],
+    ),
     "select": (lambda x: ops.select(x, -2, 1), lambda x: x[:, -2]),
     "pad": (lambda x: ops.pad(x, [2, -1, 0, 1], 7), lambda x: F.pad(x, [2, -1, 0, 1], value=7)),
     "cat": (lambda x: ops.cat([x, ops.set(x)], -1), lambda x: torch.cat([x, x], 1)),

@@ -4,7 +4,7 @@ from spotweld.fusion import multidevice, ops, pytorch_utils, schedule
 from spotweld.fusion.container import FusionGuard
 from spotweld.fusion.datatypes import DataType
 from spotweld.fusion.declarations import compute_tensor_descriptor, define_scalar, define_tensor
-from spotweld.fusion.definition import Fusion, FusionDefinition, version
+from spotweld.fusion.definition import Fusion, FusionDefinition
 from spotweld.fusion.domains import IterDomain
 from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.executor_cache import FusionExecutorCache
@@ -16,6 +16,7 @@ from spotweld.fusion.multidevice import (
     Sharding,
     execute_with_dtensors,
 )
+from spotweld.fusion.nvfuser_direct_version import __getattr__, version  # noqa: F401
 from spotweld.fusion.parameters import (
     CacheOp,
     CompileParams,

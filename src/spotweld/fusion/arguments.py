@@ -12,6 +12,7 @@ from spotweld.fusion.datatypes import COMPLEX, FLOATING, INTEGER, TORCH, categor
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.recording import plain_number
 from spotweld.fusion.values import TensorView, Val
+from spotweld.ir.graph import leaves
 from spotweld.torch_shim.autograd import is_zero_tensor
 
 _KEYS = """
@@ -76,11 +77,13 @@ def _scalar_problem(declared: Val, arg: Any) -> str | None:
     return None
 
 
-def check_arguments(
+def checked_arguments(
     declared: Sequence[Val], shapes: Mapping[Val, tuple[int, ...]], args: Any
-) -> None:
+) -> list[Any]:
+    """One for each input: a list among them, as for `define_vector`, stands for its items."""
     if not isinstance(args, list | tuple):
         raise FusionError(f"inputs must be a list, not a {type(args).__name__}")
+    args = list(leaves(args))
     if len(args) != len(declared):
         raise FusionError(f"inputs must have {len(declared)} entries, not {len(args)}")
     for position, (value, arg) in enumerate(zip(declared, args, strict=True)):
@@ -90,6 +93,7 @@ def check_arguments(
             problem = _scalar_problem(value, arg)
         if problem:
             raise FusionError(f"input {position} must be {problem}")
+    return args
 
 
 def device_of(args: Sequence[Any], asked: Any) -> torch.device:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from spotweld.fusion.errors import FusionError, NotSupported
+from spotweld.fusion.errors import NotSupported, WrongType
 from spotweld.ir.dtypes import DType
 from spotweld.torch_shim.dtypes import dtype_of
 
@@ -60,7 +60,7 @@ def checked_dtype(dtype: Any, name: str) -> DataType:
     if dtype in _FP4:
         raise NotSupported(f"{name}: {dtype} is not supported")
     if not isinstance(dtype, DataType) or dtype is DataType.Null:
-        raise FusionError(f"{name} must be a DataType other than Null, not {dtype!r}")
+        raise WrongType(f"{name} must be a DataType other than Null, not {dtype!r}")
     return dtype
 
 

@@ -15,7 +15,7 @@ from spotweld.fusion.datatypes import (
     checked_dtype,
     kernel_type,
 )
-from spotweld.fusion.errors import FusionError
+from spotweld.fusion.errors import FusionError, WrongType
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.recording import plain_number, recorded
 from spotweld.fusion.values import Declaration, TensorView, Val
@@ -23,10 +23,13 @@ from spotweld.ir.graph import Input, dense_strides, slowest_first
 from spotweld.ir.index import Symbol, as_expr
 
 
-def _integers(values: Any, name: str, low: int, length: int | None = None) -> tuple[int, ...]:
+def integers(values: Any, name: str, low: int, length: int | None = None) -> tuple[int, ...]:
     numbers: list[Any] = list(map(plain_number, values)) if isinstance(values, Sequence) else [None]
-    if any(type(number) is not int or number < low for number in numbers):
-        raise FusionError(f"{name} must be a list of integers of at least {low}, not {values!r}")
+    problem = f"{name} must be a list of integers of at least {low}, not {values!r}"
+    if any(type(number) is not int or number >= 2**63 for number in numbers):
+        raise WrongType(problem)
+    if any(number < low for number in numbers):
+        raise FusionError(problem)
     if length is not None and len(numbers) != length:
         raise FusionError(f"{name} must have {length} entries, not {len(numbers)}")
     return tuple(numbers)
@@ -36,9 +39,9 @@ def compute_tensor_descriptor(
     sizes: Sequence[int], strides: Sequence[int]
 ) -> tuple[list[bool | None], list[int]]:
     """The contiguity, from the outermost dimension in memory inwards, and the stride order."""
-    sizes = _integers(sizes, "sizes", 0)
-    strides = _integers(strides, "strides", 0, len(sizes))
-    order = memory_order(sizes, strides)
+    sizes = integers(sizes, "sizes", 0)
+    strides = integers(strides, "strides", 0, len(sizes))
+    order = memory_order(strides)
     contiguity: list[bool | None] = []
     dense = 1
     for dim in reversed(order):
@@ -50,11 +53,11 @@ def compute_tensor_descriptor(
     return contiguity[::-1], [len(order) - 1 - order.index(dim) for dim in range(len(order))]
 
 
-def memory_order(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """Dimensions from slowest to fastest. Those that have no stride to speak of stay put."""
-    moving = [dim for dim in slowest_first(strides) if sizes[dim] != 1 and strides[dim]]
+def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
+    """Dimensions from slowest to fastest. Those with a stride of zero stay put."""
+    moving = [dim for dim in slowest_first(strides) if strides[dim]]
     rest = iter(moving)
-    return tuple(next(rest) if dim in moving else dim for dim in range(len(sizes)))
+    return tuple(next(rest) if dim in moving else dim for dim in range(len(strides)))
 
 
 def _by_shape(
@@ -65,9 +68,9 @@ def _by_shape(
     stride_order: Any = (),
 ) -> TensorView:
     fusion = active_fusion("define_tensor")
-    shape = _integers(shape, "define_tensor: shape", -1)
+    shape = integers(shape, "define_tensor: shape", -1)
     dtype, rank = checked_dtype(dtype, "define_tensor: dtype"), len(shape)
-    stride_order = _integers(stride_order, "define_tensor: stride_order", -rank)
+    stride_order = integers(stride_order, "define_tensor: stride_order", -rank)
     stride_order = tuple(place + rank * (place < 0) for place in stride_order)
     if stride_order and sorted(stride_order) != list(range(rank)):
         raise FusionError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,9 +11,10 @@ import torch
 from spotweld.fusion import declarations, ops, schedule
 from spotweld.fusion.container import FusionGuard, IrContainer, active_fusion
 from spotweld.fusion.datatypes import DataType
-from spotweld.fusion.errors import FusionError
+from spotweld.fusion.errors import FailedAssertion, FusionError
 from spotweld.fusion.executor_cache import FusionExecutorCache
 from spotweld.fusion.kernel_executor import KernelExecutor
+from spotweld.fusion.nvfuser_direct_version import version
 from spotweld.fusion.offline import declared_kernel_text
 from spotweld.fusion.parameters import CompileParams, HeuristicParams
 from spotweld.fusion.pytorch_utils import torch_dtype_to_nvfuser_dtype
@@ -23,11 +23,6 @@ from spotweld.fusion.specialization import Definition
 from spotweld.fusion.steering import Steering
 from spotweld.fusion.validation import validated
 from spotweld.fusion.values import TensorView, Val
-
-
-def version() -> str:
-    """spotweld's."""
-    return importlib.metadata.version("spotweld")
 
 
 class Fusion(IrContainer):
@@ -94,11 +89,16 @@ class FusionDefinition:
             fusion.add_input(scalar)
         return scalar
 
-    def define_vector(self, size: int) -> list[Val]:
-        """This many Int inputs."""
+    def define_vector(self, size: int | Sequence[int | Val]) -> list[Val]:
+        """This many Int inputs or, for a list, its scalars, with a constant for each integer."""
+        if isinstance(size, list | tuple):
+            return [n if isinstance(n, Val) else self._size_constant(n) for n in size]
         if type(size) is not int or size < 0:
             raise FusionError(f"define_vector: size must be an integer of at least 0, not {size!r}")
         return [self.define_scalar(DataType.Int) for _ in range(size)]
+
+    def _size_constant(self, size: Any) -> Val:
+        return self.define_scalar(declarations.integers([size], "define_vector: size", -1)[0])
 
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:
         if not isinstance(tensor, torch.Tensor):
@@ -135,7 +135,7 @@ class FusionDefinition:
     def _executor_cache(self) -> FusionExecutorCache:
         if not hasattr(self, "fec"):
             if hasattr(self, "ke"):
-                raise FusionError("execute cannot follow manual_execute on one definition")
+                raise FailedAssertion("execute cannot follow manual_execute on one definition")
             self.fec = FusionExecutorCache(self._defined())
         return self.fec
 
@@ -158,7 +158,7 @@ class FusionDefinition:
     ) -> list[torch.Tensor]:
         """Runs with these parameters, or else with those that `sched.schedule` applied."""
         if hasattr(self, "fec"):
-            raise FusionError("manual_execute cannot follow execute on one definition")
+            raise FailedAssertion("manual_execute cannot follow execute on one definition")
         if not hasattr(self, "ke"):
             fusion, self.ke = self._defined(), KernelExecutor()
             self.ke.compile(fusion)
@@ -185,8 +185,7 @@ class FusionDefinition:
     # Reproducing
 
     def _sources(self, inputs: Sequence[Any]) -> list[str]:
-        Definition(self._defined()).check(inputs)
-        return list(map(input_source, inputs))
+        return list(map(input_source, Definition(self._defined()).checked(inputs)))
 
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
         """A program that defines this fusion, and runs it on random inputs like these."""
@@ -195,5 +194,7 @@ class FusionDefinition:
 
     def last_repro_script(self) -> str:
         if self._saved_inputs is None:
-            raise FusionError("last_repro_script needs a call of execute(save_repro_inputs=True)")
+            raise FailedAssertion(
+                "last_repro_script needs a call of execute(save_repro_inputs=True)"
+            )
         return repro_script(self._defined(), self._saved_inputs, version())

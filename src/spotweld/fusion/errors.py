@@ -14,9 +14,17 @@ class NotSupported(FusionError, NotImplementedError):
     """nvFuser has this, and spotweld does not."""
 
 
+class WrongType(FusionError, TypeError):
+    """An argument is of a Python type that nvFuser's bindings refuse."""
+
+
+class FailedAssertion(FusionError, AssertionError):
+    """What nvFuser checks with `assert`."""
+
+
 def expect(value: Any, kind: type, name: str) -> None:
     if not isinstance(value, kind):
-        raise FusionError(f"{name} must be a {kind.__name__}, not {value!r}")
+        raise WrongType(f"{name} must be a {kind.__name__}, not {value!r}")
 
 
 def unsupported(message: str) -> Callable[..., NoReturn]:

@@ -19,16 +19,16 @@ from spotweld.ir.printing import format_graph, format_plan
 
 
 class FusionExecutorCache:
-    """Takes the fusion as it is now. `fusion_id` only labels it.
+    """Takes the fusion as it is now. `fusion_id` only labels it, as in a profile.
 
     Without `auto_schedule`, it keeps to what `schedule.schedule` applied to the fusion.
     """
 
     def __init__(self, fusion: IrContainer, fusion_id: int = 0, auto_schedule: bool = True) -> None:
-        definition = Definition(fusion)
+        definition = Definition(fusion, has_aliases=auto_schedule)
         self._fusion, self.fusion_id = fusion, fusion_id
         self._steering = Steering() if auto_schedule else Steering.of(fusion._schedule)
-        self._programs = PlanCache(definition, self._steering)
+        self._programs = PlanCache(definition, self._steering, fusion_id)
         self._sharded: dict[Any, PlanCache] = {}  # for DTensors, by their mesh and placements
 
     def fusion(self) -> Any:
@@ -53,7 +53,7 @@ class FusionExecutorCache:
     ) -> str:
         """The text of every kernel. With CPU or meta tensors, it is what an H100 would get."""
         definition, latest = self._programs.definition, self._programs.latest
-        definition.check(inputs)
+        inputs = definition.checked(inputs)
         gpus = [x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda]
         asked = as_device("cpu" if device is None else device)
         place = gpus[0] if gpus else asked if torch.cuda.is_available() else torch.device("cpu")

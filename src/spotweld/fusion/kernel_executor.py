@@ -44,7 +44,8 @@ class KernelExecutor:
         steering = Steering.of(fusion._schedule).constrained(launch_constraints, compile_params)
         if scheduler_type is not SchedulerType.none:
             steering = replace(steering, scheduler=scheduler_type)
-        programs, device = PlanCache(definition, steering), compile_params and compile_params.device
+        programs = PlanCache(definition, steering, self.fusion_id)
+        device = compile_params and compile_params.device
         if not isinstance(args, list | tuple) or args or not definition.inputs:
             programs.latest = programs.obtain(args, device, switches.resolve())
         self._compiled, self._programs, self._device = programs, {steering: programs}, device
@@ -82,5 +83,7 @@ class KernelExecutor:
 
     def _under(self, steering: Steering) -> PlanCache:
         if steering not in self._programs:
-            self._programs[steering] = PlanCache(self._ready("run").definition, steering)
+            self._programs[steering] = PlanCache(
+                self._ready("run").definition, steering, self.fusion_id
+            )
         return self._programs[steering]

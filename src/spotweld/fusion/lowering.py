@@ -8,8 +8,9 @@ the real sizes as its symbols' hints, and notes each fact that it relies on as a
 from __future__ import annotations
 
 import ctypes
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -17,17 +18,22 @@ from spotweld.frontend.lowering import Context, Layout, Unsupported
 from spotweld.frontend.lowering.context import Emitter
 from spotweld.fusion.datatypes import (
     COMPLEX,
+    FLOATING,
+    INTEGER,
     DataType,
     category,
     checked_dtype,
     kernel_type,
     number_type,
 )
-from spotweld.fusion.errors import FusionError
+from spotweld.fusion.errors import FusionError, WrongType
+from spotweld.fusion.rng import Draws
 from spotweld.ir.dtypes import DType
+from spotweld.ir.evaluate import evaluate_node
 from spotweld.ir.graph import (
     CallKind,
     Constant,
+    Input,
     Iota,
     Map,
     Node,
@@ -36,6 +42,7 @@ from spotweld.ir.graph import (
     Shape,
     Store,
     dense_strides,
+    reachable,
 )
 from spotweld.ir.index import ONE, Expr, Symbol, as_expr, minimum, nonnegative
 from spotweld.ir.structured import Placed
@@ -70,6 +77,25 @@ class Value:
         )
 
 
+def variables(scalar: Node) -> set[Symbol | Node]:
+    """The symbols, arguments and results of calls that a scalar is computed from."""
+    found: set[Symbol | Node] = set()
+    for node in reachable([scalar], lambda node: node.inputs):
+        if isinstance(node, Iota):
+            found |= node.value.symbols
+        elif not isinstance(node, Constant | Map | Scalar):
+            found.add(node)
+    return found
+
+
+def computed_size(
+    scalar: Node, numbers: Mapping[Input, Any], sizes: Mapping[Symbol, int]
+) -> int | None:
+    """A scalar's value, rounded towards zero, if 64 bits hold that."""
+    value: Any = evaluate_node(scalar, {node: x.real for node, x in numbers.items()}, sizes)
+    return int(value) if math.isfinite(value) and abs(int(value)) < 2**63 else None
+
+
 class Lowering(Emitter):
     """The lowerings of ATen operations serve here too, through `lowered`."""
 
@@ -82,14 +108,17 @@ class Lowering(Emitter):
         self.guards: set[Expr] = set()  # each is at least zero
         self.equalities: list[Expr] = []  # each is zero
         self.multiples: dict[Symbol, int] = {}  # sizes that a reshape divides
-        self.steering: set[Symbol] = set()  # what sizes are computed from
+        self.steering: set[Symbol | Node] = set()  # what sizes are computed from
+        self.numbers: dict[Input, Any] = {}  # the call's scalar arguments
+        self.computed: dict[Node, int] = {}  # each scalar must keep this value
+        self._stateful: tuple[Draws, Value] | None = None
 
     # Facts about sizes
 
-    def fail(self, problem: str) -> NoReturn:
+    def fail(self, problem: str, error: type[FusionError] = FusionError) -> NoReturn:
         origin = self.builder.origin
         where = f" (defined at {origin.line})" if origin.line and not self.is_draft else ""
-        raise FusionError(f"{origin.op}: {problem}{where}")
+        raise error(f"{origin.op}: {problem}{where}")
 
     def show(self, sizes: Sequence[Expr] | Expr) -> Any:
         if not isinstance(sizes, Expr):
@@ -164,14 +193,14 @@ class Lowering(Emitter):
 
     def tensor(self, value: Any, name: str) -> Value:
         if not (isinstance(value, Value) and value.is_tensor):
-            self.fail(f"{name} must be a tensor, not {value!r}")
+            self.fail(f"{name} must be a tensor, not {value!r}", WrongType)
         return value
 
     def operand(self, value: Any, name: str) -> Value:
         if isinstance(value, Value):
             return value
         if not isinstance(value, int | float | complex):
-            self.fail(f"{name} must be a tensor, a scalar or a number, not {value!r}")
+            self.fail(f"{name} must be a tensor, a scalar or a number, not {value!r}", WrongType)
         dtype = number_type(value)
         return Value(
             self.builder.constant(value.real, kernel_type(dtype), self.device), dtype, False
@@ -196,18 +225,20 @@ class Lowering(Emitter):
         if isinstance(value, Value) and isinstance(value.node, Constant) and not value.is_tensor:
             value = value.node.value
         if value not in (True, False):
-            self.fail(f"{name} must be True or False, not {value!r}")
+            self.fail(f"{name} must be True or False, not {value!r}", WrongType)
         return bool(value)
 
     def items(self, value: Any, name: str, length: int | None = None) -> list[Any]:
         if not isinstance(value, list):
-            self.fail(f"{name} must be a list, not {value!r}")
+            self.fail(f"{name} must be a list, not {value!r}", WrongType)
         if length is not None and len(value) != length:
             self.fail(f"{name} must have {length} entries, not {len(value)}")
         return value
 
     def dim(self, value: Any, rank: int, name: str = "dim") -> int:
-        if type(value) is not int or not -rank <= value < rank:
+        if type(value) is not int:
+            self.fail(f"{name} must be an integer, not {value!r}", WrongType)
+        if not -rank <= value < rank:
             self.fail(f"{name} must be a dimension of a tensor of rank {rank}, not {value!r}")
         return value % rank
 
@@ -217,19 +248,34 @@ class Lowering(Emitter):
             self.fail(f"{name} must not repeat a dimension, as {value} does")
         return dims
 
-    def integer(self, value: Any, name: str) -> Expr:
+    def integer(self, value: Any, name: str, may_round: bool = False) -> Expr:
         """A number that sizes or positions depend on."""
         if type(value) is int:
             return as_expr(value)
-        is_scalar = isinstance(value, Value) and not value.is_tensor
-        found = self._expression(value.node) if is_scalar else None
-        if found is None:
-            self.fail(f"{name} must be an integer, or integer arithmetic on sizes, not {value!r}")
-        self.steering |= found.symbols
-        return found
+        kind = category(value.dtype) if isinstance(value, Value) and not value.is_tensor else None
+        if kind != INTEGER and not (may_round and kind == FLOATING):
+            self.fail(f"{name} must be an integer, not {value!r}", WrongType)
+        self.steering |= variables(value.node)
+        found = self._expression(value.node)
+        return self._computed(value.node, name) if found is None else found
 
     def integers(self, value: Any, name: str, length: int | None = None) -> list[Expr]:
-        return [self.integer(item, f"each of {name}") for item in self.items(value, name, length)]
+        """As in nvFuser, a floating-point scalar in a list is rounded towards zero."""
+        items = self.items(value, name, length)
+        return [self.integer(item, f"each of {name}", may_round=True) for item in items]
+
+    def _computed(self, node: Node, name: str) -> Expr:
+        """What the index algebra cannot express, the host computes. A plan serves one value."""
+        needed = variables(node)
+        if not all(isinstance(x, Symbol | Input) for x in needed):
+            self.fail(f"{name} must not depend on an operation that torch runs")
+        if self.is_draft and needed:
+            return Symbol("computed", None).expr
+        hints = {x: x.hint for x in needed if isinstance(x, Symbol)}
+        if (number := computed_size(node, self.numbers, hints)) is None:
+            self.fail(f"{name} must be finite, and fit 64 bits")
+        self.computed[node] = number
+        return as_expr(number)
 
     def _expression(self, node: Node) -> Expr | None:
         if not node.dtype.is_integer or not isinstance(node, Constant | Iota | Map):
@@ -239,7 +285,6 @@ class Lowering(Emitter):
         args = [arg for arg in map(self._expression, node.inputs) if arg is not None]
         if len(args) != len(node.inputs):
             return None
-        self.steering.update(*(arg.symbols for arg in args))
         if node.op == "cast":
             return args[0]
         if node.op in _POLYNOMIAL:
@@ -278,6 +323,15 @@ class Lowering(Emitter):
 
     def index(self, size: Expr) -> Value:
         return Value(self.builder.iota(size, self.device), DataType.Index, False)
+
+    def next_draw(self) -> tuple[Value, int]:
+        """The key of the call's first draw from torch's generator, and this draw's number."""
+        if self._stateful is None:
+            call = self.call(draws := Draws(self.device), CallKind.HOST, (), ordered=True)
+            self._stateful = draws, self.result(call, (), DataType.Int)
+        draws, key = self._stateful
+        draws.count += 1
+        return key, draws.count - 1
 
     def stored(self, value: Value, fresh: bool) -> Node:
         strides = dense_strides(value.shape, list(value.order or ()))

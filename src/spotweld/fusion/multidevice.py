@@ -16,6 +16,7 @@ from spotweld.fusion.mesh import Communicator, DeviceMesh, Placement, Sharding
 from spotweld.fusion.programs import PlanCache
 from spotweld.fusion.sharding.layout import Layout
 from spotweld.fusion.values import TensorView
+from spotweld.ir.graph import leaves
 
 __all__ = [
     "Communicator", "CommunicatorBackend", "DeviceMesh", "MultiDeviceExecutor",
@@ -69,7 +70,7 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
     if not isinstance(in_dtensors, list | tuple):
         raise FusionError(f"in_dtensors must be a list, not a {type(in_dtensors).__name__}")
     cache = fd._executor_cache()
-    definition, args = cache._programs.definition, list(in_dtensors)
+    definition, args = cache._programs.definition, list(leaves(in_dtensors))
     given = {at: arg for at, arg in enumerate(args) if isinstance(arg, DTensor)}
     if len(args) != len(definition.inputs) or not given:
         raise FusionError(
@@ -91,7 +92,9 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
     key = mesh, tuple(map(placements.get, definition.inputs))
     if key not in cache._sharded:
         layout = Layout(DeviceMesh(mesh), placements)
-        cache._sharded[key] = PlanCache(definition.laid_out(layout), cache._steering)
+        cache._sharded[key] = PlanCache(
+            definition.laid_out(layout), cache._steering, cache.fusion_id
+        )
     outputs = cache._sharded[key].execute(args)
     cache._programs.latest = cache._sharded[key].latest
     return [

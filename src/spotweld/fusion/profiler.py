@@ -1,32 +1,39 @@
-"""Times the kernels of the calls that run inside `with PythonProfiler()`."""
+"""Times the kernels and library calls of the calls that run inside `with PythonProfiler()`."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
 
-from spotweld.autotune.timing import Stopwatch
+from spotweld.autotune.timing import Stopwatch, give_head_start
+from spotweld.driver.diagnostics.profiling import device_of
 from spotweld.fusion.errors import FusionError
+from spotweld.fusion.parameters import SchedulerType
 from spotweld.fusion.steering import scheduler_of
-from spotweld.ir.kernel import Kernel, Load, Write
-from spotweld.targets.interface import Sizes, Target, Variant
+from spotweld.ir.graph import CallKind
+from spotweld.ir.kernel import Load, Write
+from spotweld.ir.plan import Buffer, Invoke, Launch, View, as_view, buffers_used, buffers_written
+from spotweld.runtime.nvtx import name_of
+from spotweld.runtime.observing import Moment, Observer
+from spotweld.targets.interface import Sizes
+from spotweld.torch_shim.running import span
 
 
 @dataclass(frozen=True)
 class KernelProfile:
-    """One launch. Bytes count each buffer once, from its first element to its last."""
+    """One launch or library call. Bytes count each tensor once, from first element to last."""
 
     name: str
+    segment_id: int
     scheduler: str
     device: str
     input_bytes: int
     output_bytes: int
-    time_ms: float = 0.0
+    time_ms: float
 
     @property
     def effective_bandwidth_gbs(self) -> float:
@@ -35,6 +42,7 @@ class KernelProfile:
 
 @dataclass(frozen=True)
 class FusionProfile:
+    fusion_id: int = -1  # before any call
     kernel_profiles: list[KernelProfile] = field(default_factory=list)
 
     @property
@@ -54,10 +62,10 @@ current = _Thread()
 
 
 class PythonProfiler:
-    """`profile` describes this thread's latest call. Manual and automatic runs are timed alike."""
+    """`profile` describes this thread's latest call."""
 
     def __init__(self, auto_scheduled: bool = True) -> None:
-        self.profile = FusionProfile()
+        self._auto_scheduled, self.profile = auto_scheduled, FusionProfile()
 
     def __enter__(self) -> PythonProfiler:
         if current.profiler is not None:
@@ -68,42 +76,67 @@ class PythonProfiler:
     def __exit__(self, *exception: object) -> None:
         current.profiler = None
 
+    def reset(self) -> None:
+        self.profile = FusionProfile()
 
-def _bytes(kernels: Sequence[Kernel], sizes: Sizes, kind: type[Load | Write]) -> int:
+
+def _record(
+    name: str, scheduler: str, device: str, moved: Iterable[int], stopped: Stopwatch
+) -> None:
+    assert current.profiler
+    segments = current.profiler.profile.kernel_profiles
+    scheduler = scheduler if current.profiler._auto_scheduled else "user"
+    read, written = moved
+    time_ms = stopped.seconds() * 1e3
+    segments.append(KernelProfile(name, len(segments), scheduler, device, read, written, time_ms))
+
+
+def timed_as_a_whole(run: Callable[[list[Any]], Any], device: str, args: list[Any]) -> Any:
+    """For a fusion that torch runs."""
+    stopwatch = Stopwatch(torch.device(device))
+    outputs = run(args)
+    stopwatch.stop()
+    moved = (sum(span(x) * x.itemsize for x in xs if torch.is_tensor(x)) for xs in (args, outputs))
+    _record("torch", SchedulerType.expr_eval.name, device, moved, stopwatch)
+    return outputs
+
+
+def _launch_bytes(launch: Launch, sizes: Sizes, kind: type[Load | Write]) -> int:
     return sum(
         max(kernel.buffers[slot].span.evaluate(sizes), 0) * kernel.buffers[slot].dtype.size
-        for kernel in kernels
+        for kernel in (part.kernel for part in launch.parts)
         for slot in {value.slot for value in kernel.body if isinstance(value, kind)}
     )
 
 
-class _TimedVariant:
-    def __init__(self, variant: Variant, facts: KernelProfile) -> None:
-        self.variant, self.facts, self.sources = variant, facts, variant.sources
-
-    def load(self) -> Callable[..., None]:
-        return partial(self._timed, self.variant.load())
-
-    def _timed(self, run: Callable[..., None], *words: float) -> None:
-        stopwatch = Stopwatch(torch.device(self.facts.device))
-        run(*words)
-        elapsed = stopwatch.stop().seconds() * 1e3
-        if current.profiler is not None:
-            kernels = current.profiler.profile.kernel_profiles
-            kernels.append(replace(self.facts, name=f"kernel{len(kernels)}", time_ms=elapsed))
+def _call_bytes(tensors: Iterable[Buffer | View], sizes: Sizes) -> int:
+    views = {view for view in map(as_view, tensors) if view.buffer.strides is not None}
+    own = (replace(view.buffer, shape=view.shape, strides=view.strides) for view in views)
+    return sum(max(buffer.span.evaluate(sizes), 0) * buffer.dtype.size for buffer in own)
 
 
-class TimedTarget:
-    def __init__(self, target: Target, device: torch.device) -> None:
-        self.target, self.device = target, device
+class StepTimer(Observer, threading.local):
+    stopwatch: Stopwatch | None = None
 
-    def search_space(self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]) -> Any:
-        return None
+    def before(self, moment: Moment) -> None:
+        step, self.stopwatch = moment.step, None
+        if isinstance(step, Invoke) and step.call.kind is CallKind.HOST:
+            return
+        if launcher := moment.launcher:  # builds the kernel, which must not be timed
+            used = (moment.values[buffer] for buffer in buffers_used(step))
+            words = [x.data_ptr() if torch.is_tensor(x) else x for x in used]
+            launcher.choose([moment.sizes[symbol] for symbol in launcher.symbols], words)
+        give_head_start(device := device_of(step))
+        self.stopwatch = Stopwatch(device)
 
-    def specialize(
-        self, kernels: Sequence[Kernel], sizes: Sizes, residues: Sequence[Sequence[int]]
-    ) -> Variant:
-        names = "+".join(dict.fromkeys(scheduler_of(kernel).name for kernel in kernels))
-        moved = _bytes(kernels, sizes, Load), _bytes(kernels, sizes, Write)
-        facts = KernelProfile("", names, str(self.device), *moved)
-        return _TimedVariant(self.target.specialize(kernels, sizes, residues), facts)
+    def after(self, moment: Moment) -> None:
+        if self.stopwatch is None:
+            return
+        step, sizes, stopped = moment.step, moment.sizes, self.stopwatch.stop()
+        if isinstance(step, Launch):
+            scheduler = "+".join(dict.fromkeys(scheduler_of(p.kernel).name for p in step.parts))
+            moved = [_launch_bytes(step, sizes, kind) for kind in (Load, Write)]
+        else:
+            scheduler = SchedulerType.expr_eval.name
+            moved = [_call_bytes(xs, sizes) for xs in (step.operands, buffers_written(step))]
+        _record(name_of(step), scheduler, str(device_of(step)), moved, stopped)

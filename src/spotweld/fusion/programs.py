@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from spotweld.fusion import switches
+from spotweld.fusion.aliases import with_aliases
 from spotweld.fusion.arguments import CallKeys, device_of
 from spotweld.fusion.dumps import DumpingTarget, dump_plan
 from spotweld.fusion.errors import FusionError, NotSupported
-from spotweld.fusion.profiler import FusionProfile, TimedTarget, current
+from spotweld.fusion.profiler import FusionProfile, StepTimer, current, timed_as_a_whole
 from spotweld.fusion.reference import run_with_torch
 from spotweld.fusion.specialization import Definition, Specialization, specialize
 from spotweld.fusion.steering import Steering
 from spotweld.fusion.switches import Switches
+from spotweld.ir.graph import leaves
 from spotweld.ir.plan import Invoke, Plan
 from spotweld.options import Options
 from spotweld.options.sources import scope
@@ -38,7 +40,11 @@ class CompiledFusion:
     specialization: Specialization
     switches: Switches
     executable: Executable | None  # none if torch runs the fusion
-    run: Run
+
+    @cached_property
+    def timed(self) -> Run:
+        assert self.executable
+        return self.executable.observed(StepTimer())
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +52,7 @@ class _Call:
     """Arguments that have passed the checks."""
 
     program: CompiledFusion
+    run: Run
     matches: Callable[[Any], bool]
     settings: tuple[Any, ...]
 
@@ -60,10 +67,8 @@ def plan_for(definition: Definition, specialization: Specialization, chosen: Swi
 
 
 class PlanCache:
-    def __init__(self, definition: Definition, steering: Steering, is_timed: bool = False) -> None:
-        self.definition, self.steering = definition, steering
-        self.is_timed = is_timed
-        self._timed: PlanCache | None = None  # a twin for the profiler, so that others pay nothing
+    def __init__(self, definition: Definition, steering: Steering, fusion_id: int) -> None:
+        self.definition, self.steering, self.fusion_id = definition, steering, fusion_id
         self.all: list[CompiledFusion] = []
         self.latest: CompiledFusion | None = None
         self._keys = CallKeys(definition.inputs, definition.steering)
@@ -82,19 +87,20 @@ class PlanCache:
                 call = self._previous = self._by_call.get(key)
         except (AttributeError, RuntimeError, TypeError, ValueError):
             call = None  # the checks say what is wrong
-        if call is None and isinstance(inputs, list | tuple) and any(map(is_zero_tensor, inputs)):
-            return self.execute(self._with_real_zeros(inputs), device, enable, disable)
-        program = self.latest = (
-            call.program if call else self._learn(inputs, device, enable, disable)
-        )
-        if current.profiler is not None and not self.is_timed:
-            self._timed = self._timed or PlanCache(self.definition, self.steering, is_timed=True)
-            current.profiler.profile = FusionProfile()
-            return self._timed.execute(inputs, device, enable, disable)
-        return program.run([*inputs])
+        if call is None and isinstance(inputs, list | tuple):
+            if any(isinstance(x, list | tuple) for x in inputs):
+                return self.execute([*leaves(inputs)], device, enable, disable)
+            if any(map(is_zero_tensor, inputs)):
+                return self.execute(self._with_real_zeros(inputs), device, enable, disable)
+        call = call or self._learn(inputs, device, enable, disable)
+        self.latest = call.program
+        if current.profiler is None:
+            return call.run([*inputs])
+        current.profiler.profile = FusionProfile(self.fusion_id)
+        return self._bound(call.program, inputs, is_timed=True)([*inputs])
 
     def _with_real_zeros(self, inputs: Sequence[Any]) -> list[Any]:
-        self.definition.check(inputs)
+        self.definition.checked(inputs)
         for position in self.definition.written:
             if is_zero_tensor(inputs[position]):
                 raise FusionError(
@@ -105,55 +111,64 @@ class PlanCache:
     def _key(self, inputs: Any, device: Any, enable: Any, disable: Any) -> Any:
         return self._keys.key(inputs), device, tuple(enable), tuple(disable), scope.key
 
-    def _learn(self, inputs: Any, device: Any, enable: Any, disable: Any) -> CompiledFusion:
+    def _learn(self, inputs: Any, device: Any, enable: Any, disable: Any) -> _Call:
         program = self.obtain(inputs, device, switches.resolve(enable, disable))
         if len(self._by_call) >= _REMEMBERED_CALLS:
             self._by_call.clear()
+        settings = device, enable[:], disable[:], scope.key
+        call = _Call(program, self._bound(program, inputs), self._keys.matcher(inputs), settings)
         if not _follows_current_gpu(inputs, device):
-            settings = device, enable[:], disable[:], scope.key
-            call = _Call(program, self._keys.matcher(inputs), settings)
             self._previous = self._by_call[self._key(inputs, device, enable, disable)] = call
-        return program
+        return call
 
     def find(
         self, inputs: Any, device: Any, chosen: Switches | None = None
     ) -> CompiledFusion | None:
-        self.definition.check(inputs)
+        inputs = self.definition.checked(inputs)
         place = str(device_of(inputs, device))
         fitting = (p for p in self.all if p.specialization.serves(inputs, place))
         return next((p for p in fitting if chosen in (None, p.switches)), None)
 
     def obtain(self, inputs: Any, device: Any, chosen: Switches) -> CompiledFusion:
+        inputs = self.definition.checked(inputs)
         if program := self.find(inputs, device, chosen):
             return program
         definition, place = self.definition, device_of(inputs, device)
         specialization = specialize(definition, inputs, str(place), chosen.static, chosen.options)
-        run: Run
-        if definition.needs_torch and self.steering == Steering():
-            layouts = [output.strides for output in specialization.graph.outputs]
-            executable, run = None, partial(run_with_torch, definition, layouts, place)
-        else:
+        executable = None
+        if not definition.needs_torch or self.steering != Steering():
             plan = plan_for(definition, specialization, chosen)
             self.steering.check(plan)
             dump_plan(chosen.dumps, specialization.graph, plan)
             options = self.steering.options(chosen.options)
             executable = Executable(plan, options, partial(self._target_for, chosen.dumps))
-            run = executable.run
-            if any(isinstance(step, Invoke) and step.operands for step in plan.steps):
-                run = partial(_as_defined, run)
-            if definition.written:
-                run = partial(self._overwriting, run, place, chosen)
-        self.all.append(CompiledFusion(specialization, chosen, executable, run))
+        self.all.append(CompiledFusion(specialization, chosen, executable))
         return self.all[-1]
 
     def _target_for(self, dumps: frozenset[str], device: torch.device, options: Options) -> Target:
         plain = target_for(device, options)
         target = self.steering.applied_to(plain)
-        target = DumpingTarget(target, plain, dumps) if dumps else target
-        return TimedTarget(target, device) if self.is_timed else target
+        return DumpingTarget(target, plain, dumps) if dumps else target
+
+    def _bound(self, program: CompiledFusion, args: Sequence[Any], is_timed: bool = False) -> Run:
+        """What runs the program on arguments with the sizes and strides of these."""
+        made, executable = program.specialization, program.executable
+        run: Run
+        if executable is None:
+            run = partial(run_with_torch, self.definition, made)
+            run = partial(timed_as_a_whole, run, made.device) if is_timed else run
+        else:
+            run = program.timed if is_timed else executable.run
+            if any(isinstance(step, Invoke) and step.operands for step in executable.plan.steps):
+                run = partial(_as_defined, run)
+        if made.aliases:
+            run = partial(with_aliases, run, made.aliases_for(args))
+        if self.definition.written:
+            run = partial(self._overwriting, run, program, is_timed)
+        return run
 
     def _overwriting(
-        self, run: Run, device: torch.device, chosen: Switches, args: list[Any]
+        self, run: Run, program: CompiledFusion, is_timed: bool, args: list[Any]
     ) -> list[torch.Tensor]:
         """Every read sees the arguments as they came, even where they overlap a written one."""
         targets = {position: args[position] for position in self.definition.written}
@@ -164,7 +179,10 @@ class PlanCache:
             return outputs
         with torch.no_grad():
             copies = [x.clone() if i in shared else x for i, x in enumerate(args)]
-            outputs = self.obtain(copies, device, chosen).run(list(copies))
+            program = self.obtain(copies, program.specialization.device, program.switches)
+            outputs = self._bound(program, copies, is_timed)(list(copies))
+            for place, *_ in program.specialization.aliases:  # their source may be about to change
+                outputs[place] = outputs[place].clone()
             for position in shared:
                 targets[position].copy_(copies[position])
         return outputs

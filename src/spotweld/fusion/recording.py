@@ -13,7 +13,7 @@ import numpy
 
 from spotweld.fusion.container import IrContainer, active_fusion
 from spotweld.fusion.datatypes import DataType
-from spotweld.fusion.errors import FusionError
+from spotweld.fusion.errors import WrongType
 from spotweld.fusion.values import OPERATIONS, Equality, Operation, TensorView, Val
 from spotweld.ir.graph import Origin, map_leaves
 
@@ -48,11 +48,11 @@ def _plain(value: Any, fusion: IrContainer, name: str) -> Any:
         return [_plain(item, fusion, name) for item in value]
     if (number := plain_number(value)) is None:
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        raise FusionError(
+        raise WrongType(
             f"{name} must be a value of this fusion, a number, a DataType or a list, not a {kind}"
         )
     if isinstance(number, int) and not -(2**63) <= number < 2**63:
-        raise FusionError(f"{name} must fit 64 bits, not be {number}")
+        raise WrongType(f"{name} must fit 64 bits, not be {number}")
     return number
 
 

@@ -9,15 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spotweld.fusion.datatypes import TORCH, DataType, common_type, number_type, widened
+from spotweld.fusion.datatypes import FROM_TORCH, TORCH, DataType, common_type, number_type, widened
 from spotweld.fusion.errors import NotSupported
 from spotweld.fusion.lowering import Value
 from spotweld.fusion.ops import attention, gemm
 from spotweld.fusion.ops.pointwise import POINTWISE
 from spotweld.fusion.recording import plain_number, substituted
-from spotweld.fusion.specialization import Definition
+from spotweld.fusion.specialization import Definition, Specialization
 from spotweld.fusion.values import Operation, Val
-from spotweld.ir.graph import Node, leaves, slowest_first
+from spotweld.ir.graph import Node, leaves
+from spotweld.ops.operands import order_of
 
 
 def _tensor(x: Any, dtype: torch.dtype, device: Any) -> Tensor:
@@ -55,8 +56,8 @@ def _fold(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _scan(function: Callable[..., Tensor], combine: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def run(to: Tensor, x: Tensor, dim: int, init: Any) -> Tensor:
-        result = function(x.to(to.dtype), dim)
-        return result if init is None else combine(result, _like(to, init))
+        result = function(x.to(TORCH[widened(FROM_TORCH[to.dtype])]), dim)
+        return result if init is None else combine(result, _like(result, init))
 
     return run
 
@@ -107,6 +108,13 @@ def _iota(to: Tensor, length: int, start: Any, step: Any, _: Any) -> Tensor:
     start, step = 0 if start is None else start, 1 if step is None else step
     wide = common_type((number_type(_number(x)), None) for x in (start, step, 0))
     return _number(start) + torch.arange(length).to(TORCH[wide]) * _number(step)
+
+
+def _whole(argument: Any) -> Any:
+    """The numbers in a list are sizes."""
+    if not isinstance(argument, list):
+        return argument
+    return [int(x) if isinstance(x, float) else x for x in argument]
 
 
 def _number(x: Any) -> Any:
@@ -210,7 +218,7 @@ def evaluate(definition: Definition, args: Sequence[Any], device: Any) -> list[T
     for value, arg in zip(definition.inputs, args, strict=True):
         keep(value, arg.detach() if value.is_tensor() else plain_number(arg))
     for operation in definition.operations:
-        given = list(substituted(operation, values.__getitem__).values())
+        given = list(map(_whole, substituted(operation, values.__getitem__).values()))
         outputs = operation.outputs()
         if operation.name in POINTWISE:
             results = _pointwise(operation, given, device)
@@ -224,25 +232,28 @@ def evaluate(definition: Definition, args: Sequence[Any], device: Any) -> list[T
             )
         for value, result in zip(outputs, leaves(results), strict=True):
             keep(value, result)
-    return [values[output] for output, _ in definition.outputs]
+    new = {x: values[output].to(values[x]) for output, x in definition.outputs if x is not None}
+    return [
+        new.get(output, values[output]) if alias is None else values[output]
+        for output, alias in definition.outputs
+    ]
 
 
 @torch.no_grad()
 def run_with_torch(
-    definition: Definition, layouts: Sequence[Any], device: Any, args: Sequence[Any]
+    definition: Definition, made: Specialization, args: Sequence[Any]
 ) -> list[Tensor]:
-    """`layouts` has the strides that each returned tensor has in the fusion's Graph."""
-    results = evaluate(definition, args, device)
-    aliases = [alias for _, alias in definition.outputs]
-    returned: list[Tensor] = []
-    updates = []
-    for result, alias in zip(results, aliases, strict=True):
-        if alias is not None:
-            updates.append((args[definition.inputs.index(alias)], result.clone()))
-            continue
-        order = slowest_first([stride.hint for stride in layouts[len(returned)]])
-        like = {"dtype": result.dtype, "device": result.device}
-        returned.append(torch.empty_permuted(result.shape, order, **like).copy_(result))
-    for target, result in updates:
-        target.copy_(result)
+    """Returns what the fusion's Graph would, in the same layouts."""
+    results = list(zip(evaluate(definition, args, made.device), definition.outputs, strict=True))
+    left_out = {place for place, *_ in made.aliases}
+    kept = enumerate(result for result, (_, alias) in results if alias is None)
+    returned = []
+    for x, node in zip(
+        (x for at, x in kept if at not in left_out), made.graph.outputs, strict=True
+    ):
+        copy = torch.empty_permuted(x.shape, order_of(node.strides), dtype=x.dtype, device=x.device)
+        returned.append(copy.copy_(x))
+    updates = [result.clone() for result, (_, alias) in results if alias is not None]
+    for position, result in zip(definition.written, updates, strict=True):
+        args[position].copy_(result)
     return returned

@@ -38,7 +38,7 @@ class _Question:
 
     def __init__(self, fusion: IrContainer, inputs: Sequence[Any]) -> None:
         definition, chosen = Definition(fusion), switches.resolve()
-        definition.check(inputs)
+        inputs = definition.checked(inputs)
         device = device_of(inputs, None)
         self.resizes = any(op.name in ("slice", "pad", "cat") for op in definition.operations)
         self.plan = programs.plan_for(

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from spotweld.fusion.arguments import check_arguments
+from spotweld.fusion.aliases import Alias, view_in_memory
+from spotweld.fusion.arguments import checked_arguments
 from spotweld.fusion.container import IrContainer, checked_fusion
-from spotweld.fusion.datatypes import FLOATING, STAND_INS, DataType, category, kernel_type
+from spotweld.fusion.datatypes import FLOATING, INTEGER, STAND_INS, DataType, category, kernel_type
 from spotweld.fusion.declarations import memory_order
 from spotweld.fusion.errors import FusionError, NotSupported
-from spotweld.fusion.lowering import Lowering, Value
+from spotweld.fusion.lowering import Lowering, Value, computed_size, variables
 from spotweld.fusion.mesh import Sharding
 from spotweld.fusion.recording import substituted
 from spotweld.fusion.sharding.layout import Layout
@@ -22,7 +23,6 @@ from spotweld.ir.graph import (
     Binding,
     Graph,
     Input,
-    Iota,
     Node,
     Origin,
     Result,
@@ -30,8 +30,10 @@ from spotweld.ir.graph import (
     Update,
     dense_strides,
     leaves,
+    map_leaves,
 )
 from spotweld.ir.index import ONE, ZERO, Expr, Symbol, as_expr, exact_quotient
+from spotweld.ops import operands
 from spotweld.options import Options
 
 Place = tuple[int, str, int]  # an argument's position, "size", "stride" or "value", and a dimension
@@ -39,10 +41,11 @@ _MOST_PASSES = 6
 
 
 class Definition:
-    """What a fusion was when an executor took it."""
+    """What a fusion was when an executor took it. With `has_aliases`, views are not copied."""
 
-    def __init__(self, fusion: IrContainer) -> None:
+    def __init__(self, fusion: IrContainer, has_aliases: bool = False) -> None:
         checked_fusion(fusion)
+        self.has_aliases = has_aliases
         self.inputs, self.outputs = fusion.inputs(), list(fusion._outputs)
         self.operations = fusion._needed_for(fusion.outputs())
         used = [*(x for op in self.operations for x in op.inputs()), *fusion.outputs()]
@@ -51,12 +54,11 @@ class Definition:
             if value._definition is None and value not in given:
                 raise FusionError(f"{value} is used, but was never passed to add_input")
         self.written = [self.inputs.index(alias) for _, alias in self.outputs if alias is not None]
-        # The integer arguments that sizes depend on. The other scalars go straight to kernels.
+        # The scalar arguments that sizes depend on. The others go straight to kernels.
         self.steering = {
             position
             for position, value in enumerate(self.inputs)
-            for node in (value._draft.node, *value._draft.node.inputs)
-            if isinstance(node, Iota) and node.value.symbols <= fusion._draft.steering
+            if not value.is_tensor() and variables(value._draft.node) <= fusion._draft.steering
         }
         numbers = leaves([list(op.arguments.values()) for op in self.operations])
         self.needs_torch = any(x.dtype() in STAND_INS for x in used + self.inputs) or any(
@@ -79,8 +81,8 @@ class Definition:
         twin._lay_out(layout)
         return twin
 
-    def check(self, args: Any) -> None:
-        check_arguments(self.inputs, self.shapes, args)
+    def checked(self, args: Any) -> list[Any]:
+        return checked_arguments(self.inputs, self.shapes, args)
 
 
 def _read(args: Sequence[Any], place: Place) -> int:
@@ -96,17 +98,28 @@ class Specialization:
     sources: Mapping[Symbol, tuple[Place, int]]  # where each symbol is read, and its divisor
     expected: Mapping[Place, Expr]
     guards: frozenset[Expr]
+    numbers: tuple[Input, ...]  # the scalar arguments
+    computed: Mapping[Node, int]  # the sizes that are no expressions of symbols
     shardings: tuple[Sharding, ...]  # of the returned tensors, if there is a mesh
+    aliases: tuple[Alias, ...]  # the returned tensors that the graph leaves out
+
+    def _sizes(self, args: Sequence[Any]) -> dict[Symbol, int]:
+        return {s: _read(args, place) // divisor for s, (place, divisor) in self.sources.items()}
+
+    def aliases_for(self, args: Sequence[Any]) -> tuple[Alias, ...]:
+        sizes = self._sizes(args)
+        return map_leaves(lambda n: as_expr(n).evaluate(sizes), self.aliases)
 
     def serves(self, args: Sequence[Any], device: str) -> bool:
         """Whether the graph is right for these checked arguments."""
         if (device, _devices(args)) != (self.device, self.devices):
             return False
-        sizes = {s: _read(args, place) // divisor for s, (place, divisor) in self.sources.items()}
+        sizes, numbers = self._sizes(args), {node: args[node.position] for node in self.numbers}
         return (
             all(value >= (symbol.low or 0) for symbol, value in sizes.items())
             and all(e.evaluate(sizes) == _read(args, place) for place, e in self.expected.items())
             and all(guard.evaluate(sizes) >= 0 for guard in self.guards)
+            and all(computed_size(x, numbers, sizes) == n for x, n in self.computed.items())
         )
 
 
@@ -145,7 +158,7 @@ class _Sizes:
                 places = [
                     ((position, "size", d), n) for d, n in enumerate(value._declaration.shape)
                 ]
-            elif position in definition.steering:
+            elif position in definition.steering and category(value.dtype()) == INTEGER:
                 places = [((position, "value", 0), -1)]
             for place, declared in places:
                 real = _read(args, place)
@@ -208,24 +221,22 @@ class _Pass:
                 results = operation.lower(c, **substituted(operation, values.__getitem__))
                 values.update(zip(operation.outputs(), filter(None, leaves(results)), strict=True))
         c.builder.origin = Origin("add_output")
-        returned: dict[Val, Node] = {}
         for output, alias in definition.outputs:
             if alias is not None:
                 new = (
                     sharded.placed(output, sharded.placements[alias]) if sharded else values[output]
                 )
                 self._overwrite(definition.inputs.index(alias), values[alias], new)
-            elif output not in returned:
-                returned[output] = self._output(values[output])
         outputs = [output for output, alias in definition.outputs if alias is None]
-        graph = c.builder.finish([returned[output] for output in outputs], len(self.args))
+        nodes, aliases = self._returned(outputs, values)
+        graph = c.builder.finish(nodes, len(self.args))
         shardings = tuple(
             Sharding(layout.mesh, sharded.placements[x]) for x in outputs if layout and sharded
         )
-        devices, guards = _devices(self.args), frozenset(c.guards)
         return Specialization(
-            graph, c.device, devices, self.sources, self.expected, guards, shardings
-        )
+            graph, c.device, _devices(self.args), self.sources, self.expected, frozenset(c.guards),
+            tuple(c.numbers), c.computed, shardings, aliases,
+        )  # fmt: skip
 
     def _bindings(self, position: int) -> tuple[Binding, ...]:
         return tuple(
@@ -238,12 +249,15 @@ class _Pass:
         c, arg, dtype = self.c, self.args[position], value.dtype()
         if not isinstance(value, TensorView):
             number = c.builder.add(Input(position=position, bindings=self._bindings(position)))
-            if position not in self.definition.steering:
+            if (position, "value", 0) not in self.expected:
+                c.numbers[number] = arg
                 return replace(self._from_host(number, dtype), is_tensor=False)
             node = c.builder.iota(self.expected[position, "value", 0], c.device)
             return Value(c.builder.cast(node, kernel_type(dtype)), dtype, False)
         shape = tuple(c.size(self.expected[position, "size", d], "") for d in range(value.ndim))
-        order = memory_order(arg.shape, arg.stride())
+        order = memory_order(
+            [step * (n != 1) for n, step in zip(arg.shape, arg.stride(), strict=True)]
+        )
         strides = self._strides(position, shape, order)
         is_host_scalar = arg.is_cpu and not shape and c.device != "cpu"
         node = Input(
@@ -285,10 +299,45 @@ class _Pass:
                     dense, inner = strides[dim] * shape[dim], strides[dim]
         return tuple(strides)
 
-    def _output(self, value: Value) -> Node:
-        strides = dense_strides(value.shape, list(value.order or ()))
-        if isinstance(value.node, Result) and value.node.strides == strides:
-            return value.node
+    def _returned(
+        self, outputs: list[Val], values: Mapping[Val, Value]
+    ) -> tuple[list[Node], tuple[Alias, ...]]:
+        """The graph's outputs, and the other returned tensors."""
+        definition, inputs = self.definition, self.definition.inputs
+        written = {alias: output for output, alias in definition.outputs if alias is not None}
+        memory: dict[Val, Node] = {}  # where each value lies when the call is over
+        stored: dict[Val, Node] = {}
+        wanted = set(outputs) - written.keys()
+        if definition.has_aliases and not definition.layout:
+            for x in inputs:
+                if x not in written and isinstance(values[x].node, Input):
+                    memory[x] = values[x].node
+            for target, x in written.items():
+                if x.dtype() is target.dtype():
+                    memory.setdefault(x, values[target].node)
+            for operation in definition.operations:
+                for x in (x for x in operation.outputs() if x not in memory):
+                    if view := view_in_memory(self.c, operation, values, memory):
+                        memory[x] = view
+                    elif x in wanted:
+                        memory[x] = stored[x] = self._output(values[x], stored.values())
+        for x in outputs:
+            if x in wanted and x not in memory:
+                memory[x] = stored[x] = self._output(values[x], stored.values())
+        nodes = [stored[x] for x in outputs if x in stored]
+        sources = {x: at for at, x in enumerate([*(values[x].node for x in inputs), *nodes])}
+        aliases = []
+        for place, x in enumerate(outputs):
+            if x not in stored:
+                own: Any = values[x].node if x in written else memory[x]
+                source = sources[operands.base_of(own)]
+                aliases.append((place, source, own.shape, own.strides, operands.offset_of(own)))
+        return nodes, tuple(aliases)
+
+    def _output(self, value: Value, taken: Iterable[Node]) -> Node:
+        strides, node = dense_strides(value.shape, list(value.order or ())), value.node
+        if isinstance(node, Result) and node.strides == strides and node not in taken:
+            return node
         return self.c.stored(value, fresh=True)
 
     def _overwrite(self, position: int, target: Value, value: Value) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from spotweld.fusion.arguments import device_of
 from spotweld.fusion.container import IrContainer
-from spotweld.fusion.errors import FusionError, NotSupported
+from spotweld.fusion.errors import FailedAssertion, FusionError, NotSupported
 from spotweld.fusion.reference import evaluate
 from spotweld.fusion.specialization import Definition, specialize
 
@@ -27,7 +27,7 @@ def _compare(name: str, actual: torch.Tensor, expected: Any) -> None:
             actual, expected, rtol=rtol, atol=atol, equal_nan=True, check_dtype=False
         )
     except AssertionError as error:
-        raise FusionError(f"{name} differs from its reference: {error}") from None
+        raise FailedAssertion(f"{name} differs from its reference: {error}") from None
 
 
 def _tolerances(dtype: torch.dtype, expected: torch.Tensor) -> tuple[float, float]:
@@ -58,7 +58,7 @@ def _derived(definition: Definition, inputs: Sequence[Any], place: Any) -> list[
 def get_val_tolerances(fusion: IrContainer, args: Sequence[Any]) -> list[tuple[float, float]]:
     """For each of the fusion's outputs, the `(atol, rtol)` that `validate` allows it."""
     definition = Definition(fusion)
-    definition.check(args)
+    args = definition.checked(args)
     return [_tolerances(x.dtype, x) for x in _derived(definition, args, device_of(args, None))]
 
 
@@ -70,13 +70,13 @@ def validated(
     device: Any = None,
 ) -> list[torch.Tensor]:
     definition = Definition(fusion)
-    definition.check(inputs)
+    inputs = definition.checked(inputs)
     place = device_of(inputs, device)
     aliases = [alias for _, alias in definition.outputs]
     if reference_outputs is None:
         reference_outputs = _derived(definition, inputs, place)
     elif len(reference_outputs) != aliases.count(None):
-        raise FusionError(
+        raise FailedAssertion(
             f"reference_outputs must have {aliases.count(None)} entries,"
             f" not {len(reference_outputs)}"
         )

@@ -7,6 +7,7 @@ the rest: dropout, settings that are arguments of the fusion, the log-sum-exp an
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -113,12 +114,22 @@ def _added(c: Lowering, bias: Value | None, mask: Value | None, like: Value) -> 
     return Value(c.builder.map("where", test, kept, full(-math.inf)), like.dtype)
 
 
+def _order(query: Value) -> tuple[int, ...]:
+    """The output's, in memory: that of the query, with whole rows."""
+    last = len(query.shape) - 1
+    return (*(dim for dim in query.order or range(last) if dim != last), last)
+
+
+def _flat_order(query: Value) -> list[int] | None:
+    return list(_order(query)) if query.rank == 4 else None
+
+
 def _attention(c: Lowering, tensors: list[Value], bias: Value | None, **settings: Any) -> Node:
     (q, k, v), builder, outer = tensors, c.builder, tensors[0].shape[:-2]
     inputs = [flat(c, x, outer, *x.shape[-2:]) for x in tensors]
     inputs += [flat(c, bias, outer, q.shape[-2], k.shape[-2])] if bias else []
     shape = (*inputs[0].shape[:3], v.shape[-1])
-    settings |= {"shape": shape, "strides": dense_strides(shape)}
+    settings |= {"shape": shape, "strides": dense_strides(shape, _flat_order(q))}
     return builder.derive(Attention, q.node, inputs=tuple(inputs), **settings)
 
 
@@ -153,8 +164,8 @@ def sdpfa_fwd(
     is_fixed = all(isinstance(n, int | float | None) for n in (causal, factor))
     is_plain = is_fixed and not drops and not (causal and (bias or mask))
     if is_plain and (own := generated(c, [q, k, v], bias, mask, bool(causal), factor)):
-        node, lse = map(c.builder.reshape, forward(own), (shape, shape[:-1]))
-        return Value(node, q.dtype), Value(lse, widened(q.dtype)), seed, zero
+        node, lse = map(c.builder.reshape, forward(own, _flat_order(q)), (shape, shape[:-1]))
+        return Value(node, q.dtype, order=_order(q)), Value(lse, widened(q.dtype)), seed, zero
     if is_plain and q.node.dtype in gemm.TYPES:
         node = _attention(
             c, [q, k, v], _added(c, bias, mask, q), scale=factor, is_causal=bool(causal)
@@ -164,7 +175,7 @@ def sdpfa_fwd(
         (output,) = c.library(attend, [*args, seed if drops else None], [(shape, q.dtype)])
     # A call of its own, so that it costs nothing where it is not used.
     (normalizer,) = c.library(log_normalizer, args, [(q.shape[:-1], widened(q.dtype))])
-    return output, normalizer, seed, zero
+    return replace(output, order=_order(q)), normalizer, seed, zero
 
 
 @recorded

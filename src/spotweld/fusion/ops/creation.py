@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from spotweld.frontend.lowering import creation
-from spotweld.fusion.datatypes import BOOLEAN, FLOATING, INTEGER, DataType, category
+from spotweld.fusion.datatypes import BOOLEAN, COMPLEX, FLOATING, INTEGER, DataType, category
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.recording import recorded
-from spotweld.ir.graph import Shape, positions
-
-# Odd and large, so that nearby seeds and offsets give keys that are far apart.
-_SEED_FACTOR, _OFFSET_FACTOR = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
+from spotweld.fusion.rng import OFFSET_FACTOR, SEED_FACTOR
+from spotweld.ir.graph import Constant, Shape, positions
+from spotweld.ir.terms import Term
 
 
 def _shape(c: Lowering, shape: Any) -> Shape:
@@ -35,11 +35,23 @@ def iota(
     kind = max(category(first.dtype), category(stride.dtype), INTEGER)
     if category(dtype) == BOOLEAN or kind > category(dtype):
         c.fail(f"dtype must hold start and step, {first!r} and {stride!r}, not be {dtype.name}")
+    for name, x in (("start", first), ("step", stride)):
+        if c.is_draft and isinstance(x.node, Constant) and category(x.dtype) != COMPLEX:
+            if not math.isfinite(x.node.value):
+                c.fail(f"{name} must be finite, not {x.node.value}")
+            if name == "step" and not x.node.value:
+                c.fail("step must not be zero")
     wide = DataType.Int if kind == INTEGER else DataType.Double
     count = Value(c.builder.iota(positions(shape)[0], c.device, shape), DataType.Int)
     a, i, b = (c.term(x, wide, shape) for x in (first, count, stride))
     ramp = i if start is None and step is None else a + i * b
     return c.converted(Value(ramp.node, wide), dtype)
+
+
+def _whole(c: Lowering, given: Any, name: str) -> Term:
+    if category((x := c.scalar(given, name)).dtype) != INTEGER:
+        c.fail(f"{name} must be an integer, not {x!r}")
+    return c.term(x, DataType.Int)
 
 
 def _random(
@@ -57,13 +69,11 @@ def _random(
         c.fail("rng_seed and rng_offset must be given together, not one alone")
     args = [None, *(c.real(x, name).node for name, x in parameters.items())]
     if seed is None:
-        return c.lowered(draw, shape, dtype, *args)
-    terms = []
-    for name, given in (("rng_seed", seed), ("rng_offset", offset)):
-        if category((x := c.scalar(given, name)).dtype) != INTEGER:
-            c.fail(f"{name} must be an integer, not {x!r}")
-        terms.append(c.term(x, DataType.Int))
-    key = terms[0] * _SEED_FACTOR + terms[1] * _OFFSET_FACTOR
+        first, offset = c.next_draw()
+        start = c.term(first, DataType.Int)
+    else:
+        start = _whole(c, seed, "rng_seed") * SEED_FACTOR
+    key = start + _whole(c, offset, "rng_offset") * OFFSET_FACTOR
     others, c.draws = c.draws, {c.device: (key.node, 0)}
     try:
         return c.lowered(draw, shape, dtype, *args)

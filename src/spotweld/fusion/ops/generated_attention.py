@@ -74,11 +74,12 @@ def generated(
     )  # fmt: skip
 
 
-def forward(attend: Flash) -> list[Node]:
-    """The result and the log-sum-exp."""
+def forward(attend: Flash, order: list[int] | None) -> list[Node]:
+    """The result, with this order in memory, and the log-sum-exp."""
     result, top, total = attend.forward(empty_rows=0)
     values = [result.to(attend.query.dtype).node, (top * attend.rate + total.apply("log")).node]
-    return attend.results(values, [dense_strides(x.shape) for x in values], visits_for(attend)[0])
+    layouts = [dense_strides(values[0].shape, order), dense_strides(values[1].shape)]
+    return attend.results(values, layouts, visits_for(attend)[0])
 
 
 def backward(c: Lowering, attend: Flash, grad: Value, output: Value, lse: Value) -> list[Node]:

@@ -267,9 +267,9 @@ def where(c: Lowering, condition: Any, x: Any, y: Any) -> Value:
     test, *choices = operands
     if test.dtype is not DataType.Bool:
         c.fail(f"condition must be Bool, not {test.dtype.name}")
-    dtype, shape = ANY.operand_type(choices), c.broadcast_shape([v.shape for v in operands])
-    nodes = [c.converted(choice, dtype, shape).node for choice in choices]
-    node = c.builder.map("where", c.converted(test, DataType.Bool, shape).node, *nodes)
+    dtype = common_type((v.dtype, v.rank) for v in choices)
+    shape = c.broadcast_shape([v.shape for v in operands])
+    node = c.lowered(pointwise.select, shape, dtype, *(v.node for v in operands)).node
     return Value(node, dtype, any(v.is_tensor for v in operands), memory_order(operands, shape))
 
 

@@ -70,7 +70,8 @@ def _scan(op: str) -> Callable[..., Any]:
         if init is not None:
             start = c.converted(c.scalar(init, "init"), dtype, x.shape)
             node = c.builder.map(FOLDS[op], start.node, node)
-        return Value(node, dtype)
+        keeps_type = category(x.dtype) == FLOATING  # unlike a reduction
+        return c.converted(Value(node, dtype), x.dtype if keeps_type else dtype)
 
     return recorded(lower, f"cum{op}")
 
@@ -119,7 +120,7 @@ def _sortable(c: Lowering, arg: Any, dim: Any) -> tuple[Value, int]:
     x = c.tensor(arg, "arg")
     if category(x.dtype) == COMPLEX:
         c.fail(f"arg must be real, not {x.dtype.name}")
-    return x, c.dim(dim, len(x.shape))
+    return x, c.dim(dim, len(x.shape) or 1)
 
 
 @recorded
@@ -129,6 +130,9 @@ def topk(
     (x, dim), count = _sortable(c, arg, dim), c.size(c.integer(k, "k"), "k")
     if x.dtype is DataType.Bool:
         c.fail("arg must hold numbers, not Bool")
+    if not x.shape:
+        c.equal(count, ONE, lambda: f"k must be 1 for a 0-d tensor, not {c.show(count)}")
+        return x, Value(c.operand(0, "").node, DataType.Int)
     length = x.shape[dim]
     c.require(length - count, lambda: f"k must be at most {c.show(length)}, not {c.show(count)}")
     shape = (*x.shape[:dim], count, *x.shape[dim + 1 :])

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from spotweld.frontend.lowering import views
-from spotweld.fusion.datatypes import common_type
+from spotweld.fusion.datatypes import COMPLEX, INTEGER, category, common_type
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.ops.pointwise import apply
 from spotweld.fusion.recording import recorded
@@ -161,13 +161,19 @@ def slice(
     strides: Any = None,
     manual_normalization: Any = False,
 ) -> Value:
-    """As Python's slices. `manual_normalization` promises bounds that need no clamping."""
+    """Bounds are clamped, and negative ones, which must not be constants, count from the end."""
     x = c.tensor(arg, "arg")
     rank, node = len(x.shape), x.node
     c.flag(manual_normalization, "manual_normalization")
     starts = c.integers(start_indices, "start_indices", rank)
     ends = c.integers(end_indices, "end_indices", rank)
     steps = [ONE] * rank if strides is None else c.integers(strides, "strides", rank)
+    for first, last in zip(starts, ends, strict=True) if c.is_draft else ():
+        if first.constant is not None:
+            if first.constant < 0:
+                c.fail(f"start_indices must not be negative constants, as {first} is")
+            if last.constant is not None and last.constant < first.constant:
+                c.fail(f"end_indices must be at least start_indices, not {last} for {first}")
     for dim, (length, step) in enumerate(zip(x.shape, steps, strict=True)):
         c.require(step - 1, lambda: f"strides must be positive, not {c.show(steps)}")
         start, end = (
@@ -188,8 +194,11 @@ def pad(c: Lowering, arg: Any, pad_widths: Any, value: Any = None) -> Value:
     sizes = list(x.shape)
     for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), start=1):
         sizes[-back] = c.size(sizes[-back] + before + after, "pad_widths")
-    fill = c.scalar(0 if value is None else value, "value").node
-    return c.lowered(views.constant_pad, tuple(sizes), x.dtype, x.node, widths, fill)
+    fill, kind = c.scalar(0 if value is None else value, "value"), category(x.dtype)
+    own = category(fill.dtype)
+    if value is not None and own != kind and (own > INTEGER or kind == COMPLEX):
+        c.fail(f"value must be of the same kind as arg, {x.dtype.name}, not {fill!r}")
+    return c.lowered(views.constant_pad, tuple(sizes), x.dtype, x.node, widths, fill.node)
 
 
 @recorded
