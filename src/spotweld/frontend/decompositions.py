@@ -444,6 +444,14 @@ def randint_like(x: Tensor, *bounds: int, **options: Any) -> Tensor:
     return aten.copy(result, torch.randint(*bounds, x.shape, device=result.device))
 
 
+@_decomposes(torch.ops.prims.xor_sum.default)
+def xor_sum(x: Tensor, dims: list[int] | None, output_dtype: torch.dtype | None = None) -> Tensor:
+    """Eager cannot run it, and torch compiles it to hash storages. Each bit is a sum's parity."""
+    x = x.to(output_dtype or x.dtype)
+    bits = [((x >> n).sum(dims, dtype=x.dtype) & 1) << n for n in range(8 * x.dtype.itemsize)]
+    return functools.reduce(torch.bitwise_or, bits)
+
+
 _FOREACH_RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max", "norm": "linalg_vector_norm"}
 _FOREACH = (
     "abs", "acos", "add", "addcdiv", "addcmul", "asin", "atan", "ceil", "clamp_max", "clamp_min",
