@@ -17,7 +17,7 @@ class FallbackError(SpotweldError):
 
 
 class BuildError(SpotweldError):
-    """A compiler is missing, or could not build a kernel."""
+    """The machine is not supported, or a compiler is missing or could not build a kernel."""
 
 
 class CheckError(SpotweldError):

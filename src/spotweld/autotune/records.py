@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from spotweld.cache.disk import cache_folder, write_atomically
+from spotweld.cache.disk import cache_folder, offer, read_loaded, write_atomically
 from spotweld.ir.kernel import Access, Kernel, Op, Reduction, Value
 from spotweld.options import CacheOptions
 from spotweld.targets.interface import Choice, Sizes
@@ -71,7 +71,10 @@ def record_name(kernel: Kernel, sizes: Sizes, residues: Sequence[int], machine: 
 def read_record(path: Path, like: Choice) -> Choice | None:
     """The stored choice, with `like` giving the parameters' names and types."""
     try:
-        record = json.loads(path.read_bytes())
+        content = path.read_bytes() if path.exists() else read_loaded(path)
+        if content is None:
+            return None
+        record = json.loads(content)
         if record["format"] != FORMAT:
             raise ValueError(f"it has format {record['format']!r}, and this release reads {FORMAT}")
         choice = {**like, **record["choice"]}
@@ -82,9 +85,12 @@ def read_record(path: Path, like: Choice) -> Choice | None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         warnings.warn(f"spotweld ignores the tuning record {path}: {error}", stacklevel=2)
         return None
+    offer(path, content)
     return choice
 
 
 def write_record(path: Path, machine: str, choice: Choice) -> None:
     record = {"format": FORMAT, "machine": machine, "choice": dict(choice)}
-    write_atomically(path, json.dumps(record, indent=1).encode() + b"\n")
+    content = json.dumps(record, indent=1).encode() + b"\n"
+    offer(path, content)
+    write_atomically(path, content)

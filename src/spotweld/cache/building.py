@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from spotweld.cache.disk import cache_folder, read_entry, sole_builder, write_entry
+from spotweld.cache.disk import cache_folder, offer, read_entry, sole_builder, write_entry
 from spotweld.options import Options
 from spotweld.platforms import check_system
 
@@ -34,8 +34,8 @@ _workshop = _Workshop()
 class _Build:
     """A failure is never final: the compiler may have been killed, or the disk full."""
 
-    def __init__(self, obtain: Callable[[], bytes], jobs: int) -> None:
-        self.obtain, self.jobs = obtain, jobs
+    def __init__(self, obtain: Callable[[], bytes], jobs: int, path: Path | None) -> None:
+        self.obtain, self.jobs, self.path = obtain, jobs, path
         self.start()
 
     def start(self) -> None:
@@ -56,7 +56,7 @@ class _Build:
             if self.has_failed or (self.process != os.getpid() and not self.attempt.done()):
                 self.start()
         try:
-            return self.attempt.result()
+            binary = self.attempt.result()
         except CancelledError:  # by a Ctrl-C in another thread
             return self.result()
         except (Exception, KeyboardInterrupt) as error:
@@ -68,6 +68,9 @@ class _Build:
                 if is_ctrl_c:  # Python would otherwise work through the whole queue before it exits
                     build.attempt.cancel()
             raise
+        if self.path:
+            offer(self.path, binary)
+        return binary
 
 
 def unfinished_builds() -> int:
@@ -89,17 +92,17 @@ class CachingBuilder:
         with _workshop.lock:
             build = _workshop.builds.get((self.folder, name))
             if build is None or build.has_failed:
-                build = _Build(partial(self._obtain, name, compile_), self.jobs)
+                path = self.folder and self.folder / name
+                build = _Build(partial(self._obtain, path, compile_), self.jobs, path)
                 _workshop.builds[self.folder, name] = build
         return build
 
-    def _obtain(self, name: str, compile_: Callable[[], bytes]) -> bytes:
-        if self.folder is None:
+    def _obtain(self, path: Path | None, compile_: Callable[[], bytes]) -> bytes:
+        if path is None:
             return compile_()
-        path = self.folder / name
-        if (binary := read_entry(path)) is None:
+        if (binary := read_entry(path, offers=False)) is None:
             with sole_builder(path):
-                if (binary := read_entry(path)) is None:
+                if (binary := read_entry(path, offers=False)) is None:
                     binary = compile_()
-                    write_entry(path, binary, self.max_bytes)
+                    write_entry(path, binary, self.max_bytes, offers=False)
         return binary

@@ -50,26 +50,39 @@ def _without_following(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
-def _is_open_to_others(status: os.stat_result) -> bool:
+def _is_open_to_others(status: os.stat_result, own_group: int | None) -> bool:
     """In a sticky folder, such as /tmp, they can add files but cannot swap ours."""
     is_sticky = stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX
-    is_writable = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_sticky
-    return status.st_uid not in (os.geteuid(), 0) or bool(is_writable)
+    others = stat.S_IWOTH | stat.S_IWGRP * (status.st_gid != own_group)
+    return status.st_uid not in (os.geteuid(), 0) or bool(status.st_mode & others and not is_sticky)
 
 
-def read_entry(path: Path) -> bytes | None:
+def _private_group() -> int | None:
+    """The group that some systems make for one user alone, and then let write to new files."""
+    import grp
+    import pwd
+
+    with suppress(KeyError):
+        group, user = grp.getgrgid(os.getegid()), pwd.getpwuid(os.geteuid()).pw_name
+        if {group.gr_name, *group.gr_mem} == {user}:
+            return group.gr_gid
+    return None
+
+
+def _read(path: Path, name: str, depth: int, own_group: int | None = None) -> bytes | None:
+    """An entry is code that we will run, so it and `depth` folders above it must be ours."""
     try:
-        statuses = {folder: folder.stat() for folder in (path.parents[1], path.parent)}
+        statuses = {folder: folder.stat() for folder in reversed(path.parents[:depth])}
         with open(path, "rb", opener=_without_following) as file:
             status, stored = os.fstat(file.fileno()), file.read()
     except OSError:
         return None
-    # An entry is code that we will run.
     for place, own in (statuses | {path: status}).items():
-        if _is_open_to_others(own):
+        if _is_open_to_others(own, own_group):
+            folder = path.parents[depth - 2]
             _warn_once(
-                path.parent,
-                f"ignores entries in {path.parent} that another user can change: {place} must"
+                folder,
+                f"ignores entries in {folder} that another user can change: {place} must"
                 " belong to you or to root, and neither its group nor others may write to it",
             )
             return None
@@ -77,7 +90,33 @@ def read_entry(path: Path) -> bytes | None:
         with suppress(OSError):
             os.utime(path)  # pruning goes by last use
     content = stored[len(_sealed("", b"")) :]
-    return content if stored == _sealed(path.name, content) else None
+    return content if stored == _sealed(name, content) else None
+
+
+def offer(path: Path, content: bytes) -> None:
+    """`torch.compiler.save_cache_artifacts` will include this entry."""
+    from spotweld.torch_shim import artifacts  # the commands that manage the cache need no torch
+
+    artifacts.record(path, _sealed(path.name, content))
+
+
+def read_loaded(path: Path) -> bytes | None:
+    """The entry, if `torch.compiler.load_cache_artifacts` has brought it."""
+    from spotweld.torch_shim import artifacts
+
+    with suppress(OSError):
+        for file in artifacts.loaded(path):  # torch wrote it, with the user's umask
+            if (content := _read(file, path.name, 3, _private_group())) is not None:
+                return content
+    return None
+
+
+def read_entry(path: Path, offers: bool = True) -> bytes | None:
+    if (content := _read(path, path.name, 2)) is None:
+        content = read_loaded(path)
+    if offers and content is not None:
+        offer(path, content)
+    return content
 
 
 def _make_folder(folder: Path) -> None:
@@ -100,7 +139,9 @@ def write_atomically(path: Path, content: bytes) -> None:
         _warn_once(path.parents[1], f"cannot write to {path.parent}: {error}")
 
 
-def write_entry(path: Path, content: bytes, max_bytes: int) -> None:
+def write_entry(path: Path, content: bytes, max_bytes: int, offers: bool = True) -> None:
+    if offers:
+        offer(path, content)
     write_atomically(path, _sealed(path.name, content))
     cache = path.parents[1]
     _unchecked_bytes[cache] = _unchecked_bytes.get(cache, max_bytes) + len(content)

@@ -1,13 +1,15 @@
-"""TorchInductor's variables."""
+"""TorchInductor's variables and global settings."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from spotweld.compat.variables import as_options, read
 from spotweld.options import Options
-from spotweld.options.foreign import Foreign
-from spotweld.options.inductor import from_inductor
+from spotweld.options.foreign import Counterpart, Foreign
+from spotweld.options.inductor import INDUCTOR, from_inductor
+from spotweld.options.setting import Setting
 from spotweld.options.text import truth
 
 _NAMED_ALIKE = """
@@ -32,13 +34,27 @@ VARIABLES = {
     "INDUCTOR_ORIG_FX_SVG": "trace.draw_orig_fx_graph",
     "INDUCTOR_DOT_GRAPH_SHAPE_SVG": "trace.dot_graph_shape",
 }
-_SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"  # Inductor's own folder, which torch exports by itself
+# torch itself reads these, whatever the backend.
+_FOR_TORCH = ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_AUTOGRAD_CACHE")
 
 
 def from_inductor_env(environ: Mapping[str, str] | None = None) -> Options:
     """What the `TORCHINDUCTOR_*` variables and their kin ask for, at the time of this call."""
+    return as_options(from_inductor(_from_variables(environ)))
+
+
+def from_inductor_globals(changed: Mapping[str, Any]) -> list[Setting]:
+    """What the variables ask for, and over them the `changed` part of `torch._inductor.config`."""
+    given = [foreign for foreign in _from_variables(None) if foreign.name not in changed]
+    for name, value in changed.items():
+        if value or isinstance(INDUCTOR.get(name), Counterpart):  # else it is off, as with us
+            given.append(Foreign(name, value, "torch._inductor.config"))
+    return from_inductor(given)
+
+
+def _from_variables(environ: Mapping[str, str] | None) -> list[Foreign]:
     given = []
-    for variable, text in read(environ, [*VARIABLES, _SET_BY_TORCH], "TORCHINDUCTOR_").items():
+    for variable, text in read(environ, [*VARIABLES, *_FOR_TORCH], "TORCHINDUCTOR_").items():
         if variable == "TORCHINDUCTOR_PROFILE" and not _is_truth(text):
             given.append(
                 Foreign("profile_bandwidth_regex", text, variable, f"a filter in {variable}")
@@ -46,7 +62,7 @@ def from_inductor_env(environ: Mapping[str, str] | None = None) -> Options:
             text = "1"
         if variable in VARIABLES:
             given.append(Foreign(VARIABLES[variable], text, variable, variable, is_text=True))
-    return as_options(from_inductor(given))
+    return given
 
 
 def _is_truth(text: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -112,7 +113,8 @@ _FUSION: dict[str, Counterpart | str] = {
     "prologue_fusion": switch({"fusion.matmul": None}, {"fusion.matmul": False}),
     "use_mixed_mm": switch({"fusion.matmul": None}),
     "force_mixed_mm": switch({"fusion.matmul": True}),
-    "force_fuse_int_mm_with_mul": switch({"fusion.matmul": True}),
+    # torchao sets this for every model. Forcing would reach the GEMMs of floats too.
+    "force_fuse_int_mm_with_mul": switch({"fusion.matmul": None}),
 }
 _REWRITES: dict[str, Counterpart | str] = {
     "dce": switch({"rewrite.simplify": True}),
@@ -264,7 +266,9 @@ _MASTER_SWITCHES = {
 
 
 def from_inductor(given: list[Foreign]) -> list[Setting]:
-    found = translated(INDUCTOR, given)
+    for name in (foreign.name for foreign in given if foreign.name not in INDUCTOR):
+        warnings.warn(f"spotweld has no counterpart of Inductor's {name}", stacklevel=1)
+    found = translated(INDUCTOR, [foreign for foreign in given if foreign.name in INDUCTOR])
     for master in given:
         if (targets := _MASTER_SWITCHES.get(master.name)) and _is_off(master):
             found = [s for s in found if s.name not in targets] + translated(INDUCTOR, [master])

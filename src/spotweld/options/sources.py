@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import uuid
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -29,6 +28,7 @@ class Convertible(Protocol):
 Given = Options | Convertible | Mapping[str, Any] | None
 
 _process_defaults: list[Setting] = []
+_defaults: ContextVar[tuple[Setting, ...]] = ContextVar("spotweld_defaults", default=())
 _overrides: ContextVar[tuple[Setting, ...]] = ContextVar("spotweld_overrides", default=())
 _scope_key: ContextVar[str] = ContextVar("spotweld_scope", default="")
 
@@ -55,10 +55,8 @@ def settings_in(given: Given, where: str) -> list[Setting]:
     for name, value in flattened(given or {}, _is_inductors):
         if name in DEFINITIONS:
             ours.append(checked(name, value, where))
-        elif name in INDUCTOR:
-            theirs.append(Foreign(name, value, where))
         elif _is_inductors(name):
-            warnings.warn(f"spotweld has no counterpart of Inductor's {name}", stacklevel=1)
+            theirs.append(Foreign(name, value, where))
         else:
             nearest = advice(name, [*DEFINITIONS, *INDUCTOR])
             raise OptionError(f"unknown option {name!r}{nearest} (set in {where})")
@@ -76,6 +74,16 @@ def _is_inductors(name: object) -> bool:
 
 def set_process_defaults(options: Options, where: str) -> None:
     _process_defaults[:] = settings_in(options, where)
+
+
+@contextmanager
+def defaults(settings: list[Setting]) -> Iterator[None]:
+    """For what is compiled within the block, these settings yield to every other source."""
+    token = _defaults.set(tuple(settings))
+    try:
+        yield
+    finally:
+        _defaults.reset(token)
 
 
 @contextmanager
@@ -120,7 +128,7 @@ def of_call(mode: str | None, options: Given) -> list[Setting]:
 def settings_for(mode: str | None = None, options: Given = None) -> dict[str, Setting]:
     """For each option that any source sets, the setting that wins."""
     sources = (
-        _process_defaults, from_files(), from_environment(), _overrides.get(),
+        _defaults.get(), _process_defaults, from_files(), from_environment(), _overrides.get(),
         of_call(mode, options),
     )  # fmt: skip
     ranks = {s.name: rank for rank, source in enumerate(sources) for s in source}

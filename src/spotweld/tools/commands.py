@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import json
+import os
+import re
 import runpy
 import sys
 import traceback
@@ -112,6 +114,27 @@ def _run(script: Path, arguments: list[str]) -> int:
         traceback.print_exc()
         return 1
     return 0
+
+
+@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def launch(
+    program: Annotated[
+        list[str], typer.Argument(help="SCRIPT.py or -m MODULE, and then its own arguments.")
+    ],
+) -> None:
+    """Run a Python program and its children with spotweld in place of Inductor."""
+    if program[0].startswith("-") and program[0] != "-m":
+        raise SpotweldError(f"launch takes a script or -m MODULE, not {program[0]}")
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise SpotweldError("launch works through sitecustomize, which -E, -I and -S switch off")
+    resolve(None, None)  # a bad setting should stop the program now, and not at its first graph
+    # Python's own flags, as torchrun's -u, without the -m that started us.
+    flags = sys.orig_argv[1 : -len(sys.argv)]
+    if flags and re.fullmatch(r"-[^WX]*m", flags[-1]):
+        flags[-1:] = [flags[-1][:-1]] * (flags[-1] != "-m")
+    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    os.execv(sys.executable, [sys.executable, *flags, *program])
 
 
 cache_app = typer.Typer(help="Look at the cache on disk, or empty it.", no_args_is_help=True)

@@ -1,0 +1,1 @@
+"""`spotweld launch` puts this folder on PYTHONPATH, so that Python imports its sitecustomize."""
