@@ -118,6 +118,7 @@ def test_a_number_cannot_bring_code_into_a_script():
         (lambda fd: fd.define_scalar("1"), "not a str"),
         (lambda fd: fd.define_scalar(1j, DataType.Float), "must be real"),
         (lambda fd: fd.define_vector(-1), "at least 0"),
+        (lambda fd: fd.define_vector([2, -2]), "integers of at least -1"),
         (lambda fd: fd.from_pytorch(torch.ones(2, dtype=torch.int8)), "not torch.int8"),
         (lambda fd: fd.add_output(fd.define_scalar()), "must be a tensor"),
         (lambda fd: fd.add_output(x := -fd.define_tensor([2]), x), "must be an input tensor"),

@@ -125,7 +125,9 @@ def test_versions_compare_as_versions(monkeypatch):
 def test_a_list_as_the_argument_for_a_vector():
     with FusionDefinition() as fd:
         x, shape, scale = fd.define_tensor([-1]), fd.define_vector(2), fd.define_scalar()
-        fd.add_output(ops.reshape(x, [*shape, *fd.define_vector([1, x.size(0) // 12])]) * scale)
+        fd.add_output(
+            ops.reshape(x, [*shape, *fd.define_vector([1, x.size(0) // 12], DataType.Int)]) * scale
+        )
     x = torch.randn(12)
     for shape in ([3, 4], (3, 4), torch.Size([2, 6]), [3, 4]):
         inputs, expected = [x, shape, 2.0], [x.view(*shape, 1, 1) * 2]

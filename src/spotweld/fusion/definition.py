@@ -89,16 +89,18 @@ class FusionDefinition:
             fusion.add_input(scalar)
         return scalar
 
-    def define_vector(self, size: int | Sequence[int | Val]) -> list[Val]:
-        """This many Int inputs or, for a list, its scalars, with a constant for each integer."""
+    def define_vector(
+        self, size: int | Sequence[int | Val], dtype: DataType = DataType.Int
+    ) -> list[Val]:
+        """This many inputs or, for a list, its scalars, with a constant for each integer."""
         if isinstance(size, list | tuple):
-            return [n if isinstance(n, Val) else self._size_constant(n) for n in size]
+            declarations.integers(
+                [n for n in size if not isinstance(n, Val)], "define_vector: size", -1
+            )
+            return [n if isinstance(n, Val) else self.define_scalar(n, dtype) for n in size]
         if type(size) is not int or size < 0:
             raise FusionError(f"define_vector: size must be an integer of at least 0, not {size!r}")
-        return [self.define_scalar(DataType.Int) for _ in range(size)]
-
-    def _size_constant(self, size: Any) -> Val:
-        return self.define_scalar(declarations.integers([size], "define_vector: size", -1)[0])
+        return [self.define_scalar(dtype) for _ in range(size)]
 
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:
         if not isinstance(tensor, torch.Tensor):

@@ -66,6 +66,5 @@ def _example(value: Val, definition: Definition) -> Any:
 def declared_kernel_text(fusion: IrContainer, compile_params: Any) -> str:
     definition = Definition(fusion)
     args = [_example(value, definition) for value in definition.inputs]
-    definition.checked(args)
     steering = Steering.of(fusion._schedule).constrained(None, compile_params)
     return kernel_text(definition, args, torch.device("cpu"), switches.resolve(), steering)

@@ -15,7 +15,7 @@ from spotweld.fusion.errors import FusionError
 from spotweld.fusion.parameters import SchedulerType
 from spotweld.fusion.steering import scheduler_of
 from spotweld.ir.graph import CallKind
-from spotweld.ir.kernel import Load, Write
+from spotweld.ir.kernel import Load, Slot, Write
 from spotweld.ir.plan import Buffer, Invoke, Launch, View, as_view, buffers_used, buffers_written
 from spotweld.runtime.nvtx import name_of
 from spotweld.runtime.observing import Moment, Observer
@@ -101,18 +101,21 @@ def timed_as_a_whole(run: Callable[[list[Any]], Any], device: str, args: list[An
     return outputs
 
 
-def _launch_bytes(launch: Launch, sizes: Sizes, kind: type[Load | Write]) -> int:
-    return sum(
-        max(kernel.buffers[slot].span.evaluate(sizes), 0) * kernel.buffers[slot].dtype.size
-        for kernel in (part.kernel for part in launch.parts)
-        for slot in {value.slot for value in kernel.body if isinstance(value, kind)}
-    )
+def _slots(launch: Launch, kind: type[Load | Write]) -> list[Slot]:
+    return [
+        part.kernel.buffers[slot]
+        for part in launch.parts
+        for slot in {value.slot for value in part.kernel.body if isinstance(value, kind)}
+    ]
 
 
-def _call_bytes(tensors: Iterable[Buffer | View], sizes: Sizes) -> int:
-    views = {view for view in map(as_view, tensors) if view.buffer.strides is not None}
-    own = (replace(view.buffer, shape=view.shape, strides=view.strides) for view in views)
-    return sum(max(buffer.span.evaluate(sizes), 0) * buffer.dtype.size for buffer in own)
+def _tensors(operands: Iterable[Buffer | View]) -> list[Buffer]:
+    views = {view for view in map(as_view, operands) if view.buffer.strides is not None}
+    return [replace(view.buffer, shape=view.shape, strides=view.strides) for view in views]
+
+
+def _bytes(tensors: Iterable[Slot | Buffer], sizes: Sizes) -> int:
+    return sum(max(x.span.evaluate(sizes), 0) * x.dtype.size for x in tensors)
 
 
 class StepTimer(Observer, threading.local):
@@ -135,8 +138,8 @@ class StepTimer(Observer, threading.local):
         step, sizes, stopped = moment.step, moment.sizes, self.stopwatch.stop()
         if isinstance(step, Launch):
             scheduler = "+".join(dict.fromkeys(scheduler_of(p.kernel).name for p in step.parts))
-            moved = [_launch_bytes(step, sizes, kind) for kind in (Load, Write)]
+            moved = [_bytes(_slots(step, kind), sizes) for kind in (Load, Write)]
         else:
             scheduler = SchedulerType.expr_eval.name
-            moved = [_call_bytes(xs, sizes) for xs in (step.operands, buffers_written(step))]
+            moved = [_bytes(_tensors(xs), sizes) for xs in (step.operands, buffers_written(step))]
         _record(name_of(step), scheduler, str(device_of(step)), moved, stopped)

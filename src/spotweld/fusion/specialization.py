@@ -10,7 +10,7 @@ from typing import Any
 from spotweld.fusion.aliases import Alias, view_in_memory
 from spotweld.fusion.arguments import checked_arguments
 from spotweld.fusion.container import IrContainer, checked_fusion
-from spotweld.fusion.datatypes import FLOATING, INTEGER, STAND_INS, DataType, category, kernel_type
+from spotweld.fusion.datatypes import INTEGER, STAND_INS, category, kernel_type
 from spotweld.fusion.declarations import memory_order
 from spotweld.fusion.errors import FusionError, NotSupported
 from spotweld.fusion.lowering import Lowering, Value, computed_size, variables
@@ -26,7 +26,6 @@ from spotweld.ir.graph import (
     Node,
     Origin,
     Result,
-    Scalar,
     Update,
     dense_strides,
     leaves,
@@ -251,7 +250,7 @@ class _Pass:
             number = c.builder.add(Input(position=position, bindings=self._bindings(position)))
             if (position, "value", 0) not in self.expected:
                 c.numbers[number] = arg
-                return replace(self._from_host(number, dtype), is_tensor=False)
+                return replace(c.converted(Value(number, dtype), dtype), is_tensor=False)
             node = c.builder.iota(self.expected[position, "value", 0], c.device)
             return Value(c.builder.cast(node, kernel_type(dtype)), dtype, False)
         shape = tuple(c.size(self.expected[position, "size", d], "") for d in range(value.ndim))
@@ -266,16 +265,9 @@ class _Pass:
         )  # fmt: skip
         c.builder.add(node)
         if is_host_scalar:
-            return self._from_host(c.item(node), dtype)
+            return c.converted(Value(c.item(node), dtype), dtype)
         is_expanded = any(n != 1 and step == 0 for n, step in zip(shape, strides, strict=True))
         return Value(node, dtype, order=None if is_expanded else order)
-
-    def _from_host(self, number: Node, dtype: DataType) -> Value:
-        wide = DataType.Double if category(dtype) >= FLOATING else DataType.Int
-        node = self.c.builder.derive(
-            Scalar, number, inputs=(number,), dtype=kernel_type(wide), device=self.c.device
-        )
-        return self.c.converted(Value(node, wide), dtype)
 
     def _strides(self, position: int, shape: tuple[Expr, ...], order: Sequence[int]) -> Any:
         """The real layout, whatever was declared. Only a stride that leaves a gap is a symbol."""

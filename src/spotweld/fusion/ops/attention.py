@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from spotweld.frontend.lowering import pointwise
 from spotweld.fusion.datatypes import FLOATING, DataType, category, widened
 from spotweld.fusion.errors import FusionError
 from spotweld.fusion.lowering import Lowering, Value
@@ -99,6 +99,10 @@ def _numbers(c: Lowering, **arguments: Any) -> list[Any]:
     return [None if x is None else c.on_host(c.real(x, name)) for name, x in arguments.items()]
 
 
+def _are_fixed(*numbers: Any) -> bool:
+    return all(isinstance(number, int | float | None) for number in numbers)
+
+
 def _may_drop(c: Lowering, dropout_p: Any) -> bool:
     node = c.scalar(0 if dropout_p is None else dropout_p, "dropout_p").node
     return not isinstance(node, Constant) or node.value != 0
@@ -108,10 +112,8 @@ def _added(c: Lowering, bias: Value | None, mask: Value | None, like: Value) -> 
     if mask is None:
         return bias
     shape = c.broadcast_shape([x.shape for x in (bias, mask) if x])
-    full = partial(c.builder.constant, dtype=like.node.dtype, device=c.device, shape=shape)
-    kept = c.builder.broadcast(bias.node, shape) if bias else full(0)
-    test = c.builder.broadcast(mask.node, shape)
-    return Value(c.builder.map("where", test, kept, full(-math.inf)), like.dtype)
+    kept = bias.node if bias else 0
+    return c.lowered(pointwise.select, shape, like.dtype, mask.node, kept, -math.inf)
 
 
 def _order(query: Value) -> tuple[int, ...]:
@@ -161,8 +163,7 @@ def sdpfa_fwd(
         drawn = Value(c.next_seed(c.device), DataType.Int)
         seed = apply(c, "mul", seed=drawn, used=apply(c, "ne", dropout_p=dropout_p, zero=0))
     shape, (_, causal, factor) = (*q.shape[:-1], v.shape[-1]), numbers
-    is_fixed = all(isinstance(n, int | float | None) for n in (causal, factor))
-    is_plain = is_fixed and not drops and not (causal and (bias or mask))
+    is_plain = _are_fixed(causal, factor) and not drops and not (causal and (bias or mask))
     if is_plain and (own := generated(c, [q, k, v], bias, mask, bool(causal), factor)):
         node, lse = map(c.builder.reshape, forward(own, _flat_order(q)), (shape, shape[:-1]))
         return Value(node, q.dtype, order=_order(q)), Value(lse, widened(q.dtype)), seed, zero
@@ -196,24 +197,14 @@ def sdpfa_bwd(
     """The gradients of query, key and value. Unless generated, it repeats the forward pass."""
     q, k, v, grad = _operands(c, query=query, key=key, value=value, grad_output=grad_output)
     c.require_shape("grad_output", grad, (*q.shape[:-1], v.shape[-1]))
-    args: list[Any] = [
-        grad,
-        q,
-        k,
-        v,
-        *_numbers(c, dropout_p=dropout_p, is_causal=is_causal, scale=scale),
-    ]
-    is_fixed = all(isinstance(n, int | float | None) for n in args[-2:])
-    has_results = output is not None and logsumexp is not None and not _may_drop(c, dropout_p)
-    if (
-        is_fixed
-        and has_results
-        and (own := generated(c, [q, k, v], None, None, bool(args[-2]), args[-1]))
-    ):
+    _, causal, factor = numbers = _numbers(c, dropout_p=dropout_p, is_causal=is_causal, scale=scale)
+    drops, has_results = _may_drop(c, dropout_p), output is not None and logsumexp is not None
+    is_plain = has_results and not drops and _are_fixed(causal, factor)
+    if is_plain and (own := generated(c, [q, k, v], None, None, bool(causal), factor)):
         result, lse = c.tensor(output, "output"), c.tensor(logsumexp, "logsumexp")
         c.require_shape("output", result, grad.shape)
         c.require_shape("logsumexp", lse, grad.shape[:-1])
         found = zip(backward(c, own, grad, result, lse), (q, k, v), strict=True)
         return tuple(Value(c.builder.reshape(node, x.shape), x.dtype) for node, x in found)
-    args += _numbers(c, philox_seed=philox_seed if _may_drop(c, dropout_p) else None)
+    args = [grad, q, k, v, *numbers, *_numbers(c, philox_seed=philox_seed if drops else None)]
     return tuple(c.library(gradients, args, [(x.shape, x.dtype) for x in (q, k, v)]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +11,8 @@ from typing import Any
 
 import torch
 
-from spotweld.frontend.lowering import Context, activations, pointwise
+from spotweld.frontend.lowering import Context, pointwise
+from spotweld.frontend.lowering.context import LOWERINGS, aten
 from spotweld.fusion.datatypes import (
     BOOLEAN,
     COMPLEX,
@@ -63,7 +65,9 @@ PART = Rule(gives=real_type)
 class Pointwise:
     rule: Rule
     eager: Callable[..., torch.Tensor]
-    formula: Callable[..., Any] | None  # of a Context and terms; with none, torch is called
+    formula: (
+        Callable[..., Any] | None
+    )  # a lowering, of a Context and nodes; with none, torch is called
 
 
 POINTWISE: dict[str, Pointwise] = {}
@@ -88,13 +92,19 @@ def apply(c: Lowering, name: str, **arguments: Any) -> Value:
     if entry.formula is None:
         (value,) = c.library(entry.eager, values, [(shape, result)])
         return replace(value, is_tensor=is_tensor)
-    value = c.lowered(entry.formula, shape, result, *(Term(c.builder, x.node) for x in values))
+    value = c.lowered(entry.formula, shape, result, *(x.node for x in values))
     return replace(value, is_tensor=is_tensor, order=memory_order(operands, shape))
 
 
 def _define(
-    parameters: str, name: str, rule: Rule, formula: Any, eager: Any = None
+    parameters: str, name: str, rule: Rule, formula: Any = "", eager: Any = None
 ) -> Callable[..., Any]:
+    """`formula` may name an ATen operator. By default it is the one that is called `name`."""
+    if isinstance(formula, str):
+        like = formula or name
+        overloads = getattr(aten, like)
+        formula = LOWERINGS[getattr(overloads, "Tensor", None) or overloads.default]
+        eager = eager or getattr(torch, like)
     POINTWISE[name] = Pointwise(rule, eager or getattr(torch, name), formula)
     return recorded(lambda c, **arguments: apply(c, name, **arguments), name, parameters.split())
 
@@ -102,33 +112,21 @@ def _define(
 _unary, _binary = partial(_define, "arg"), partial(_define, "lhs rhs")
 
 
-def _primitive(op: str) -> Callable[..., Term]:
-    return lambda c, first, *others: first.apply(op, *others)
-
-
-def _aten(lowering: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda c, *terms: lowering(c, *(term.node for term in terms))
-
-
-def _rounding(op: str) -> Callable[..., Term]:
-    return lambda c, x: x.apply(op) if x.node.dtype.is_float else x
-
-
-def _logical(op: str) -> Callable[..., Term]:
-    return lambda c, x, *others: x.to(c.dtype).apply(op, *(y.to(c.dtype) for y in others))
+def _of_terms(formula: Callable[..., Term]) -> Callable[..., Term]:
+    """Its operands keep their type, whatever the result's is."""
+    return lambda c, *nodes: formula(*(Term(c.builder, node) for node in nodes))
 
 
 def _equals(value: float) -> Callable[..., Term]:
-    return lambda c, x: x.apply("eq", value) if x.node.dtype.is_float else c.term(False)
+    return lambda c, x: c.term(x, x.dtype).apply("eq", value) if x.dtype.is_float else c.term(False)
 
 
-def _finite(c: Context, x: Term) -> Term:
-    return x.apply("abs") < math.inf if x.node.dtype.is_float else c.term(True)
+def _finite(c: Context, x: Node) -> Term:
+    return c.term(x, x.dtype).apply("abs") < math.inf if x.dtype.is_float else c.term(True)
 
 
-def _power(c: Context, base: Term, exponent: Term) -> Term:
-    node: Node = exponent.node
-    return pointwise.power(c, base.node, node.value if isinstance(node, Constant) else node)
+def _power(c: Context, base: Node, exponent: Node) -> Term:
+    return pointwise.power(c, base, exponent.value if isinstance(exponent, Constant) else exponent)
 
 
 def _shift_in_zeros(x: Any, by: Any, bits: int, where: Callable[..., Any], shift: Any) -> Any:
@@ -136,8 +134,10 @@ def _shift_in_zeros(x: Any, by: Any, bits: int, where: Callable[..., Any], shift
     return where(by > 0, shift(shift(x, 1) & (2 ** (bits - 1) - 1), by - 1), x)
 
 
-def _logical_shift(c: Context, x: Term, by: Term) -> Term:
-    return _shift_in_zeros(x, by, 8 * c.dtype.size, choose, lambda a, b: a.apply("shift_right", b))
+def _logical_shift(x: Term, by: Term) -> Term:
+    return _shift_in_zeros(
+        x, by, 8 * x.node.dtype.size, choose, lambda a, b: a.apply("shift_right", b)
+    )
 
 
 def _eager_logical_shift(x: torch.Tensor, by: torch.Tensor) -> torch.Tensor:
@@ -161,94 +161,96 @@ def _same(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-acos = _unary("acos", FLOAT, _primitive("acos"))
-acosh = _unary("acosh", FLOAT, _primitive("acosh"))
-asin = _unary("asin", FLOAT, _primitive("asin"))
-asinh = _unary("asinh", FLOAT, _primitive("asinh"))
-atan = _unary("atan", FLOAT, _primitive("atan"))
-atanh = _unary("atanh", FLOAT, _primitive("atanh"))
-cos = _unary("cos", FLOAT, _primitive("cos"))
-cosh = _unary("cosh", FLOAT, _primitive("cosh"))
-exp = _unary("exp", FLOAT, _primitive("exp"))
-exp2 = _unary("exp2", FLOAT, _primitive("exp2"))
-expm1 = _unary("expm1", FLOAT, _primitive("expm1"))
-log = _unary("log", FLOAT, _primitive("log"))
-log10 = _unary("log10", FLOAT, _primitive("log10"))
-log1p = _unary("log1p", FLOAT, _primitive("log1p"))
-log2 = _unary("log2", FLOAT, _primitive("log2"))
-rsqrt = _unary("rsqrt", FLOAT, _primitive("rsqrt"))
-sigmoid = _unary("sigmoid", FLOAT, _primitive("sigmoid"))
-sin = _unary("sin", FLOAT, _primitive("sin"))
-sinh = _unary("sinh", FLOAT, _primitive("sinh"))
-sqrt = _unary("sqrt", FLOAT, _primitive("sqrt"))
-tan = _unary("tan", FLOAT, _primitive("tan"))
-tanh = _unary("tanh", FLOAT, _primitive("tanh"))
-reciprocal = _unary("reciprocal", FLOAT, lambda c, x: 1 / x)
-erf = _unary("erf", REAL_FLOAT, _primitive("erf"))
-erfc = _unary("erfc", REAL_FLOAT, _primitive("erfc"))
+acos = _unary("acos", FLOAT)
+acosh = _unary("acosh", FLOAT)
+asin = _unary("asin", FLOAT)
+asinh = _unary("asinh", FLOAT)
+atan = _unary("atan", FLOAT)
+atanh = _unary("atanh", FLOAT)
+cos = _unary("cos", FLOAT)
+cosh = _unary("cosh", FLOAT)
+exp = _unary("exp", FLOAT)
+exp2 = _unary("exp2", FLOAT)
+expm1 = _unary("expm1", FLOAT)
+log = _unary("log", FLOAT)
+log10 = _unary("log10", FLOAT)
+log1p = _unary("log1p", FLOAT)
+log2 = _unary("log2", FLOAT)
+rsqrt = _unary("rsqrt", FLOAT)
+sigmoid = _unary("sigmoid", FLOAT)
+sin = _unary("sin", FLOAT)
+sinh = _unary("sinh", FLOAT)
+sqrt = _unary("sqrt", FLOAT)
+tan = _unary("tan", FLOAT)
+tanh = _unary("tanh", FLOAT)
+reciprocal = _unary("reciprocal", FLOAT)
+erf = _unary("erf", REAL_FLOAT)
+erfc = _unary("erfc", REAL_FLOAT)
 erfinv = _unary("erfinv", REAL_FLOAT, None)
 erfcinv = _unary("erfcinv", REAL_FLOAT, None, _eager_erfcinv)
-lgamma = _unary("lgamma", REAL_FLOAT, _primitive("lgamma"))
-frac = _unary("frac", REAL_FLOAT, lambda c, x: x - x.apply("trunc"))
-silu = _unary("silu", REAL_FLOAT, _aten(activations.silu), torch.nn.functional.silu)
-relu = _unary("relu", REAL_NUMBER, _aten(activations.relu))
-ceil = _unary("ceil", REAL_NUMBER, _rounding("ceil"))
-floor = _unary("floor", REAL_NUMBER, _rounding("floor"))
-round = _unary("round", REAL_NUMBER, _rounding("round"))
-trunc = _unary("trunc", REAL_NUMBER, _rounding("trunc"))
-abs = _unary("abs", replace(NUMBER, gives=real_type), _primitive("abs"))
-neg = _unary("neg", NUMBER, _primitive("neg"))
-sign = _unary("sign", REAL, _aten(pointwise.sign))
-signbit = _unary("signbit", replace(TEST, takes=REAL.takes), _aten(pointwise.signbit))
-bitwise_not = _unary("bitwise_not", BITS, _primitive("bit_not"))
-logical_not = _unary("logical_not", TEST, _logical("bit_not"))
+lgamma = _unary("lgamma", REAL_FLOAT)
+frac = _unary("frac", REAL_FLOAT, _of_terms(lambda x: x - x.apply("trunc")))
+silu = _unary("silu", REAL_FLOAT, eager=torch.nn.functional.silu)
+relu = _unary("relu", REAL_NUMBER)
+ceil = _unary("ceil", REAL_NUMBER)
+floor = _unary("floor", REAL_NUMBER)
+round = _unary("round", REAL_NUMBER)
+trunc = _unary("trunc", REAL_NUMBER)
+abs = _unary("abs", replace(NUMBER, gives=real_type))
+neg = _unary("neg", NUMBER)
+sign = _unary("sign", REAL)
+signbit = _unary("signbit", replace(TEST, takes=REAL.takes))
+bitwise_not = _unary("bitwise_not", BITS)
+logical_not = _unary("logical_not", TEST)
 isfinite = _unary("isfinite", TEST, _finite)
-isinf = _unary("isinf", TEST, _aten(pointwise.isinf))
-isnan = _unary("isnan", TEST, lambda c, x: x.is_nan())
+isinf = _unary("isinf", TEST)
+isnan = _unary("isnan", TEST)
 isneginf = _unary("isneginf", replace(TEST, takes=REAL.takes), _equals(-math.inf))
 isposinf = _unary("isposinf", replace(TEST, takes=REAL.takes), _equals(math.inf))
 isreal = _unary("isreal", TEST, lambda c, x: c.term(True))
 real = _unary("real", PART, lambda c, x: x)
-imag = _unary("imag", replace(PART, takes=(COMPLEX,)), lambda c, x: x.like(0))
+imag = _unary("imag", replace(PART, takes=(COMPLEX,)), lambda c, x: c.term(0))
 
-add = _binary("add", ANY, _primitive("add"))
-sub = _binary("sub", NUMBER, _primitive("sub"))
-mul = _binary("mul", ANY, _primitive("mul"))
-div = _binary("div", NUMBER, _aten(pointwise.div), _eager_div)
-truediv = _binary("truediv", FLOAT, _primitive("div"), torch.true_divide)
-floor_divide = _binary("floor_divide", REAL_NUMBER, _primitive("floordiv"))
-fmod = _binary("fmod", REAL_NUMBER, _primitive("fmod"))
-mod = _binary("mod", REAL_NUMBER, _primitive("fmod"), torch.fmod)
-remainder = _binary("remainder", REAL_NUMBER, _primitive("remainder"))
+add = _binary("add", ANY)
+sub = _binary("sub", NUMBER)
+mul = _binary("mul", ANY)
+div = _binary("div", NUMBER, eager=_eager_div)
+truediv = _binary("truediv", FLOAT, "true_divide")
+floor_divide = _binary("floor_divide", REAL_NUMBER)
+fmod = _binary("fmod", REAL_NUMBER)
+mod = _binary("mod", REAL_NUMBER, "fmod")
+remainder = _binary("remainder", REAL_NUMBER)
 pow = _binary("pow", NUMBER, _power)
-atan2 = _binary("atan2", REAL_FLOAT, _primitive("atan2"))
+atan2 = _binary("atan2", REAL_FLOAT)
 nextafter = _binary("nextafter", REAL_FLOAT, None)
-minimum = _binary("minimum", REAL, _primitive("min"))
-maximum = _binary("maximum", REAL, _primitive("max"))
-eq = _binary("eq", EQUALITY, _primitive("eq"))
-ne = _binary("ne", EQUALITY, _primitive("ne"))
-lt = _binary("lt", ORDER, _primitive("lt"))
-le = _binary("le", ORDER, _primitive("le"))
-gt = _binary("gt", ORDER, lambda c, a, b: a > b)
-ge = _binary("ge", ORDER, lambda c, a, b: a >= b)
-logical_and = _binary("logical_and", TEST, _logical("bit_and"))
-logical_or = _binary("logical_or", TEST, _logical("bit_or"))
-bitwise_and = _binary("bitwise_and", BITS, _primitive("bit_and"))
-bitwise_or = _binary("bitwise_or", BITS, _primitive("bit_or"))
-bitwise_xor = _binary("bitwise_xor", BITS, _primitive("bit_xor"))
-bitwise_left_shift = _binary("bitwise_left_shift", WHOLE, _primitive("shift_left"))
-bitwise_right_shift = _binary("bitwise_right_shift", WHOLE, _primitive("shift_right"))
-logical_right_shift = _binary("logical_right_shift", WHOLE, _logical_shift, _eager_logical_shift)
+minimum = _binary("minimum", REAL)
+maximum = _binary("maximum", REAL)
+eq = _binary("eq", EQUALITY, _of_terms(lambda a, b: a.apply("eq", b)))
+ne = _binary("ne", EQUALITY, _of_terms(lambda a, b: a.apply("ne", b)))
+lt = _binary("lt", ORDER, _of_terms(operator.lt))
+le = _binary("le", ORDER, _of_terms(operator.le))
+gt = _binary("gt", ORDER, _of_terms(operator.gt))
+ge = _binary("ge", ORDER, _of_terms(operator.ge))
+logical_and = _binary("logical_and", TEST)
+logical_or = _binary("logical_or", TEST)
+bitwise_and = _binary("bitwise_and", BITS)
+bitwise_or = _binary("bitwise_or", BITS)
+bitwise_xor = _binary("bitwise_xor", BITS)
+bitwise_left_shift = _binary("bitwise_left_shift", WHOLE)
+bitwise_right_shift = _binary("bitwise_right_shift", WHOLE)
+logical_right_shift = _binary(
+    "logical_right_shift", WHOLE, _of_terms(_logical_shift), _eager_logical_shift
+)
 gcd = _binary("gcd", WHOLE, None)
 complex = _binary("complex", replace(REAL_FLOAT, gives=complex_type), None)
 
-lerp = _define("start end weight", "lerp", FLOAT, _aten(pointwise.lerp))
-addcmul = _define("arg1 arg2 arg3 arg4", "addcmul", NUMBER, lambda c, *xs: _addcmul(*xs), _addcmul)
+lerp = _define("start end weight", "lerp", FLOAT, pointwise.lerp)
+addcmul = _define("arg1 arg2 arg3 arg4", "addcmul", NUMBER, _of_terms(_addcmul), _addcmul)
 threshold = _define(
     "arg threshold value",
     "threshold",
     REAL,
-    lambda c, x, limit, value: choose(x <= limit, value, x),
+    _of_terms(lambda x, limit, value: choose(x <= limit, value, x)),
     lambda x, limit, value: torch.where(x <= limit, value, x),
 )
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from spotweld.frontend.lowering import reductions
+from spotweld.frontend.lowering.context import LOWERINGS, aten
 from spotweld.fusion.datatypes import COMPLEX, FLOATING, DataType, category, real_type, widened
 from spotweld.fusion.lowering import Lowering, Value
 from spotweld.fusion.recording import recorded
@@ -34,7 +35,7 @@ def _accumulated(c: Lowering, op: str, dtype: DataType) -> DataType:
     return widened(dtype)
 
 
-def _fold(op: str) -> Callable[..., Any]:
+def _fold(op: str, like: Any) -> Callable[..., Any]:
     def lower(
         c: Lowering,
         arg: Any,
@@ -54,9 +55,7 @@ def _fold(op: str) -> Callable[..., Any]:
         dtype = natural if dtype in (None, DataType.Null) else c.dtype(dtype)
         for d in dims if op in ("max", "min") else ():
             c.require(x.shape[d] - 1, lambda: f"arg must not be empty, as {c.show(x.shape)} is")
-        wide = c.converted(c.converted(x, dtype), widened(dtype)).node
-        node = c.builder.reshape(c.builder.reduce(op, wide, dims), shape)
-        return c.converted(Value(node, widened(dtype)), dtype)
+        return c.lowered(LOWERINGS[like], shape, dtype, x.node, dims)
 
     return recorded(lower, op)
 
@@ -76,7 +75,8 @@ def _scan(op: str) -> Callable[..., Any]:
     return recorded(lower, f"cum{op}")
 
 
-sum, prod, max, min = _fold("sum"), _fold("prod"), _fold("max"), _fold("min")
+sum, prod = _fold("sum", aten.sum.dim_IntList), _fold("prod", aten.prod.dim_int)
+max, min = _fold("max", aten.amax.default), _fold("min", aten.amin.default)
 cumsum, cumprod, cummax, cummin = _scan("sum"), _scan("prod"), _scan("max"), _scan("min")
 
 

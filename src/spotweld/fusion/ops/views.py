@@ -48,9 +48,7 @@ def _expanded(c: Lowering, x: Value, wanted: list[Expr], dims: list[int]) -> Val
     for dim, size in enumerate(wanted):
         size = own[dim] if size == -1 and dim in own else c.size(size, "shape")
         sizes.append(size if own.get(dim, ONE) == 1 else c.equal(own[dim], size, problem))
-    place = positions(tuple(sizes))
-    index = [ZERO if own[dim] == 1 else place[dim] for dim in dims]
-    return Value(c.builder.reindex(x.node, tuple(sizes), index), x.dtype)
+    return Value(c.builder.spread(x.node, tuple(sizes), dims), x.dtype)
 
 
 @recorded
