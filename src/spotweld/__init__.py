@@ -22,7 +22,7 @@ from spotweld.errors import (
 from spotweld.options import Options, override
 
 if TYPE_CHECKING:
-    from spotweld.aot.exporting import export
+    from spotweld.aot.exporting import EntryPoint, export
     from spotweld.aot.loading import load
     from spotweld.driver.regions import compile
     from spotweld.tools.explain import explain
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BuildError",
     "CheckError",
+    "EntryPoint",
     "ExportError",
     "FallbackError",
     "InputError",
@@ -51,6 +52,7 @@ __all__ = [
 
 # What needs torch or is seldom used, and the module that has it.
 _LAZY = {
+    "EntryPoint": "spotweld.aot.exporting",
     "compile": "spotweld.driver.regions",
     "explain": "spotweld.tools.explain",
     "export": "spotweld.aot.exporting",

@@ -258,7 +258,7 @@ def test_commands_export_and_inspect_a_saved_program(command, tmp_path):
     assert command("export", "model.pt2") == (0, "wrote model.spotweld\n")
     status, said = command("inspect", "model.spotweld")
     assert status == 0 and "all intact" in said and "(2..10, 3)" in said
-    assert json.loads(command("inspect", "model.spotweld", "--json")[1])["format"] == 1
+    assert json.loads(command("inspect", "model.spotweld", "--json")[1])["format"] == 2
 
     package, total, x = spotweld.load("model.spotweld"), torch.ones(6)[::2], torch.randn(10, 3)
     assert_close(package(total, x), (x, 5, x.t()))
@@ -426,11 +426,6 @@ def test_what_cannot_be_exported_names_the_users_line(tmp_path, model, reason):
     with pytest.raises(ExportError, match=rf"test_export.py:{line}\b.*{reason}"):
         spotweld.export(model, (torch.ones(4),), tmp_path / "package")
     assert not list(tmp_path.iterdir())
-
-
-def test_a_module_that_changes_its_own_state_is_refused(tmp_path):
-    with pytest.raises(ExportError, match=r"changes its own running_mean.*use eval mode"):
-        spotweld.export(nn.BatchNorm1d(3), (torch.ones(4, 3),), tmp_path / "package")
 
 
 def test_an_operator_that_torch_leaves_whole_is_taken_apart():

@@ -163,9 +163,9 @@ def test_inspect_survives_any_manifest(package, command):
 
 def test_a_newer_format_is_named(package):
     readers = creator(package), spotweld.load
-    (package / folders.MANIFEST).write_text('{"format": 2}')
+    (package / folders.MANIFEST).write_text('{"format": 3}')
     for read in readers:
-        with pytest.raises(PackageError, match="has format 2, newer than the format 1"):
+        with pytest.raises(PackageError, match="has format 3, newer than the format 2"):
             read(package)
 
 

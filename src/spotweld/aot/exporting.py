@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
-import math
 import os
 import shutil
 import warnings
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,19 @@ import torch
 from safetensors.torch import save_file
 
 from spotweld import progress
-from spotweld.aot import autocast, folders, host_code, small_sizes
-from spotweld.aot.formulas import Range, Ranges, bounds
-from spotweld.aot.interface import MAX_RANK
-from spotweld.aot.lowering import Lowered, check_graph, lower, memory_order
-from spotweld.aot.machines import Machine, machine_for
+from spotweld.aot import autocast, folders, host_code, sharing, small_sizes
+from spotweld.aot.entries import Entry, tensor_record
+from spotweld.aot.lowering import check_graph, lower
+from spotweld.aot.machines import machine_for
 from spotweld.aot.records import Record
-from spotweld.aot.routines import Routine, Source, check_exportable, read_inputs
-from spotweld.aot.shapes import Shapes, expression
+from spotweld.aot.routines import Routine, Source, check_exportable
+from spotweld.aot.shapes import Shapes
 from spotweld.aot.tracing import Traced, Weight, as_module, exported, trace
 from spotweld.errors import ExportError
 from spotweld.frontend.nodes import example
-from spotweld.ir.plan import buffer_of
+from spotweld.ir.plan import Plan, buffer_of
 from spotweld.options import Options, resolve
+from spotweld.passes.pipeline import plan_graph
 from spotweld.targets.cuda.compiler import entry_name
 from spotweld.targets.interface import Build
 from spotweld.torch_shim import exporting, running
@@ -38,6 +39,17 @@ _ONLY_IN_PYTHON = (
     "tune.", "cudagraphs.", "streams.", "debug.", "memory.pool", "cpu.matmul", "cpu.pool_mb",
     "rewrite.pre_grad_passes", "trace.artifacts", "trace.profile",
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """One way to call a package. Its fields are the arguments of `export` with those names."""
+
+    module: Any
+    args: tuple[Any, ...] | None = None
+    _: KW_ONLY
+    kwargs: Mapping[str, Any] | None = None
+    dynamic_shapes: Any = None
 
 
 def export(
@@ -52,47 +64,75 @@ def export(
     """Compiles a module or an `ExportedProgram` into a package, the folder `path`.
 
     `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`. An `ExportedProgram`
-    needs none of them. An earlier package at `path` is replaced in one step, at the end.
+    needs none of them. Nor does a dict that gives several entry points their names, each an
+    `EntryPoint` or an `ExportedProgram`. An earlier package at `path` is replaced in one step.
     """
     if path is None and isinstance(args, str | os.PathLike):
         args, path = None, args
     if path is None:
         raise ExportError("export needs the path of the package")
+    points = _entry_points(EntryPoint(module, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes))
     resolved, destination = resolve(None, options), Path(path)
     folders.check_replaceable(destination)
     _warn_of_idle_options(resolved)
     host = host_code.start_building(resolved)
     around = autocast.current()
     with progress.activity(f"exporting {destination.name}", resolved), autocast.set_to({}):
-        traced, shapes = _traced(module, args, kwargs, dynamic_shapes, around)
-        if traced.autocasts and "numerics.round_every_op" not in resolved.chosen():
-            resolved = resolved.updated({"numerics.round_every_op": True})
-        tensors = [*map(example, traced.inputs.values()), *(w.tensor for w in traced.weights)]
-        device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
-        machine = machine_for(device, resolved)
-        package = _Package(traced, shapes, lower(traced, shapes, machine, resolved), machine)
+        traces = {name: _traced(point, around) for name, point in points.items()}
+        package = _Package(traces, [name for name in points if _is_program(points[name])], resolved)
         with folders.replacing(destination) as folder:
-            package.write(folder, resolved)
+            package.write(folder)
             host_code.write(folder, host, resolved)
     return destination
 
 
-def _traced(
-    module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, around: autocast.State
-) -> tuple[Traced, Shapes]:
+def _is_program(point: EntryPoint) -> bool:
+    return isinstance(point.module, torch.export.ExportedProgram)
+
+
+def _entry_points(given: EntryPoint) -> dict[str, EntryPoint]:
+    if not isinstance(given.module, Mapping):
+        return {"forward": given}
+    if any(x is not None for x in (given.args, given.kwargs, given.dynamic_shapes)):
+        raise ExportError("each entry point brings its own args, kwargs and dynamic_shapes")
+    if not given.module:
+        raise ExportError("a package needs at least one entry point")
+    for name, point in given.module.items():
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise ExportError(f"the name of an entry point must be printable text, not {name!r}")
+        if not isinstance(point, EntryPoint | torch.export.ExportedProgram):
+            raise ExportError(
+                f"the entry point {name!r} is a {type(point).__name__}: give an ExportedProgram,"
+                " or spotweld.EntryPoint(module, args)"
+            )
+    return {
+        name: point if isinstance(point, EntryPoint) else EntryPoint(point)
+        for name, point in given.module.items()
+    }
+
+
+def _traced(point: EntryPoint, around: autocast.State) -> tuple[Traced, Shapes]:
     with autocast.set_to(around):
-        program = exported(module, args, kwargs, dynamic_shapes)
+        program = exported(point.module, point.args, point.kwargs, point.dynamic_shapes)
     program, autocasts = autocast.with_explicit_casts(program, around)
     traced, model = trace(program), None
     traced.autocasts = autocasts
-    if not isinstance(module, torch.export.ExportedProgram):
-        arguments = tuple(args), dict(kwargs or {})
+    if not _is_program(point):
+        arguments = tuple(point.args or ()), dict(point.kwargs or {})
         traced.examples = list(filter(torch.is_tensor, exporting.tree_leaves(arguments)))
-        model = small_sizes.eager_model(as_module(module), arguments, around)
+        _warn_of_training(as_module(point.module), traced)
+        model = small_sizes.eager_model(as_module(point.module), arguments, around)
     shapes = Shapes(traced)
     check_graph(traced.module.graph)
     small_sizes.Trial(traced, shapes, program, model).run()
     return traced, shapes
+
+
+def _warn_of_training(module: torch.nn.Module, traced: Traced) -> None:
+    names = [name for weight in traced.changed for name in weight.names]
+    if module.training and any(name.endswith("running_mean") for name in names):
+        reason = "the model is in training mode, and so is its package: call eval() first"
+        warnings.warn(reason, stacklevel=2)
 
 
 def _warn_of_idle_options(options: Options) -> None:
@@ -107,49 +147,51 @@ def _warn_of_idle_options(options: Options) -> None:
 
 
 class _Package:
-    def __init__(self, traced: Traced, shapes: Shapes, lowered: Lowered, machine: Machine) -> None:
-        self.traced, self.shapes, self.lowered, self.machine = traced, shapes, lowered, machine
-        for plan in (lowered.calls, lowered.folding):
-            check_exportable(plan)
-        used = read_inputs(lowered.calls)
-        read = {node for at, node in enumerate(lowered.placeholders) if at in used}
-        read.update(lowered.folding_inputs)
-        self.weights = [weight for weight in traced.weights if weight.node in read]
-        self.places = {x: (Source.INPUT, n) for n, x in enumerate(traced.inputs.values())}
-        self.places |= {w.node: (Source.WEIGHT, n) for n, w in enumerate(self.weights)}
+    def __init__(
+        self, traces: dict[str, tuple[Traced, Shapes]], programs: list[str], options: Options
+    ) -> None:
+        """`programs` name the entry points that came as an ExportedProgram."""
+        named = {name: traced for name, (traced, _) in traces.items()}
+        sharing.join_twins([named[name] for name in programs])
+        sharing.mark_state(list(named.values()))
+        tensors = [example(x) for own in named.values() for x in own.inputs.values()]
+        tensors += [weight.tensor for own in named.values() for weight in own.weights]
+        device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
+        autocasts = any(own.autocasts for own in named.values())
+        if autocasts and "numerics.round_every_op" not in options.chosen():
+            options = options.updated({"numerics.round_every_op": True})
+        self.options, self.machine = options, machine_for(device, options)
+        if not self.machine.is_present:  # tuning records are named after the GPU at hand
+            options = options.updated({"cache.tuning": "off"})
+        self.entries = [
+            Entry(name, *own, lower(*own, self.machine, options)) for name, own in traces.items()
+        ]
+        pairs = [(entry.traced, entry.lowered) for entry in self.entries]
+        graph, self.folding_inputs, self.folded = sharing.shared_folding(pairs)
+        self.folding = plan_graph(graph, options)
+        check_exportable(self.folding)
+        read = {w.key for own in self.entries for w in own.traced.weights if w.node in own.read}
+        read.update(self.folding_inputs)
+        stored = sharing.shared_weights(named)
+        self.state = [weight for weight in stored if weight.is_state]
+        self.weights = [weight for weight in stored if not weight.is_state and weight.key in read]
+        self.unused = [weight for weight in stored if weight.is_state or weight.key not in read]
         self.binaries: dict[Build, int] = {}
-        self.symbols, self.ranges = self._symbols(traced.examples)
-        # By kernels. The library runs none where an empty size leaves nothing to write.
-        self.served = {s: Range(max(r.low, s.low or 0), r.high) for s, r in self.ranges.items()}
+        self.routines: list[Routine] = []
 
-    def _symbols(self, examples: list[torch.Tensor]) -> tuple[list[list[int]], Ranges]:
-        """Where each is read, and its range. Its hint becomes its value in the examples."""
-        places, ranges = [], {}
-        for received in self.lowered.calls.inputs:
-            for binding in received.bindings:
-                node = self.lowered.placeholders[received.path[0]]
-                if binding.source != "size":
-                    raise ExportError(f"the strides of {node.name} do not follow from its sizes")
-                size = self.shapes.range_of(expression(example(node).shape[binding.dim]))
-                at, symbol, unit = self.places[node][1], binding.symbol, binding.divisor
-                low, high = -(-size.low // unit), size.high and size.high // unit
-                hint = examples[at].shape[binding.dim] // unit if examples else symbol.hint
-                symbol.hint = max(low, 1, min(hint, high or hint))
-                ranges[symbol] = Range(low, high)
-                places.append([at, binding.dim, unit])
-        return places, ranges
-
-    def write(self, folder: Path, options: Options) -> None:
-        program, libraries = self._program()
-        tensors = {w.names[0]: w.tensor.detach().cpu().contiguous() for w in self.weights}
-        save_file(_without_sharing(tensors), folder / folders.WEIGHTS)
+    def write(self, folder: Path) -> None:
+        program = self._program()
         program["binaries"] = [self._binary(folder, build.result()) for build in self.binaries]
         (folder / "program.json").write_text(json.dumps(program, separators=(",", ":")))
-        bundles = "blas" in libraries and options.aot.bundle_blas
+        libraries = sorted({name for routine in self.routines for name in routine.libraries})
+        bundles = "blas" in libraries and self.options.aot.bundle_blas
         manifest = self._manifest(libraries, host_code.bundle_blas(folder) if bundles else "")
         lines = (f" {json.dumps(name)}: {_by_lines(value)}" for name, value in manifest.items())
         (folder / folders.MANIFEST).write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        shutil.copymode(folder / folders.MANIFEST, folder / folders.WEIGHTS)  # it was private
+        _save(self.weights, folder / folders.WEIGHTS)
+        if self.state:  # most starts as zeros, and may be large
+            is_set = (_elements(w).view(-1).view(torch.uint8).any() for w in self.state)
+            _save(list(itertools.compress(self.state, is_set)), folder / folders.STATE)
 
     def _binary(self, folder: Path, binary: bytes) -> Record:
         """The loader tells libraries apart by path, so a name follows from the content."""
@@ -159,83 +201,53 @@ class _Package:
         (folder / name).write_bytes(binary)
         return {"file": name} | ({"entry": entry_name(binary).decode()} if is_gpu else {})
 
-    def _program(self) -> tuple[Record, list[str]]:
-        lowered = self.lowered
-
+    def _routine(self, plan: Plan) -> Routine:
         def binary(build: Build) -> int:
             return self.binaries.setdefault(build, len(self.binaries))
 
-        calls, folding = (
-            Routine(p, self.machine, binary) for p in (lowered.calls, lowered.folding)
+        self.routines.append(Routine(plan, self.machine, binary))
+        return self.routines[-1]
+
+    def _program(self) -> Record:
+        stored = {w.key: (Source.WEIGHT, n) for n, w in enumerate(self.weights)}
+        stored |= {w.key: (Source.STATE, n) for n, w in enumerate(self.state)}
+        first, *others = (
+            entry.program(self._routine, stored, folded)
+            for entry, folded in zip(self.entries, self.folded, strict=True)
         )
-
-        def shapes(tensors: Any) -> list[list[int]]:
-            return [[calls.size(lowered.sizes(n)) for n in tensor.shape] for tensor in tensors]
-
-        def placed(nodes: Any) -> dict[int, tuple[Source, int]]:
-            return {at: self.places[x] for at, x in enumerate(nodes) if x in self.places}
-
-        folded, first = list(map(buffer_of, lowered.folding.outputs)), len(lowered.placeholders)
-        inputs = placed(lowered.placeholders)
-        inputs |= {first + n: (Source.FOLDED, n) for n in range(len(folded))}
-        checks = self.shapes.checks(lowered.sizes)
-        program = {
-            "symbols": self.symbols,
-            "example": [symbol.hint for symbol in self.ranges],
-            "input_shapes": shapes(map(example, self.traced.inputs.values())),
-            "output_shapes": shapes(lowered.outputs),
-            "checks": [
-                [calls.size(n), text] for n, text in checks if bounds(n, self.ranges)[0] < 0
-            ],
+        inputs = {at: stored[key] for at, key in enumerate(self.folding_inputs)}
+        buffers = map(buffer_of, self.folding.outputs)
+        return first | {
+            "more_entries": others,
             "allowances": running.matmul_precision() & _ALLOWANCES,
-            "folded_bytes": [max(buffer.span.hint, 0) * buffer.dtype.size for buffer in folded],
-            "calls": calls.record(inputs, Source.OUTPUT, self.served),
-            "folding": folding.record(placed(lowered.folding_inputs), Source.FOLDED, {}),
+            "folded_bytes": [max(buffer.span.hint, 0) * buffer.dtype.size for buffer in buffers],
+            "folding": self._routine(self.folding).record(inputs, Source.FOLDED, {}),
         }
-        return program, sorted(calls.libraries | folding.libraries)
 
     def _manifest(self, libraries: list[str], blas: str) -> Record:
-        traced = self.traced
-        inputs = [self._tensor(name, example(node), True) for name, node in traced.inputs.items()]
-        for record, node in zip(inputs, traced.inputs.values(), strict=True):
-            record |= {"is_overwritten": True} if node in traced.updates else {}
-        outputs = zip(traced.outputs, self.lowered.outputs, strict=True)
-        unused = (w for w in traced.weights if all(w is not own for own in self.weights))
+        first, *others = (entry.manifest() for entry in self.entries)
         return {
             "format": folders.FORMAT,
             "target": self.machine.record,
             "libraries": libraries,
             "blas": blas,
-            "inputs": inputs,
-            "outputs": [self._tensor(name, tensor, False) for name, tensor in outputs],
-            "arguments": traced.arguments,
-            "results": traced.results,
-            "weights": list(map(self._weight, self.weights)),
-            "unused_weights": [name for weight in unused for name in weight.names],
+            **first,
+            "more_entries": others,
+            "state": [tensor_record(weight.names[0], weight.tensor) for weight in self.state],
+            "weights": [
+                tensor_record(w.names[0], w.tensor) | {"aliases": w.names[1:]} for w in self.weights
+            ],
+            "unused_weights": [name for weight in self.unused for name in weight.names],
         }
 
-    def _weight(self, weight: Weight) -> Record:
-        record = self._tensor(weight.names[0], example(weight.node), False)
-        return record | {"aliases": weight.names[1:]}
 
-    def _tensor(self, name: str, tensor: torch.Tensor, is_input: bool) -> Record:
-        if tensor.dim() > MAX_RANK:
-            raise ExportError(f"{name} has more than {MAX_RANK} dimensions")
-        sizes = list(map(expression, tensor.shape))
-        ends: list[Any] = [bounds(self.lowered.sizes(n), self.ranges) for n in tensor.shape]
-        if is_input:
-            ends = [
-                (r.low, math.inf if r.high is None else r.high)
-                for r in map(self.shapes.range_of, sizes)
-            ]
-        return {
-            "name": name,
-            "dtype": str(tensor.dtype).removeprefix("torch."),
-            "shape": [int(n) if n.is_Integer else self.shapes.text(n) for n in sizes],
-            "smallest": [int(max(low, 0)) for low, _ in ends],
-            "largest": [int(high) if high < 2**62 else -1 for _, high in ends],
-            "order": memory_order(tensor),
-        }
+def _elements(weight: Weight) -> torch.Tensor:
+    return weight.tensor.detach().cpu().contiguous()
+
+
+def _save(weights: list[Weight], path: Path) -> None:
+    save_file(_without_sharing({weight.names[0]: _elements(weight) for weight in weights}), path)
+    shutil.copymode(path.with_name(folders.MANIFEST), path)  # it was private
 
 
 def _without_sharing(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

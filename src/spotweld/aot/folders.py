@@ -19,8 +19,9 @@ from typing import Any
 from spotweld import saving
 from spotweld.errors import ExportError, PackageError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, CHECKSUMS, WEIGHTS = "manifest.json", "checksums.txt", "weights.safetensors"
+STATE = "state.safetensors"
 LIBRARY, HEADER, PROGRAM = "libspotweld_model.so", "spotweld.h", "run"
 _FOLDERS = "kernels", "blas"
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE

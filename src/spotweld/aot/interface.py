@@ -8,7 +8,7 @@ import hashlib
 import platform
 import sys
 import tempfile
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,15 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "synchronize": (c_void_p, c_void_p),
     "to_dlpack": (c_void_p, _TENSORS, POINTER(c_int64), _RESULT),
 }
+_SINCE_FORMAT_2: dict[str, tuple[Any, ...]] = {
+    "entry": (c_void_p, c_char_p, _RESULT),
+    "create_session": (c_void_p, _RESULT),
+    "run_session": (c_void_p, *_FUNCTIONS["run"]),
+    "reset_session": (c_void_p,),
+    "seed_session": (c_void_p, c_uint64),
+    "copy_session": (c_void_p, c_void_p),
+    "read_state": (c_void_p, c_char_p, c_void_p, c_size_t),
+}
 _libraries: dict[bytes, ctypes.CDLL] = {}
 
 
@@ -101,8 +110,10 @@ def _declared(library: ctypes.CDLL) -> ctypes.CDLL:
         return status
 
     library.spotweld_error.restype = c_char_p
-    library.spotweld_destroy.argtypes, library.spotweld_destroy.restype = (c_void_p,), None
-    for name, parameters in _FUNCTIONS.items():
+    has_sessions = hasattr(library, "spotweld_create_session")
+    for name in ("spotweld_destroy", *["spotweld_destroy_session"] * has_sessions):
+        getattr(library, name).argtypes, getattr(library, name).restype = (c_void_p,), None
+    for name, parameters in (_FUNCTIONS | (_SINCE_FORMAT_2 if has_sessions else {})).items():
         function = getattr(library, f"spotweld_{name}")
         function.argtypes, function.errcheck = parameters, check
     return library

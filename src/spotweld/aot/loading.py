@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
+import numbers
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -36,6 +38,14 @@ def load(
     return Package(Folder(path), settings)
 
 
+def _name_of(record: Record) -> str:
+    return record.get("name", "forward")
+
+
+def entry_records(manifest: Record) -> dict[str, Record]:
+    return {_name_of(record): record for record in (manifest, *manifest.get("more_entries", ()))}
+
+
 class _Handle:
     """The C interface's model. Arrays in its memory keep it alive."""
 
@@ -45,6 +55,10 @@ class _Handle:
         is_gpu = folder.manifest["target"]["device"] == "cuda"
         self.device = (CUDA, settings.gpu) if is_gpu else (CPU, 0)
         self.library.spotweld_create(os.fsencode(folder.path), settings, self.pointer)
+        self.records = entry_records(folder.manifest)
+        self.pointers = {name: ctypes.c_void_p(self.pointer.value) for name in self.records}
+        for name in list(self.records)[1:]:
+            self.library.spotweld_entry(self.pointer, name.encode(), self.pointers[name])
 
     def free(self, data: ctypes.c_void_p) -> None:
         if self.pointer:
@@ -56,36 +70,63 @@ class _Handle:
             self.library.spotweld_destroy(pointer)
 
 
-class Package:
-    """Call it like the module. `inputs`, `outputs` and `weights` are the manifest's records."""
+class _State:
+    """The C interface's session. A call keeps it alive, even if another thread closes it."""
 
-    def __init__(self, folder: Folder, settings: Settings) -> None:
-        manifest = folder.manifest
-        self.path, self._handle = folder.path, _Handle(folder, settings)
-        self.inputs, self.outputs, self.weights = (
-            manifest[n] for n in ("inputs", "outputs", "weights")
+    def __init__(self, handle: _Handle) -> None:
+        self.handle, self.pointer = handle, ctypes.c_void_p()
+        handle.library.spotweld_create_session(handle.pointer, self.pointer)
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if self.pointer and not is_finalizing():
+            self.handle.library.spotweld_destroy_session(self.pointer)
+
+
+class Entry:
+    """An entry point: call it like the module. `inputs` and `outputs` are from the manifest."""
+
+    def __init__(self, handle: _Handle, record: Record, states: list[_State] | None) -> None:
+        """In a session, `states` holds one until the session is closed."""
+        self._handle, self._record, self._states = handle, record, states
+        self.inputs, self.outputs = record["inputs"], record["outputs"]
+        self.device, self.needs_session = (
+            _device_name(handle.device),
+            record.get("needs_session", False),
         )
-        self.device = _device_name(self._handle.device)
-        self._arguments, self._results = manifest["arguments"], manifest["results"]
         self._written = [at for at, own in enumerate(self.inputs) if own.get("is_overwritten")]
-        self._unused = set(manifest["unused_weights"])
-
-    def __repr__(self) -> str:
-        return f"<spotweld package {self.path} on {self.device}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = structure.bind(self._arguments, args, kwargs)
-        return structure.assemble(self._results, self.run([given[at] for at in range(len(given))]))
+        given = structure.bind(self._record["arguments"], args, kwargs)
+        results = self.run([given.tensors[at] for at in range(len(given.tensors))])
+        return structure.assemble(self._record["results"], results, iter(given.caches))
+
+    def __getitem__(self, name: str) -> Entry:
+        """Another entry point of the same package, in the same session."""
+        if name not in (records := self._handle.records):
+            raise InputError(f"the model has no entry point {name!r}, only {', '.join(records)}")
+        return Entry(self._handle, records[name], self._states)
+
+    def _state(self) -> _State:
+        if state := next(iter(self._states or ()), None):
+            return state
+        raise InputError("the session is closed")
 
     def run(self, values: Sequence[Any]) -> list[Any]:
         """Like a call, but from a list in the order of `inputs` to one in that of `outputs`."""
         if len(values) != len(self.inputs):
             raise InputError(f"the model has {len(self.inputs)} inputs, not {len(values)}")
-        library, pointer, torch = (
-            self._handle.library,
-            self._handle.pointer,
-            sys.modules.get("torch"),
-        )
+        library, torch = self._handle.library, sys.modules.get("torch")
+        pointer = self._handle.pointers[_name_of(self._record)]
+        if self._states is not None:
+            state = self._state()
+            run = functools.partial(library.spotweld_run_session, pointer, state.pointer)
+        elif self.needs_session:
+            raise InputError(
+                f"{_name_of(self._record)!r} has state or draws random numbers, so it must be"
+                " called in a session: create one with package.session()"
+            )
+        else:
+            run = functools.partial(library.spotweld_run, pointer)
         if torch and values and not any(isinstance(value, torch.Tensor) for value in values):
             torch = None
         inputs, outputs = (Tensor * len(values))(), (Tensor * len(self.outputs))()
@@ -109,7 +150,7 @@ class Package:
         if is_foreign and stream:
             library.spotweld_synchronize(pointer, None)  # DLPack readied them for that stream
         try:
-            library.spotweld_run(pointer, inputs, len(inputs), outputs, len(outputs), stream)
+            run(inputs, len(inputs), outputs, len(outputs), stream)
         except SpotweldError as error:
             if not isinstance(error, InputError):  # some kernels may have run
                 self._count_writes(values)
@@ -120,30 +161,6 @@ class Package:
             _copy_back(*held[at])
         self._count_writes(values)
         return results
-
-    def replace_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
-        """Takes some or all weights by their names, as in a `state_dict`, or a safetensors file.
-
-        Calls go on meanwhile, and each uses only the old weights or only the new.
-        """
-        library, pointer = self._handle.library, self._handle.pointer
-        if isinstance(weights, str | os.PathLike):
-            library.spotweld_load_weights(pointer, os.fsencode(weights))
-            return
-        names = [name for name in weights if name not in self._unused]
-        held, tensors = [], (Tensor * len(names))()
-        for name, tensor in zip(names, tensors, strict=True):
-            own = _borrowed(weights[name], f"weight {name!r}")
-            if own.device != (CPU, 0):
-                self._check_device(own, f"weight {name!r}")
-            held.append(_in_order(own, range(len(own.shape)), f"weight {name!r}"))
-            held[-1].fill(tensor)
-        if any(own.device[0] == CUDA for own in held):
-            library.spotweld_synchronize(pointer, None)
-            if on_gpu := [own for own in held if own.device[0] == CUDA and _is_torch(own.owner)]:
-                sys.modules["torch"].cuda.current_stream(on_gpu[0].device[1]).synchronize()
-        texts = (ctypes.c_char_p * len(names))(*(str(name).encode() for name in names))
-        library.spotweld_replace_weights(pointer, texts, tensors, len(names))
 
     def _check_device(self, own: Borrowed, title: str) -> None:
         if own.device != self._handle.device:
@@ -198,6 +215,101 @@ class Package:
             result = Array(self._handle, dtype, shape, order)
             tensor.data = result._tensor.data
         return result
+
+
+class Package(Entry):
+    """A loaded package, which stands for its first entry point. `entries` are their names."""
+
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        manifest = folder.manifest
+        super().__init__(_Handle(folder, settings), manifest, None)
+        self.path, self.entries = folder.path, list(self._handle.records)
+        self.weights, self.state = manifest["weights"], manifest.get("state", [])
+        self._unused = set(manifest["unused_weights"])
+
+    def __repr__(self) -> str:
+        return f"<spotweld package {self.path} on {self.device}>"
+
+    def session(self, seed: int | None = None) -> Session:
+        """A new copy of the state. Without a seed, its random numbers get one from the system."""
+        if self._record["format"] < 2:
+            raise InputError("a package of format 1 has no sessions: call it directly")
+        session = Session(self._handle, self._record)
+        if seed is not None:
+            session.seed(seed)
+        return session
+
+    def replace_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+        """Takes some or all weights by their names, as in a `state_dict`, or a safetensors file.
+
+        Calls go on meanwhile, and each uses only the old weights or only the new.
+        """
+        library, pointer = self._handle.library, self._handle.pointer
+        if isinstance(weights, str | os.PathLike):
+            library.spotweld_load_weights(pointer, os.fsencode(weights))
+            return
+        names = [name for name in weights if name not in self._unused]
+        held, tensors = [], (Tensor * len(names))()
+        for name, tensor in zip(names, tensors, strict=True):
+            own = _borrowed(weights[name], f"weight {name!r}")
+            if own.device != (CPU, 0):
+                self._check_device(own, f"weight {name!r}")
+            held.append(_in_order(own, range(len(own.shape)), f"weight {name!r}"))
+            held[-1].fill(tensor)
+        if any(own.device[0] == CUDA for own in held):
+            library.spotweld_synchronize(pointer, None)
+            if on_gpu := [own for own in held if own.device[0] == CUDA and _is_torch(own.owner)]:
+                sys.modules["torch"].cuda.current_stream(on_gpu[0].device[1]).synchronize()
+        texts = (ctypes.c_char_p * len(names))(*(str(name).encode() for name in names))
+        library.spotweld_replace_weights(pointer, texts, tensors, len(names))
+
+
+class Session(Entry):
+    """One copy of a package's state. Call it, or `session[name]`, as you would the package."""
+
+    def __init__(self, handle: _Handle, manifest: Record) -> None:
+        super().__init__(handle, manifest, [_State(handle)])
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees its memory, once the calls in progress have ended."""
+        if self._states:
+            self._states.clear()
+
+    def reset(self) -> None:
+        """Returns to the state that was exported. The random numbers carry on."""
+        state = self._state()
+        self._handle.library.spotweld_reset_session(state.pointer)
+
+    def seed(self, seed: int) -> None:
+        if not (isinstance(seed, numbers.Integral) and -(2**63) <= int(seed) < 2**64):
+            raise InputError(f"a seed must be an integer of at most 64 bits, not {seed!r}")
+        state = self._state()
+        self._handle.library.spotweld_seed_session(state.pointer, int(seed))
+
+    def copy(self) -> Session:
+        """A new session that goes on from here, with the same random numbers."""
+        state, twin = self._state(), Session(self._handle, self._record)
+        self._handle.library.spotweld_copy_session(twin._state().pointer, state.pointer)
+        return twin
+
+    __copy__ = copy
+
+    def read(self, name: str) -> Array:
+        """A copy of one tensor of the state, for any library's `from_dlpack`."""
+        state = self._state()
+        record = next((own for own in self._record["state"] if own["name"] == name), None)
+        if record is None:
+            raise InputError(f"the model has no state {name!r}")
+        made = Array(self._handle, record["dtype"], tuple(record["shape"]), record["order"])
+        to = made._tensor
+        self._handle.library.spotweld_read_state(state.pointer, name.encode(), to.data, to.bytes)
+        return made
 
 
 def _device_name(device: tuple[int, int]) -> str:

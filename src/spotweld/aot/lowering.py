@@ -11,6 +11,7 @@ from torch import fx
 
 from spotweld.aot.attention import ATTENTION, use_one_form_of_attention
 from spotweld.aot.fractions import TranslatorWithFractions
+from spotweld.aot.index_checks import IndexCheck, index_checks
 from spotweld.aot.machines import Machine
 from spotweld.aot.shapes import Shapes
 from spotweld.aot.tracing import Traced, Weight
@@ -27,7 +28,7 @@ from spotweld.frontend.translate import origin_of
 from spotweld.ir.graph import slowest_first
 from spotweld.ir.plan import Plan
 from spotweld.options import Options
-from spotweld.passes.graph.freeze import freeze
+from spotweld.passes.graph.freeze import Folding, freeze
 from spotweld.passes.graph.lower_structured import lower_structured_ops
 from spotweld.passes.pipeline import plan_graph
 from spotweld.torch_shim import exporting, graphs
@@ -42,10 +43,11 @@ _NOT_FOR_PACKAGES = {
 @dataclass
 class Lowered:
     calls: Plan
-    folding: Plan
+    folding: Folding | None
+    index_plan: Plan  # gives what `index_checks` need
+    index_checks: list[IndexCheck]
     sizes: Sizes
     placeholders: list[fx.Node]  # the inputs of `calls`, before the results of `folding`
-    folding_inputs: list[fx.Node]
     outputs: list[torch.Tensor]  # fake
 
 
@@ -61,8 +63,6 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 @torch.no_grad()
 def lower(traced: Traced, shapes: Shapes, machine: Machine, options: Options) -> Lowered:
-    if not machine.is_present:  # tuning records are named after the GPU at hand
-        options = options.updated({"cache.tuning": "off"})
     rewriter = Rewriter(options.updated(_NOT_FOR_PACKAGES))
     module, options = traced.module, rewriter.options
     register_late_operators()
@@ -73,21 +73,27 @@ def lower(traced: Traced, shapes: Shapes, machine: Machine, options: Options) ->
     setting = rewriter.after_autograd(module)
     if _lift_attributes(traced):
         _move(module.graph, machine.device)
-    _give_own_memory(edit := Editor(module, options))
+    _give_own_memory(Editor(module, options))
     inputs = module.graph.find_nodes(op="placeholder")
     translator = TranslatorWithFractions(module, options)
-    frozen = {weight.node for weight in traced.weights} - edit.overwritten
+    frozen = {weight.node for weight in traced.weights if not weight.is_state}
     weights = {at for at, node in enumerate(inputs) if node in frozen}
     setting = replace(setting, has_torch=False, weights=weights)
     with exporting.reaching_down_to(shapes.environment, shapes.lows):
         graph = translator.run()
+    index_plan, checks = Plan(0, (), (), ()), list[IndexCheck]()
+    if traced.changed:
+        names = {inputs.index(weight.node): weight.names[0] for weight in traced.weights}
+        index_graph, checks = index_checks(graph, names)
+        index_plan = plan_graph(index_graph, options)
     graph, folding = freeze(lower_structured_ops(graph, setting), setting)
     return Lowered(
         calls=plan_graph(graph, options, judge_for=partial(merges.judge_for, options, None)),
-        folding=plan_graph(folding.graph, options) if folding else Plan(0, (), (), ()),
+        folding=folding,
+        index_plan=index_plan,
+        index_checks=checks,
         sizes=translator.sizes,
         placeholders=inputs,
-        folding_inputs=[inputs[at] for at in folding.positions] if folding else [],
         outputs=list(map(example, module.graph.output_node().args[0])),
     )
 
@@ -131,9 +137,12 @@ def _finish_graph(traced: Traced, edit: Editor) -> None:
             )
             for node in traced.outputs.values()
         ]
-        for target, value in traced.updates.items():
-            edit.call_giving(example(target), aten.copy_.default, target, value)
     end.args = (tuple(results),)
+    with edit.before(end):
+        writes = {
+            target: edit.call_giving(example(target), aten.copy_.default, target, value)
+            for target, value in traced.updates.items()
+        }
     first = next(node for node in graph.nodes if node.op != "placeholder")
     for node in (weight.node for weight in traced.weights):
         was, users = example(node), set(node.users)
@@ -143,6 +152,9 @@ def _finish_graph(traced: Traced, edit: Editor) -> None:
             with edit.before(first):
                 copy = edit.copy(node, was.stride())
             node.replace_all_uses_with(copy, users.__contains__)
+            if node in writes:
+                writes[node].update_arg(0, node)
+                writes[node].meta["val"] = example(node)
 
 
 def _lift_attributes(traced: Traced) -> bool:

@@ -44,6 +44,7 @@ class Source(IntEnum):
     OUTPUT = 1
     WEIGHT = 2
     FOLDED = 3
+    STATE = 4
 
 
 def check_exportable(plan: Plan) -> None:

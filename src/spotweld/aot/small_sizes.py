@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,8 @@ from spotweld.frontend.translate import origin_of
 from spotweld.torch_shim import exporting
 
 Point = dict[Any, Any]  # a value for each symbol
-Model = Callable[[list[torch.Tensor]], Any]  # of the tensors among the arguments
+# From the tensors among the arguments, to the results and to what has replaced some buffers.
+Model = Callable[[list[torch.Tensor]], tuple[Any, dict[Hashable, torch.Tensor]]]
 _MOST_COMBINED = 3  # symbols, of which every combination is tried
 _MOST_BRANCHES = 8  # that are searched for further branches
 _LARGEST_TRIED = 1 << 16
@@ -68,11 +69,18 @@ class _Gap:
 
 
 def eager_model(module: torch.nn.Module, arguments: Any, state: autocast.State) -> Model:
+    owner: Any = getattr(module.forward, "__self__", None)  # of a method that stands for a module
+    owner = owner if isinstance(owner, torch.nn.Module) else module
+
     def call(tensors: list[torch.Tensor]) -> Any:
         given = iter(tensors)
         args, kwargs = exporting.map_tensors(lambda _: next(given), arguments)
-        with _restoring(module), autocast.set_to(state):
-            return module(*args, **kwargs)
+        with _restoring(owner), autocast.set_to(state):
+            before = dict(owner.named_buffers(remove_duplicate=False))
+            results = module(*args, **kwargs)
+            after = dict(owner.named_buffers(remove_duplicate=False))
+            changed = (name for name in before if after.get(name, before[name]) is not before[name])
+            return results, {exporting.memory_key(before[name]): after[name] for name in changed}
 
     return call
 
@@ -91,7 +99,7 @@ def _as_model(program: Any) -> Model:
             )
         ]  # fmt: skip
         results = fx.Interpreter(program.graph_module).run(*inputs, enable_io_processing=False)
-        returned = []
+        returned, rebound = [], {}
         for spec, result in zip(signature.output_specs, results, strict=True):
             if spec.kind.name == "USER_OUTPUT":
                 returned.append(result)
@@ -99,7 +107,9 @@ def _as_model(program: Any) -> Model:
                 inputs[[own.arg.name for own in signature.input_specs].index(spec.target)].copy_(
                     result
                 )
-        return returned
+            elif spec.target in stored:
+                rebound[exporting.memory_key(stored[spec.target])] = result
+        return returned, rebound
 
     return call
 
@@ -107,10 +117,7 @@ def _as_model(program: Any) -> Model:
 @contextmanager
 def _restoring(module: torch.nn.Module) -> Iterator[None]:
     """What a module remembers of a call, such as a table for its length, must not outlast it."""
-    owner = getattr(module.forward, "__self__", None)  # of a method that stands for a module
-    tables = [
-        vars(own) for own in (owner if isinstance(owner, torch.nn.Module) else module).modules()
-    ]
+    tables = [vars(own) for own in module.modules()]
     tables += [x for table in tables for x in table.values() if isinstance(x, dict | list)]
     before = [table.copy() for table in tables]
     try:
@@ -299,12 +306,12 @@ class Trial:
         """Of each result, and of each argument after the call."""
         traced, inputs = self.traced, self._inputs(point, is_random)
         try:
-            wanted = _outcome(self.module or self.program, inputs)
+            wanted = self._outcome(self.module or self.program, inputs)
         except Exception as error:
             raise _ModelFails(_gist(error)) from None
         given = inputs | {weight.node: weight.tensor for weight in traced.weights}
         got = _AtPoint(traced.module, point).run(initial_env=given, enable_io_processing=False)
-        after = inputs | dict(zip(traced.updates, got, strict=False))
+        after = inputs | dict(zip(traced.updates, got, strict=False))  # and then the state
         got = [*got[len(traced.updates) :], *after.values()]
         if len(got) != len(wanted):
             raise _Differs("the model gives other results than its trace")
@@ -315,10 +322,23 @@ class Trial:
         if self.module is None:
             return gaps
         try:
-            got = _outcome(self.program, inputs)
+            got = self._outcome(self.program, inputs)
         except Exception as error:
             raise _Differs(f"its trace fails ({_gist(error)})") from None
         return gaps + [_gap(*pair, self.allowed[0]) for pair in zip(got, wanted, strict=True)]
+
+    def _outcome(self, model: Model, inputs: dict[fx.Node, torch.Tensor]) -> list[Any]:
+        """The results, the arguments and the state. The model's own state stays as it was."""
+        copies, changed = [x.clone() for x in inputs.values()], self.traced.changed
+        before = {weight.node: weight.tensor.clone() for weight in changed}
+        try:
+            results, rebound = model(copies)
+            after = {w.node: rebound.get(w.key, w.tensor).clone() for w in changed}
+            results = exporting.map_tensors(torch.clone, exporting.tree_leaves(results))
+            return [*results, *copies, *(after[x] for x in self.traced.updates if x in after)]
+        finally:
+            for weight in changed:
+                weight.tensor.data.copy_(before[weight.node])
 
     def _inputs(self, point: Point, is_random: bool) -> dict[fx.Node, torch.Tensor]:
         generator, made = torch.Generator().manual_seed(0), {}
@@ -336,11 +356,6 @@ class Trial:
             empty = torch.empty_strided(shape, strides, dtype=fake.dtype, device=device)
             made[node] = empty.copy_(value)
         return made
-
-
-def _outcome(model: Model, inputs: dict[fx.Node, torch.Tensor]) -> list[Any]:
-    copies = [x.clone() for x in inputs.values()]
-    return [*exporting.tree_leaves(model(copies)), *copies]
 
 
 def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

@@ -10,9 +10,11 @@ import ast
 import collections
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from spotweld.aot import caches
 from spotweld.errors import InputError
 
 Node = dict[str, Any]
@@ -32,8 +34,15 @@ def constant_of(text: str) -> Any:
     return float(text) if text in ("inf", "-inf", "nan") else ast.literal_eval(text)
 
 
-def bind(signature: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, Any]:
-    """The tensors of a call, by their numbers."""
+@dataclass
+class Bound:
+    """The tensors of a call, by their numbers, and its caches in order."""
+
+    tensors: dict[int, Any] = field(default_factory=dict)
+    caches: list[Any] = field(default_factory=list)
+
+
+def bind(signature: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bound:
     names = signature["keys"]
     given = dict(zip(names, args, strict=False))
     if len(args) > signature["positional"]:
@@ -41,7 +50,7 @@ def bind(signature: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
     if wrong := [name for name in kwargs if name in given or name not in names]:
         raise InputError(f"unexpected argument {wrong[0]!r}: the model takes {', '.join(names)}")
     given.update(kwargs)
-    found: dict[int, Any] = {}
+    found = Bound()
     for name, node in zip(names, signature["items"], strict=True):
         if name not in given:
             raise InputError(f"the argument {name!r} is missing")
@@ -49,9 +58,9 @@ def bind(signature: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
     return found
 
 
-def _gather(node: Node, value: Any, where: str, found: dict[int, Any]) -> None:
+def _gather(node: Node, value: Any, where: str, found: Bound) -> None:
     if "tensor" in node:
-        found[node["tensor"]] = value
+        found.tensors[node["tensor"]] = value
         return
     if "constant" in node:
         wanted = constant_of(node["constant"])
@@ -59,6 +68,9 @@ def _gather(node: Node, value: Any, where: str, found: dict[int, Any]) -> None:
         if not (repr(value) == node["constant"] or (is_number and value == wanted)):
             raise InputError(f"{where} was exported as the constant {wanted!r}, but is {value!r}")
         return
+    if node.get("class") == caches.CLASS:
+        found.caches.append(value)
+        value = caches.as_lists(value) if caches.is_cache(value) else value
     items, keys = node["items"], list(map(constant_of, node.get("keys", ())))
     if isinstance(value, list | tuple) and node["kind"] != "dict" and len(value) == len(items):
         children = list(value)
@@ -73,19 +85,22 @@ def _gather(node: Node, value: Any, where: str, found: dict[int, Any]) -> None:
         _gather(item, child, f"{where}[{key!r}]", found)
 
 
-def assemble(node: Node, tensors: Sequence[Any]) -> Any:
+def assemble(node: Node, tensors: Sequence[Any], given_caches: Iterator[Any]) -> Any:
     if "tensor" in node:
         return tensors[node["tensor"]]
     if "integer" in node:
         return int(tensors[node["integer"]].item())
     if "constant" in node:
         return constant_of(node["constant"])
-    items = [assemble(item, tensors) for item in node["items"]]
+    items = [assemble(item, tensors, given_caches) for item in node["items"]]
     if "keys" not in node:
         return items if node["kind"] == "list" else tuple(items)
     fields = dict(zip(map(constant_of, node["keys"]), items, strict=True))
     if "class" not in node:
         return fields
+    if node["class"] == caches.CLASS:
+        cache = caches.filled(next(given_caches, None), *items)
+        return Fields(fields) if cache is None else cache
     # Importing it might import torch.
     module, _, name = node["class"].partition(":")
     own: Any = sys.modules.get(module)

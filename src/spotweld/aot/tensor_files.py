@@ -12,7 +12,7 @@ import safetensors
 from spotweld import saving
 from spotweld.aot.arrays import Array
 from spotweld.aot.interface import DTYPES
-from spotweld.aot.loading import Package
+from spotweld.aot.loading import Entry
 from spotweld.errors import InputError
 
 Record = Mapping[str, Any]
@@ -21,7 +21,7 @@ _NAMES_IN_FILES = dict(zip(DTYPES, _IN_FILES.split(), strict=True))
 
 
 def read_tensors(
-    package: Package, path: Path, records: Sequence[Record], laid_out: bool
+    package: Entry, path: Path, records: Sequence[Record], laid_out: bool
 ) -> list[Array]:
     """Those that the records name, in the package's memory."""
     try:

@@ -7,13 +7,14 @@ import copy
 import dataclasses
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
+from spotweld.aot import caches
 from spotweld.aot.attention import ATTENTION
 from spotweld.aot.structure import Node
 from spotweld.errors import ExportError
@@ -33,6 +34,11 @@ class Weight:
     names: list[str]  # more than one if it is tied
     tensor: torch.Tensor
     node: fx.Node
+    is_state: bool = False
+
+    @property
+    def key(self) -> Hashable:
+        return exporting.memory_key(self.tensor)
 
 
 @dataclass
@@ -52,6 +58,10 @@ class Traced:
     examples: list[torch.Tensor] = dataclasses.field(default_factory=list)  # as the user gave them
     autocasts: bool = False
 
+    @property
+    def changed(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.node in self.updates]
+
 
 def exported(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
     if isinstance(module, torch.export.ExportedProgram):
@@ -62,6 +72,7 @@ def exported(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
     if not isinstance(args, list | tuple):
         raise ExportError(f"args must be a tuple of example arguments, not {type(args).__name__}")
     args, kwargs = tuple(args), dict(kwargs or {})
+    caches.register()
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a collection, which knows tensors by identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     # Each its own tensor, without gaps: tracing would tie the package to whatever they share.
@@ -153,14 +164,21 @@ def trace(original: Any) -> Traced:
     table |= decompositions(for_export=True)
     table.pop(ATTENTION, None)
     with torch.no_grad(), early_definitions(for_export=True):
-        program = exporting.decomposed(original, table)
+        try:
+            program = exporting.decomposed(original, table)
+        except AssertionError:  # which is how torch meets a write to memory that two inputs share
+            named = {**original.state_dict, **original.constants}.items()
+            plain = {exporting.memory_key(x): (n, x) for n, x in named if _is_storable(x)}
+            check_apart(plain, plain.keys())
+            raise
         module, signature = graphs.copied(program.graph_module), program.graph_signature
         exporting.decompose_the_rest(module, table)
     for node in module.graph.find_nodes(
         op="call_function", target=aten._assert_tensor_metadata.default
     ):
         module.graph.erase_node(node)
-    stored = {**program.state_dict, **program.constants}
+    stored = {**program.state_dict, **program.constants, **original.state_dict}
+    stored |= {n: x for n, x in original.constants.items() if not exporting.is_generated_name(n)}
     weights: dict[object, Weight] = {}
     given = []
     for spec, node in zip(
@@ -168,9 +186,8 @@ def trace(original: Any) -> Traced:
     ):
         if spec.kind.name == "USER_INPUT":
             given.append(node)
-        elif isinstance(tensor := stored.get(spec.target), torch.Tensor) and is_plain(tensor):
-            same = tensor.data_ptr() or spec.target, tensor.shape, tensor.stride(), tensor.dtype
-            weight = weights.setdefault(same, Weight([], tensor, node))
+        elif _is_storable(tensor := stored.get(spec.target, ...)):
+            weight = weights.setdefault(exporting.memory_key(tensor), Weight([], tensor, node))
             weight.names.append(spec.target)
             if weight.node is not node:
                 node.replace_all_uses_with(weight.node)
@@ -186,20 +203,53 @@ def trace(original: Any) -> Traced:
             results.append(value)
         elif spec.kind.name == "USER_INPUT_MUTATION":
             updates[next(node for node in given if node.name == spec.target)] = value
-        else:
-            raise ExportError(
-                f"the module changes its own {spec.target}{_where(value)}, but the calls of a"
-                " package share their weights: use eval mode, or pass the state as an argument"
-            )
+        elif spec.kind.name != "TOKEN":
+            updates[next(w.node for w in weights.values() if spec.target in w.names)] = value
     inputs: dict[str, fx.Node] = {}
     outputs: dict[str, fx.Node] = {}
     arguments = _arguments(original, iter(given), inputs)
     structure = _described(original.call_spec.out_spec, iter(results), "output", outputs)
+    if (count := _caches_in(arguments)) and count != _caches_in(structure):
+        raise ExportError(
+            "the model takes a DynamicCache, but does not return it, and torch.export loses what it"
+            " adds to an argument: return the cache too, as with use_cache=True"
+        )
     for node in set(given) - set(inputs.values()):
         module.graph.erase_node(node)
     weighed = list(weights.values())
     assumed = program.range_constraints, guards
     return Traced(*assumed, given, module, inputs, weighed, outputs, updates, arguments, structure)
+
+
+def _is_storable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and is_plain(value)
+
+
+def check_apart(tensors: Mapping[Hashable, tuple[str, torch.Tensor]], changed: Set[Any]) -> None:
+    """A package keeps each of these named tensors in memory of its own."""
+    spans = sorted(
+        (x.data_ptr(), x.data_ptr() + _span(x), name, key in changed)
+        for key, (name, x) in tensors.items()
+        if x.numel()
+    )
+    for at, (_, end, name, is_changed) in enumerate(spans, 1):
+        for start, _, other, is_other_changed in spans[at:]:
+            if start >= end:
+                break
+            if is_changed or is_other_changed:
+                raise ExportError(
+                    f"the model changes {name} or {other}, which share memory: keep only one of"
+                    " them in the module, and take views of it in forward"
+                )
+
+
+def _span(x: torch.Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.element_size()
+
+
+def _caches_in(node: Node) -> int:
+    return (node.get("class") == caches.CLASS) + sum(map(_caches_in, node.get("items", ())))
 
 
 def _kind_of(value: Any) -> str:
@@ -271,11 +321,19 @@ def _container(spec: Any, name: str) -> tuple[Node, Any]:
         return of_class("namedtuple", kind), kind.__match_args__
     if kind is collections.OrderedDict and not all(isinstance(key, str) for key in context):
         return {"kind": "dict"}, context
+    if of_class("object", kind)["class"] == caches.CLASS:
+        if context != list(caches.KEYS) and any(context[1]):
+            raise ExportError(
+                f"{name} has sliding windows, whose position torch.export loses: pass a"
+                " DynamicCache() that was made without a config, or use_cache=False"
+            )
+        return of_class("object", kind), caches.KEYS
     if isinstance(context, list | tuple):
         if issubclass(kind, Mapping) and all(isinstance(key, str) for key in context):
             return of_class("object", kind), context
         if dataclasses.is_dataclass(kind) and len(context) == 2:
             return of_class("object", kind) | {"empty": list(context[1])}, context[0]
     raise ExportError(
-        f"{name} is a {kind.__name__}; a package holds tuples, lists, dicts and dataclasses"
+        f"{name} is a {kind.__name__}; a package holds tuples, lists, dicts, dataclasses and"
+        " DynamicCache"
     )

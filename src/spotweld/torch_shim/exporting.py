@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
+import logging
+import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,6 +18,7 @@ from torch._export.utils import _get_decomp_for_cia, _is_preservable_cia_op
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export.exported_program import _convert_guards_to_code
+from torch.export.graph_signature import InputKind
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils import _pytree as pytree
@@ -25,6 +29,7 @@ from spotweld.torch_shim import graphs
 
 map_tensors = functools.partial(pytree.tree_map_only, torch.Tensor)
 tree_leaves = pytree.tree_leaves
+_GENERATED = re.compile(r"(^|\.)(lifted_tensor|_tensor_constant|_constant|_unnamed)_?\d+$")
 
 
 def composite_operators(module: fx.GraphModule) -> dict[Any, Callable[..., Any]]:
@@ -37,7 +42,7 @@ def composite_operators(module: fx.GraphModule) -> dict[Any, Callable[..., Any]]
 def decomposed(program: Any, table: Mapping[Any, Callable[..., Any]]) -> Any:
     """A functional copy of an ExportedProgram, with composite operators taken apart."""
     # With its examples, torch would paste the arguments' names into code and run that.
-    program = copy.copy(program)
+    program = _simplified(program)
     program._example_inputs = None
     if environment := shape_environment([node.meta.get("val") for node in program.graph.nodes]):
         # A loaded program has ranges of sizes like `2*s` there, which torch trips over.
@@ -46,6 +51,68 @@ def decomposed(program: Any, table: Mapping[Any, Callable[..., Any]]) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
         return program.run_decompositions(dict(table))
+
+
+def load_program(path: Any) -> Any:
+    """`torch.export.load` only logs why it fails. Here that is the error."""
+    causes: list[BaseException] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        causes.extend(filter(None, record.exc_info[1:2] if record.exc_info else ()))
+        return not record.exc_info
+
+    (log := logging.getLogger("torch.export")).addFilter(note)
+    try:
+        return torch.export.load(path)
+    except Exception as error:
+        raise next(iter(causes), error) from None
+    finally:
+        log.removeFilter(note)
+
+
+def memory_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are one and the same."""
+    return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def is_generated_name(name: str) -> bool:
+    """Whether it is a tensor that has no name in its module."""
+    return bool(_GENERATED.search(name))
+
+
+def _simplified(program: Any) -> Any:
+    """A copy with flat arguments and results, and with a buffer of its own for each stored tensor.
+
+    torch refuses to change a constant, or a tensor that two inputs hold. It also loses a constant
+    that a container makes as it is rebuilt.
+    """
+    graph, specs = copy.deepcopy(program.graph), copy.deepcopy(program.graph_signature.input_specs)
+    pairs = list(zip(specs, graph.find_nodes(op="placeholder"), strict=True))
+    named, constants = dict(program.state_dict), dict(program.constants)
+    firsts: dict[Hashable, fx.Node] = {}
+    for spec, node in sorted(pairs, key=lambda pair: is_generated_name(pair[0].target or "")):
+        table = named if spec.target in named else constants
+        tensor: Any = table.get(spec.target)
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            continue
+        if spec.kind is InputKind.CONSTANT_TENSOR:
+            name = spec.target.replace("lifted_tensor", "_unnamed")  # torch will count from 0 again
+            constants[name] = constants.pop(spec.target).detach()
+            spec.kind, spec.target, spec.persistent = InputKind.BUFFER, name, False
+        first = firsts.setdefault(memory_key(tensor), node)
+        if first is not node and spec.kind is InputKind.BUFFER:
+            node.replace_all_uses_with(first)
+            table[spec.target] = torch.empty_like(tensor)
+    made, call = with_graph(program, graph), copy.copy(program.module_call_graph[0])
+    made._graph_signature.input_specs, made._state_dict, made._constants = specs, named, constants
+    call.signature = dataclasses.replace(
+        call.signature,
+        in_spec=pytree.tree_structure(((0,) * call.signature.in_spec.num_leaves, {})),
+        out_spec=pytree.tree_structure((0,) * call.signature.out_spec.num_leaves),
+        forward_arg_names=None,
+    )
+    made._module_call_graph = [call, *program.module_call_graph[1:]]
+    return made
 
 
 def traced_call(op: Any, args: Any, kwargs: Any, table: Any) -> tuple[fx.Graph, list[fx.Node]]:

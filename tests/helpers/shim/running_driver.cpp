@@ -70,6 +70,7 @@ int cuMemAlloc_v2(char** data, size_t bytes) {
 // The memory is never used again, so a kernel that still reads it is caught.
 int cuMemFree_v2(char* data) { return !allocated.erase(data); }
 int cuMemcpyAsync(void* to, const void* from, size_t bytes) { return std::memcpy(to, from, bytes), 0; }
+int cuMemsetD8Async(void* to, int value, size_t bytes) { return std::memset(to, value, bytes), 0; }
 int cuPointerGetAttribute(void**, int, char* data) {
   auto found = allocated.upper_bound(data);
   return found == allocated.begin() || (--found, data >= found->first + found->second);

@@ -19,6 +19,7 @@ struct Cuda : CudaDriver {
   const Function<> allocate = function("cuMemAlloc_v2");
   const Function<> free = function("cuMemFree_v2");
   const Function<> copy = function("cuMemcpyAsync");
+  const Function<> fill = function("cuMemsetD8Async");
   const Function<> pointer_attribute = function("cuPointerGetAttribute");
   const Function<> load_module = function("cuModuleLoadData");
   const Function<> unload_module = function("cuModuleUnload");
@@ -104,6 +105,12 @@ struct Device {
     if (!bytes) return;
     if (cuda) cuda->check(cuda->copy(to, from, bytes, stream));
     else std::memcpy(to, from, bytes);
+  }
+
+  void zero(void* data, size_t bytes, void* stream) const {
+    if (!bytes) return;
+    if (cuda) cuda->check(cuda->fill(data, 0, bytes, stream));
+    else std::memset(data, 0, bytes);
   }
 
   void finish(void* stream) const {

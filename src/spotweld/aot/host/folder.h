@@ -47,7 +47,7 @@ class Folder {
     const i64 format = about("manifest.json", [&] {
       return Json::parse(FileContents(path + "/manifest.json").view())["format"].integer();
     });
-    if (format != SPOTWELD_FORMAT)
+    if (format < 1 || format > SPOTWELD_FORMAT)
       fail(SPOTWELD_BAD_PACKAGE, path, " has format ", format, format > SPOTWELD_FORMAT ? ", newer than" : ", not",
            " the format ", SPOTWELD_FORMAT, " that this library reads: use the package's own library");
     about("checksums.txt", [&] { return list(FileContents(path + "/checksums.txt").view()); });

@@ -4,13 +4,29 @@
 
 using namespace spotweld;
 
+namespace {
+struct Opened;
+}
+
+// An entry point. The first stands for the whole model.
 struct spotweld_model {
-  std::unique_ptr<Model> model;
-  std::mutex mutex;
-  std::map<void*, Block> allocated;
+  Opened* opened;
+  Entry* entry;
+};
+
+struct spotweld_session {
+  std::shared_ptr<Model> model;
+  Session session;
 };
 
 namespace {
+
+struct Opened {
+  std::shared_ptr<Model> model;
+  std::vector<spotweld_model> entries;
+  std::mutex mutex;
+  std::map<void*, Block> allocated;
+};
 
 thread_local std::string latest_error;
 
@@ -35,14 +51,24 @@ template <class Work>
 int on_device(const spotweld_model* handle, Work work) {
   return guarded([&] {
     require(handle, "model");
-    const Device::Current current(handle->model->device);
-    work(*handle->model);
+    const Device::Current current(handle->opened->model->device);
+    work(*handle->opened->model);
   });
 }
 
-const std::vector<Parameter>& parameters(const Model& model, spotweld_role role) {
-  const Signature& all = model.signature;
-  return role == SPOTWELD_INPUT ? all.inputs : role == SPOTWELD_OUTPUT ? all.outputs : all.weights;
+template <class Work>
+int in_session(spotweld_session* handle, Work work) {
+  return guarded([&] {
+    require(handle, "session");
+    const Device::Current current(handle->model->device);
+    work(handle->session);
+  });
+}
+
+const std::vector<Parameter>& parameters(const spotweld_model& handle, spotweld_role role) {
+  if (role == SPOTWELD_INPUT) return handle.entry->signature.inputs;
+  if (role == SPOTWELD_OUTPUT) return handle.entry->signature.outputs;
+  return role == SPOTWELD_STATE ? handle.opened->model->state.tensors : handle.opened->model->parameters;
 }
 
 // A DLManagedTensor, and then what it points to.
@@ -66,23 +92,43 @@ const char* spotweld_error(void) { return latest_error.c_str(); }
 int spotweld_create(const char* folder, const spotweld_settings* settings, spotweld_model** model) {
   return guarded([&] {
     require(model, "model"), *model = nullptr, require(folder, "folder");
-    *model = new spotweld_model{Model::open(folder, settings ? *settings : spotweld_settings{})};
+    auto* const opened = new Opened{Model::open(folder, settings ? *settings : spotweld_settings{})};
+    for (Entry& entry : opened->model->entries) opened->entries.push_back({opened, &entry});
+    *model = opened->entries.data();
   });
 }
 
 void spotweld_destroy(spotweld_model* handle) {
-  if (handle) handle->model.reset();  // its work ends before its buffers do
-  delete handle;
+  if (!handle) return;
+  on_device(handle, [](Model& model) { model.wait(); });  // its work ends before its buffers do
+  delete handle->opened;
+}
+
+const char* spotweld_entry_name(const spotweld_model* handle, int32_t index) {
+  const bool exists = handle && size_t(index) < handle->opened->entries.size();
+  return exists ? handle->opened->entries[index].entry->name.c_str() : nullptr;
+}
+
+int spotweld_entry(spotweld_model* handle, const char* name, spotweld_model** entry) {
+  return on_device(handle, [&](Model&) {
+    require(entry, "entry"), *entry = nullptr, require(name, "name");
+    std::string names;
+    for (spotweld_model& own : handle->opened->entries) {
+      if (own.entry->name == name) return void(*entry = &own);
+      names += (names.empty() ? "" : ", ") + own.entry->name;
+    }
+    fail(SPOTWELD_BAD_ARGUMENT, "the model has no entry point '", name, "', only ", names);
+  });
 }
 
 int32_t spotweld_count(const spotweld_model* handle, spotweld_role role) {
-  return handle ? parameters(*handle->model, role).size() : 0;
+  return handle ? parameters(*handle, role).size() : 0;
 }
 
 int spotweld_describe(const spotweld_model* handle, spotweld_role role, int32_t index, spotweld_description* out) {
-  return on_device(handle, [&](Model& model) {
+  return on_device(handle, [&](Model&) {
     require(out, "description"), require(index >= 0 && index < spotweld_count(handle, role), "index");
-    *out = parameters(model, role)[index].described();
+    *out = parameters(*handle, role)[index].described();
   });
 }
 
@@ -92,17 +138,51 @@ int spotweld_output_shapes(spotweld_model* handle, const spotweld_tensor* inputs
                            spotweld_tensor* outputs, int32_t output_count) {
   return on_device(handle, [&](Model& model) {
     require(inputs || !input_count, "inputs"), require(outputs || !output_count, "outputs");
-    model.shape(inputs, input_count, outputs, output_count);
+    model.shape(*handle->entry, inputs, input_count, outputs, output_count);
     for (int at = 0; at < output_count; ++at) outputs[at].bytes = bytes_of(outputs[at].dtype, shape_of(outputs[at]));
   });
 }
 
 int spotweld_run(spotweld_model* handle, const spotweld_tensor* inputs, int32_t input_count,
                  spotweld_tensor* outputs, int32_t output_count, void* stream) {
+  return spotweld_run_session(handle, nullptr, inputs, input_count, outputs, output_count, stream);
+}
+
+int spotweld_run_session(spotweld_model* handle, spotweld_session* session, const spotweld_tensor* inputs,
+                         int32_t input_count, spotweld_tensor* outputs, int32_t output_count, void* stream) {
   return on_device(handle, [&](Model& model) {
     require(inputs || !input_count, "inputs"), require(outputs || !output_count, "outputs");
-    model.run(inputs, input_count, outputs, output_count, stream);
+    model.run(*handle->entry, session ? &session->session : nullptr, inputs, input_count, outputs, output_count, stream);
   });
+}
+
+int spotweld_create_session(spotweld_model* handle, spotweld_session** session) {
+  return on_device(handle, [&](Model& model) {
+    require(session, "session"), *session = nullptr;
+    *session = new spotweld_session{handle->opened->model, {model.device, model.state}};
+  });
+}
+
+void spotweld_destroy_session(spotweld_session* session) {
+  if (!session) return;
+  const Device::Current current(session->model->device);
+  delete session;
+}
+
+int spotweld_reset_session(spotweld_session* handle) {
+  return in_session(handle, [](Session& session) { session.reset(); });
+}
+
+int spotweld_seed_session(spotweld_session* handle, uint64_t seed) {
+  return in_session(handle, [&](Session& session) { session.seed(seed); });
+}
+
+int spotweld_copy_session(spotweld_session* to, spotweld_session* from) {
+  return in_session(to, [&](Session& session) { require(from, "from"), session.copy_from(from->session); });
+}
+
+int spotweld_read_state(spotweld_session* handle, const char* name, void* to, size_t bytes) {
+  return in_session(handle, [&](Session& session) { require(name, "name"), session.read(name, to, bytes); });
 }
 
 int spotweld_replace_weights(spotweld_model* handle, const char* const* names, const spotweld_tensor* weights,
@@ -128,15 +208,15 @@ int spotweld_allocate(spotweld_model* handle, size_t bytes, void** data) {
   return on_device(handle, [&](Model& model) {
     require(data, "data"), require(bytes <= INT64_MAX, "bytes");
     const Block block = model.device.allocate(bytes);
-    const std::lock_guard<std::mutex> lock(handle->mutex);
-    handle->allocated[*data = block.get()] = block;
+    const std::lock_guard<std::mutex> lock(handle->opened->mutex);
+    handle->opened->allocated[*data = block.get()] = block;
   });
 }
 
 int spotweld_free(spotweld_model* handle, void* data) {
   return on_device(handle, [&](Model&) {
-    const std::lock_guard<std::mutex> lock(handle->mutex);
-    if (data && !handle->allocated.erase(data)) fail(SPOTWELD_BAD_ARGUMENT, "spotweld_allocate did not give this memory");
+    const std::lock_guard<std::mutex> lock(handle->opened->mutex);
+    if (data && !handle->opened->allocated.erase(data)) fail(SPOTWELD_BAD_ARGUMENT, "spotweld_allocate did not give this memory");
   });
 }
 
@@ -154,9 +234,9 @@ int spotweld_synchronize(spotweld_model* handle, void* stream) {
 int spotweld_to_dlpack(spotweld_model* handle, const spotweld_tensor* tensor, const int64_t* strides, void** managed) {
   return on_device(handle, [&](Model& model) {
     require(tensor && is_dtype(tensor->dtype), "tensor"), require(strides, "strides"), require(managed, "managed");
-    const std::lock_guard<std::mutex> lock(handle->mutex);
-    const auto found = handle->allocated.find(tensor->data);
-    if (found == handle->allocated.end()) fail(SPOTWELD_BAD_ARGUMENT, "spotweld_allocate did not give this memory");
+    const std::lock_guard<std::mutex> lock(handle->opened->mutex);
+    const auto found = handle->opened->allocated.find(tensor->data);
+    if (found == handle->opened->allocated.end()) fail(SPOTWELD_BAD_ARGUMENT, "spotweld_allocate did not give this memory");
     const ElementType& type = ELEMENT_TYPES[tensor->dtype];
     const Words shape = shape_of(*tensor);
     auto* const made = new Managed{

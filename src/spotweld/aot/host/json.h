@@ -33,6 +33,13 @@ class Json {
     throw Error(std::string("it has no field \"") + name + "\"");
   }
 
+  // A field that may be absent, and is then empty.
+  const Json& optional(std::string_view name) const {
+    static const Json nothing;
+    const Json* const found = find(name);
+    return found ? *found : nothing;
+  }
+
   const Json& at(size_t index) const {
     if (index >= items.size()) throw Error("a list in it is too short");
     return items[index];

@@ -1,18 +1,38 @@
 // A loaded package.
 #pragma once
 
+#include <deque>
 #include <future>
 
 #include "weights.h"
 
 namespace spotweld {
 
+// One way to call the model.
+struct Entry {
+  const std::string name;
+  const bool needs_session, writes_state;
+  const Json& program;
+  const Signature signature;
+  Routine calls;
+  std::optional<Routine> index_checks;  // gives the least and the greatest value of some indices
+
+  Entry(const Json& record, const Json& program)
+      : name(record.find("name") ? record["name"].text : "forward"), needs_session(record.optional("needs_session").number),
+        writes_state(program.optional("writes_state").number), program(program), signature(record, program),
+        calls(program["calls"]) {
+    if (const Json* found = program.find("index_checks")) index_checks.emplace(*found);
+  }
+};
+
 class Model {
  public:
   const Folder folder;
   const Json program;
-  const Signature signature;
+  const std::vector<Parameter> parameters;  // the weights
+  const StateLayout state;
   const Device device;
+  std::deque<Entry> entries;
 
   // Reading the weights, loading NVIDIA's libraries and starting the GPU each take a while.
   static std::unique_ptr<Model> open(const char* path, const spotweld_settings& settings) {
@@ -29,21 +49,27 @@ class Model {
 
   ~Model() {
     const Device::Current current(device);
-    if (sessions) sessions->wait();
-    weights.reset(), sessions.reset(), kernels.reset();
+    if (workspaces) workspaces->wait();
+    weights.reset(), workspaces.reset(), kernels.reset();
   }
 
-  std::shared_ptr<Tape> shape(const spotweld_tensor* inputs, int input_count, spotweld_tensor* outputs, int output_count) {
-    Words key = signature.symbols(inputs, input_count, output_count);
-    key.push_back(kernels->team.threads);
-    std::shared_ptr<Tape> tape = calls.program.tape_for(key);
-    signature.check_relations(inputs, tape->sizes);
-    signature.shape_outputs(outputs, tape->sizes);
+  void wait() { workspaces->wait(); }
+
+  std::shared_ptr<Tape> shape(Entry& entry, const spotweld_tensor* inputs, int input_count, spotweld_tensor* outputs,
+                              int output_count) {
+    const std::shared_ptr<Tape> tape = tape_for(entry, entry.signature.symbols(inputs, input_count, output_count));
+    entry.signature.check_relations(inputs, tape->sizes);
+    entry.signature.shape_outputs(outputs, tape->sizes);
     return tape;
   }
 
-  void run(const spotweld_tensor* inputs, int input_count, spotweld_tensor* outputs, int output_count, void* stream) {
-    const std::shared_ptr<Tape> tape = shape(inputs, input_count, outputs, output_count);
+  void run(Entry& entry, Session* session, const spotweld_tensor* inputs, int input_count, spotweld_tensor* outputs,
+           int output_count, void* stream) {
+    if (entry.needs_session && !session)
+      fail(SPOTWELD_BAD_ARGUMENT, "'", entry.name, "' has state or draws random numbers, so it must be called in a session");
+    if (session && &session->layout != &state) fail(SPOTWELD_BAD_ARGUMENT, "the session belongs to another model");
+    const Signature& signature = entry.signature;
+    const std::shared_ptr<Tape> tape = shape(entry, inputs, input_count, outputs, output_count);
     std::vector<Operand> operands;
     for (int at = 0; at < input_count; ++at) operands.push_back(checked(signature.inputs[at], inputs[at], true));
     for (int at = 0; at < output_count; ++at) operands.push_back(checked(signature.outputs[at], outputs[at], false));
@@ -51,12 +77,15 @@ class Model {
     // The kernels need not serve an empty size that leaves nothing to write.
     const auto is_empty = [](const Operand& operand) { return !operand.bytes; };
     const auto is_idle = [](const Operand& operand) { return !operand.is_written || !operand.bytes; };
-    if (std::any_of(operands.begin(), operands.begin() + input_count, is_empty) &&
+    if (!entry.writes_state && std::any_of(operands.begin(), operands.begin() + input_count, is_empty) &&
         std::all_of(operands.begin(), operands.end(), is_idle))
       return;
-    weights->with_current([&](const WeightSet& set) {
-      sessions->with_one(stream, [&](Session& session) { run(session, set, tape, operands, stream); });
-    });
+    const auto call = [&](const Words& state) {
+      weights->with_current([&](const WeightSet& set) {
+        workspaces->with_one(stream, [&](Workspace& own) { run(entry, own, set, state, tape, operands, stream); });
+      });
+    };
+    entry.needs_session ? session->serve(stream, entry.writes_state, call) : call({});
   }
 
   void replace_weights(const NamedTensors& given) { weights->replace(given, *kernels); }
@@ -74,16 +103,24 @@ class Model {
     i64 staged_bytes() const { return i64(data) % NEEDED_ALIGNMENT ? (bytes + 255) / 256 * 256 : 0; }
   };
 
-  Routine calls;
   const bool uses_graphs;
   std::optional<Kernels> kernels;
-  std::optional<Sessions> sessions;
+  std::optional<Workspaces> workspaces;
   std::optional<Weights> weights;
 
   Model(const Folder& opened, const spotweld_settings& settings)
-      : folder(opened), program(folder.read_json("program.json")), signature(folder.manifest, program),
-        device(folder.manifest["target"], settings.gpu), calls(program["calls"]),
-        uses_graphs(settings.cuda_graphs && device.cuda) {}
+      : folder(opened), program(folder.read_json("program.json")),
+        parameters(parameters_of(folder.manifest, "weights", "weight")), state(folder),
+        device(folder.manifest["target"], settings.gpu), uses_graphs(settings.cuda_graphs && device.cuda) {
+    entries.emplace_back(folder.manifest, program);
+    for (const Json& record : folder.manifest.optional("more_entries").items)
+      entries.emplace_back(record, program["more_entries"].at(entries.size() - 1));
+  }
+
+  std::shared_ptr<Tape> tape_for(Entry& entry, Words symbols) {
+    symbols.push_back(kernels->team.threads);
+    return entry.calls.program.tape_for(symbols);
+  }
 
   template <class Work>
   std::future<void> starting(const char* library, Work work) {
@@ -97,10 +134,15 @@ class Model {
   void start(const spotweld_settings& settings, std::future<FileContents>& stored) {
     const Device::Current current(device);
     kernels.emplace(folder, device, program, settings);
-    sessions.emplace(device, *kernels);
-    weights.emplace(device, folder.manifest, program, signature, calls, *sessions);
+    workspaces.emplace(device, *kernels);
+    std::vector<const Routine*> routines;
+    for (const Entry& entry : entries) {
+      routines.push_back(&entry.calls);
+      if (entry.index_checks) routines.push_back(&*entry.index_checks);
+    }
+    weights.emplace(device, folder.manifest, program, parameters, routines, *workspaces);
     auto cublas = starting("cublasLt", [&] { CublasLt::get().handle_for(device.index); });
-    auto cudnn = starting("cudnn", [&] { prepare_for_the_example(); });
+    auto cudnn = starting("cudnn", [&] { prepare_for_the_examples(); });
     const FileContents file = stored.get();
     const NamedTensors tensors = folder.about(WEIGHTS, [&] { return parse_safetensors(file); });
     std::exception_ptr error;  // a missing library explains it better
@@ -114,14 +156,13 @@ class Model {
   }
 
   // cuDNN compiles attention when it first meets it.
-  void prepare_for_the_example() {
-    Words key = program["example"].words();
-    key.push_back(kernels->team.threads);
-    const std::shared_ptr<Tape> tape = calls.program.tape_for(key);
+  void prepare_for_the_examples() {
     Cudnn::get();
     blaming(SPOTWELD_FAILED, "", [&] {
-      sessions->with_one(nullptr, [&](Session& session) {
-        for (const Json& graph : calls.record["graphs"].items) kernels->plan(graph, tape->sizes, session.cudnn_handle());
+      workspaces->with_one(nullptr, [&](Workspace& workspace) {
+        for (Entry& entry : entries)
+          for (const Json& graph : entry.calls.record["graphs"].items)
+            kernels->plan(graph, tape_for(entry, entry.program["example"].words())->sizes, workspace.cudnn_handle());
       });
     });
   }
@@ -146,12 +187,26 @@ class Model {
     if (state) fail(SPOTWELD_BAD_ARGUMENT, "the stream is being captured: use the cuda_graphs setting instead");
   }
 
-  void run(Session& session, const WeightSet& set, const std::shared_ptr<Tape>& tape,
+  // A kernel that met a bad index would leave the state half written, or end all use of the GPU.
+  static void check_indices(Entry& entry, Workspace& workspace, const Tape& tape, const Addresses& addresses, void* stream) {
+    const auto& checks = entry.program["indices"].items;
+    const Words key(tape.sizes.begin(), tape.sizes.begin() + entry.index_checks->program.symbols);
+    const Words extremes = workspace.evaluate(*entry.index_checks, key, addresses, 2 * checks.size(), stream);
+    for (size_t at = 0; at < checks.size(); ++at) {
+      const i64 size = tape.sizes.at(checks[at]["size"].integer()), least = extremes[2 * at], most = extremes[2 * at + 1];
+      if (most >= size || least < (checks[at]["wraps"].number ? -size : 0))
+        fail(SPOTWELD_BAD_ARGUMENT, "index ", most >= size ? most : least, " is out of range for a dimension of size ", size,
+             ", in ", checks[at]["text"].text, ". The session's state is unchanged");
+    }
+  }
+
+  void run(Entry& entry, Workspace& workspace, const WeightSet& set, const Words& state, const std::shared_ptr<Tape>& tape,
            const std::vector<Operand>& operands, void* stream) {
     i64 staged_bytes = 0;
     for (const Operand& operand : operands) staged_bytes += operand.staged_bytes();
-    char* spare = session.staging(staged_bytes, stream);
+    char* spare = workspace.staging(staged_bytes, stream);
     Addresses addresses = set.addresses;
+    addresses.of[Routine::STATE] = state;
     Words used;
     for (const Operand& operand : operands) {
       if (operand.staged_bytes() && operand.is_read) device.copy(spare, operand.data, operand.bytes, stream);
@@ -159,13 +214,15 @@ class Model {
       addresses.of[operand.is_read ? Routine::INPUT : Routine::OUTPUT].push_back(used.back());
       spare += operand.staged_bytes();
     }
+    Routine& calls = entry.calls;
+    if (entry.index_checks) check_indices(entry, workspace, *tape, addresses, stream);
     if (uses_graphs) {
       Words key = used;
       key.insert(key.end(), tape->sizes.begin(), tape->sizes.begin() + calls.program.symbols);
-      key.push_back(set.generation);
-      session.replay(calls, tape, addresses, stream, key);
+      key.insert(key.end(), {set.generation, i64(&entry), state.empty() ? 0 : state[0]});
+      workspace.replay(calls, tape, addresses, stream, key);
     } else {
-      session.run(calls, tape, addresses, stream);
+      workspace.run(calls, tape, addresses, stream);
     }
     for (size_t at = 0; at < operands.size(); ++at)
       if (operands[at].staged_bytes() && operands[at].is_written)

@@ -1,264 +1,128 @@
-// What one call needs to itself: temporaries, cuDNN's handle and CUDA graphs. Calls take turns.
+// The tensors that a model changes from call to call, and each caller's own copy of them.
 #pragma once
 
-#include <utility>
+#include <random>
 
-#include "kernels.h"
+#include "signature.h"
+#include "workspace.h"
 
 namespace spotweld {
 
-// One Plan of a package.
-struct Routine {
-  enum Source { INPUT, OUTPUT, WEIGHT, FOLDED, SOURCES };
-  const Json& record;
-  Program program;
-  std::vector<Words> places;  // a slot, its Source, and its index there
+// Where each tensor lies in a session's memory, and how it starts. The seed comes last.
+struct StateLayout {
+  static constexpr const char* FILE = "state.safetensors";
+  const std::vector<Parameter> tensors;
+  Words offsets{0};
 
-  explicit Routine(const Json& record) : record(record), program(record["code"].words()) {
-    for (const Json& place : record["places"].items) places.push_back(place.words());
-  }
-};
-
-struct Addresses {
-  Words of[Routine::SOURCES];
-};
-
-// The memory that a session's recent calls needed. Times count the calls of the whole model.
-struct Demand {
-  i64 bytes = 0, time = 0, repeats = 0;
-
-  void note(i64 needed, i64 now, i64 window) {
-    if (now - time > window || needed > 2 * bytes) *this = {needed, now, 0};
-    else if (2 * needed >= bytes) *this = {std::max(bytes, needed), now, repeats + 1};
+  explicit StateLayout(const Folder& folder) : tensors(parameters_of(folder.manifest, "state", "state")) {
+    for (const Parameter& tensor : tensors)
+      offsets.push_back((offsets.back() + tensor.bytes() + Program::ALIGNMENT - 1) / Program::ALIGNMENT * Program::ALIGNMENT);
+    if (tensors.empty()) return;
+    for (const auto& [name, values] : folder.about(FILE, [&] { return parse_safetensors(file.emplace(folder.read(FILE))); })) {
+      const size_t at = index_of(name);
+      if (i64(values.bytes) != tensors[at].bytes()) fail(SPOTWELD_BAD_PACKAGE, "the ", tensors[at].title, " has another size");
+      initial.emplace_back(offsets[at], values);
+    }
   }
 
-  bool is_steady(i64 now, i64 window) const { return repeats >= 2 && now - time <= window; }
+  size_t index_of(const std::string& name) const {
+    for (size_t at = 0; at < tensors.size(); ++at)
+      if (tensors[at].record["name"].text == name) return at;
+    fail(SPOTWELD_BAD_ARGUMENT, "the model has no state '", name, "'");
+  }
+
+  i64 seed_offset() const { return offsets.back(); }
+  i64 bytes() const { return seed_offset() + sizeof(uint64_t); }
+
+  std::optional<FileContents> file;
+  std::vector<std::pair<i64, spotweld_tensor>> initial;  // at their offsets. The others are zeros
 };
 
 class Session {
  public:
-  const Handle finished;  // an event after its latest call
-  void* latest_stream = nullptr;
-  bool is_busy = false;
-  Demand demand;
-  i64 kept_bytes = 0;  // as of its latest call, for others to read while it is busy
+  const StateLayout& layout;
 
-  Session(const Device& device, Kernels& kernels) : finished(device.new_event()), device(device), kernels(kernels) {}
-  ~Session() { wait(); }
-
-  void wait() const {
+  Session(const Device& device, const StateLayout& layout)
+      : layout(layout), device(device), memory(device.allocate(layout.bytes())), finished(device.new_event()),
+        stream(device.new_stream()) {
+    std::random_device entropy;
+    reset(), seed(uint64_t(entropy()) << 32 | entropy());
+  }
+  ~Session() {
     if (finished) device.cuda->finish_event(finished.get());
   }
 
-  const Handle& cudnn_handle() {
-    if (!cudnn) cudnn = Cudnn::get().new_handle(device);
-    return cudnn;
+  void reset() {
+    const std::lock_guard<std::mutex> lock(mutex);
+    in_turn([&] {
+      is_spoiled = true, device.zero(memory.get(), layout.seed_offset(), stream.get());
+      for (const auto& [offset, values] : layout.initial) device.copy(memory.get() + offset, values.data, values.bytes, stream.get());
+    });
+    is_spoiled = false;
   }
 
-  i64 held_bytes() const { return arena.bytes + scratch.bytes + staged.bytes; }
-
-  // Since it was last asked.
-  i64 take_needed_bytes() {
-    return std::exchange(arena.needed, 0) + std::exchange(scratch.needed, 0) + std::exchange(staged.needed, 0);
+  // Draws count up from the stored number, so close seeds must lead to distant ones.
+  void seed(uint64_t number) {
+    number = std::mt19937_64(number)();
+    const std::lock_guard<std::mutex> lock(mutex);
+    in_turn([&] { device.copy(memory.get() + layout.seed_offset(), &number, sizeof(number), stream.get()); });
   }
 
-  void release_memory() { wait(), graphs.clear(), arena = {}, scratch = {}, staged = {}; }
-
-  // Memory for the copies of buffers that are not aligned.
-  char* staging(i64 bytes, void* stream) { return room(staged, bytes, stream); }
-
-  void run(Routine& routine, const std::shared_ptr<Tape>& tape, const Addresses& addresses, void* stream) {
-    room(arena, tape->arena_bytes, stream);
-    Call(*this, routine, tape, addresses, stream).execute();
+  void copy_from(Session& other) {
+    if (&other.layout != &layout) fail(SPOTWELD_BAD_ARGUMENT, "the sessions belong to different models");
+    if (&other == this) return;
+    const std::scoped_lock lock(mutex, other.mutex);
+    other.check_whole(), other.precede(stream.get()), is_spoiled = true;
+    in_turn([&] { device.copy(memory.get(), other.memory.get(), layout.bytes(), stream.get()); });
+    is_spoiled = false;
   }
 
-  // `key` holds all that differs between calls. The first call with it prepares every kernel.
-  void replay(Routine& routine, const std::shared_ptr<Tape>& tape, const Addresses& addresses, void* stream,
-              const Words& key) {
-    auto found = graphs.find(key);
-    if (found == graphs.end()) {
-      run(routine, tape, addresses, stream);
-      if (graphs.size() >= MOST_GRAPHS) forget_one();
-      graphs[key] = {tape, nullptr, {}, ++clock, scratch.needed};
-      return;
+  void read(const std::string& name, void* to, size_t room) {
+    const size_t at = layout.index_of(name), bytes = layout.tensors[at].bytes();
+    if (room < bytes || (bytes && !to))
+      fail(SPOTWELD_BAD_ARGUMENT, layout.tensors[at].title, " needs a buffer of ", i64(bytes), " bytes");
+    const std::lock_guard<std::mutex> lock(mutex);
+    check_whole(), in_turn([&] { device.copy(to, memory.get() + layout.offsets[at], bytes, stream.get()); });
+  }
+
+  // `call` gets the tensors' addresses. Only a call that is refused is sure to have written nothing.
+  template <class Call>
+  void serve(void* on, bool writes, Call call) {
+    const std::lock_guard<std::mutex> lock(mutex);
+    check_whole(), precede(on);
+    const auto mark = [&](Session*) {
+      if (finished) device.cuda->record_event(finished.get(), on);
+    };
+    const std::unique_ptr<Session, decltype(mark)> marking(this, mark);
+    Words addresses = layout.offsets;
+    for (i64& address : addresses) address += i64(memory.get());
+    try {
+      is_spoiled = writes, call(addresses), is_spoiled = false;
+    } catch (const Failure& failure) {
+      is_spoiled &= failure.status != SPOTWELD_BAD_ARGUMENT;
+      throw;
     }
-    Graph& graph = found->second;
-    if (!graph.instance) record(graph, routine, addresses);
-    graph.last_use = ++clock, arena.needed = tape->arena_bytes, scratch.needed = graph.scratch_bytes;
-    device.cuda->check(device.cuda->launch_graph(graph.instance.get(), stream));
   }
 
  private:
-  static constexpr size_t MOST_GRAPHS = 64;
-  struct Room {
-    Block block;
-    i64 bytes = 0, needed = 0;
-  };
-  struct Graph {
-    std::shared_ptr<Tape> tape;
-    Handle instance;
-    std::vector<std::shared_ptr<const CudnnPlan>> plans;  // which own code that it runs
-    i64 last_use, scratch_bytes;
-  };
-
   const Device& device;
-  Kernels& kernels;
-  Room arena, scratch, staged;
-  Handle cudnn, capture_stream;
-  std::map<Words, Graph> graphs;
-  Graph* recording = nullptr;
-  i64 clock = 0;
-
-  char* room(Room& room, i64 bytes, void* stream) {
-    room.needed = std::max(room.needed, bytes);
-    if (bytes <= room.bytes) return room.block.get();
-    if (recording) throw Error("a library asked for more workspace while a CUDA graph was recorded");
-    if (room.block) device.finish(stream), graphs.clear();
-    const i64 wanted = std::max(bytes, room.bytes + room.bytes / 4);
-    room = {};
-    room = {device.allocate(wanted), wanted, bytes};
-    return room.block.get();
-  }
-
-  void forget_one() {
-    const auto oldest = std::min_element(graphs.begin(), graphs.end(), [](auto& a, auto& b) {
-      return a.second.last_use < b.second.last_use;
-    });
-    if (oldest->second.instance) wait();
-    graphs.erase(oldest);
-  }
-
-  // On a stream of our own: the caller's may be the default one, which cannot be captured.
-  void record(Graph& graph, Routine& routine, const Addresses& addresses) {
-    constexpr int RELAXED = 2;
-    const Cuda& cuda = *device.cuda;
-    if (!capture_stream) capture_stream = device.new_stream();
-    void *const stream = capture_stream.get(), *captured = nullptr, *instance = nullptr;
-    std::exception_ptr error;
-    cuda.check(cuda.begin_capture(stream, RELAXED));
-    try {
-      recording = &graph, run(routine, graph.tape, addresses, stream);
-    } catch (...) {
-      error = std::current_exception();
-    }
-    recording = nullptr;
-    const int status = cuda.end_capture(stream, &captured);
-    const Handle owned = captured ? device.owning(captured, cuda.destroy_graph) : nullptr;
-    if (error) std::rethrow_exception(error);
-    cuda.check(status), cuda.check(cuda.instantiate(&instance, captured, uint64_t(0)));
-    graph.instance = device.owning(instance, cuda.destroy_instance);
-  }
-
-  class Call : public Run {
-    Session& session;
-    const Json& record;
-
-   public:
-    Call(Session& session, Routine& routine, const std::shared_ptr<Tape>& sizes, const Addresses& given, void* on)
-        : Run(routine.program), session(session), record(routine.record) {
-      tape = sizes, stream = on, arena = session.arena.block.get();
-      for (const Words& place : routine.places) addresses.at(place[0]) = (char*)given.of[place[1]].at(place[2]);
-    }
-    using Run::execute;
-
-   private:
-    const Json& detail(i64 step) const { return record["steps"].at(step); }
-
-    char* scratch(i64 bytes) override { return session.room(session.scratch, bytes, stream); }
-    char* allocate(i64 slot) override { return addresses[slot]; }  // only results lie outside the arena
-    void release(i64) override {}
-    i64 number(i64, bool) override { throw Error("a package's kernels take no numbers"); }
-
-    std::shared_ptr<const Kernel> choose(i64 step, const Words&) override {
-      return session.kernels.launch(record["launches"].at(detail(step).integer()), tape->sizes);
-    }
-
-    std::shared_ptr<const Kernel> choose(const Matmul& matmul) override { return session.kernels.gemm(matmul); }
-
-    void call(i64 step) override {
-      const Json& call = detail(step);
-      if (program.steps[step].kind == Step::MATMUL)
-        fail(SPOTWELD_FAILED, call["origin"].text, ": cuBLASLt has no algorithm for these sizes");
-      if (const Json* elements = call.find("elements"); elements && !tape->sizes.at(elements->integer())) return;
-      Words pointers;
-      for (const Json& operand : call["operands"].items)
-        pointers.push_back(i64(addresses.at(operand.at(0).integer())) + tape->sizes.at(operand.at(1).integer()));
-      blaming(SPOTWELD_FAILED, call["origin"].text + ": ", [&] {
-        const Json& graph = record["graphs"].at(call["graph"].integer());
-        const auto plan = session.kernels.plan(graph, tape->sizes, session.cudnn_handle());
-        if (session.recording) session.recording->plans.push_back(plan);
-        plan->launch(*this, session.cudnn_handle().get(), pointers);
-      });
-    }
-  };
-};
-
-// Hands each call a session, and makes its stream wait for that session's previous call.
-class Sessions {
-  static constexpr size_t ENOUGH = 8;  // beyond which a call queues behind another stream's
-  static constexpr i64 ALWAYS_KEPT = i64(256) << 20;  // bytes, in all sessions together
-  static constexpr i64 WINDOW = 16;                   // calls, for each session
-  const Device& device;
-  Kernels& kernels;
+  const Block memory;
+  const Handle finished, stream;  // an event after its latest call, and a stream for its copies
   std::mutex mutex;
-  std::vector<std::unique_ptr<Session>> all;
-  i64 calls = 0, kept_bytes = 0;
+  bool is_spoiled = false;
 
-  void count_memory(Session& session) {
-    kept_bytes += session.held_bytes() - std::exchange(session.kept_bytes, session.held_bytes());
+  void check_whole() const {
+    if (is_spoiled)
+      fail(SPOTWELD_BAD_ARGUMENT, "an earlier call failed midway, and may have changed a part of this session's state: reset it");
   }
 
-  // Beyond ALWAYS_KEPT, memory stays only while calls keep needing it.
-  void put_back(Session& used) {
-    std::unique_lock<std::mutex> lock(mutex);
-    const i64 window = WINDOW * all.size();
-    used.demand.note(used.take_needed_bytes(), ++calls, window);
-    count_memory(used), used.is_busy = false;
-    for (size_t at = 0; at < all.size() && kept_bytes > ALWAYS_KEPT; ++at) {
-      Session& session = *all[at];
-      if (session.is_busy || !session.kept_bytes || session.demand.is_steady(calls, window)) continue;
-      session.is_busy = true;
-      lock.unlock(), session.release_memory(), lock.lock();
-      count_memory(session), session.is_busy = false;
-    }
+  void precede(void* later) const {
+    if (finished) device.cuda->check(device.cuda->stream_waits(later, finished.get(), 0u));
   }
-
-  Session& take(void* stream) {
-    const std::lock_guard<std::mutex> lock(mutex);
-    const auto idle = [&](auto suits) -> Session* {
-      for (const auto& session : all)
-        if (!session->is_busy && suits(*session)) return session.get();
-      return nullptr;
-    };
-    Session* found = idle([&](Session& s) { return !device.cuda || s.latest_stream == stream; });
-    if (!found) found = idle([&](Session& s) { return !device.cuda->query_event(s.finished.get()); });
-    if (!found) found = idle([&](Session&) { return all.size() >= ENOUGH; });
-    if (!found) found = all.emplace_back(new Session(device, kernels)).get();
-    found->is_busy = true, found->latest_stream = stream;
-    return *found;
-  }
-
- public:
-  Sessions(const Device& device, Kernels& kernels) : device(device), kernels(kernels) {}
 
   template <class Work>
-  void with_one(void* stream, Work work) {
-    const auto give_back = [&](Session* session) {
-      if (device.cuda) device.cuda->record_event(session->finished.get(), stream);
-      put_back(*session);
-    };
-    const std::unique_ptr<Session, decltype(give_back)> session(&take(stream), give_back);
-    if (device.cuda) device.cuda->check(device.cuda->stream_waits(stream, session->finished.get(), 0u));
-    work(*session);
-  }
-
-  // For the device's work of the calls that have returned.
-  void wait() {
-    std::unique_lock<std::mutex> lock(mutex);
-    for (size_t at = 0; at < all.size(); ++at) {
-      const Session& session = *all[at];
-      lock.unlock(), session.wait(), lock.lock();
-    }
+  void in_turn(Work work) {
+    precede(stream.get()), work(), device.finish(stream.get());
   }
 };
 

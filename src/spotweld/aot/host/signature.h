@@ -20,6 +20,8 @@ struct Parameter {
 
   bool is_overwritten() const { return record.find("is_overwritten"); }
 
+  i64 bytes() const { return bytes_of(dtype, largest); }  // of one whose shape is fixed
+
   spotweld_description described() const {
     spotweld_description made{record["name"].text.c_str(), dtype, int32_t(largest.size())};
     for (int dim = 0; dim < made.rank; ++dim) {
@@ -57,15 +59,20 @@ struct Parameter {
   }
 };
 
+inline std::vector<Parameter> parameters_of(const Json& record, const char* field, const char* role) {
+  std::vector<Parameter> all;
+  for (const Json& own : record.optional(field).items) all.emplace_back(role, own);
+  return all;
+}
+
+// Of one entry point.
 struct Signature {
   const Json& program;
-  std::vector<Parameter> inputs, outputs, weights;
+  const std::vector<Parameter> inputs, outputs;
 
-  Signature(const Json& manifest, const Json& program) : program(program) {
-    for (const Json& record : manifest["inputs"].items) inputs.emplace_back("input", record);
-    for (const Json& record : manifest["outputs"].items) outputs.emplace_back("output", record);
-    for (const Json& record : manifest["weights"].items) weights.emplace_back("weight", record);
-  }
+  Signature(const Json& manifest, const Json& program)
+      : program(program), inputs(parameters_of(manifest, "inputs", "input")),
+        outputs(parameters_of(manifest, "outputs", "output")) {}
 
   Words symbols(const spotweld_tensor* given, int input_count, int output_count) const {
     if (input_count != int(inputs.size()) || output_count != int(outputs.size()))

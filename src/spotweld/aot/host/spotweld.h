@@ -1,7 +1,7 @@
-/* The C interface of a spotweld package, format 1. Link with the package's libspotweld_model.so.
+/* The C interface of a spotweld package, formats 1 and 2. Link with the package's libspotweld_model.so.
  *
  * Functions that return an int return a spotweld_status, and leave its text in spotweld_error().
- * Any number of threads may call them on one model at once, spotweld_destroy excepted. */
+ * Any number of threads may call them on one model at once, except those that destroy. */
 #ifndef SPOTWELD_H
 #define SPOTWELD_H
 
@@ -13,14 +13,14 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-#define SPOTWELD_FORMAT 1
+#define SPOTWELD_FORMAT 2
 #define SPOTWELD_MAX_RANK 12
 
 typedef enum {
   SPOTWELD_OK,
   SPOTWELD_BAD_PACKAGE,   /* missing, damaged, or of a newer format */
   SPOTWELD_WRONG_MACHINE, /* the processor, the GPU or a library does not suit the package */
-  SPOTWELD_BAD_ARGUMENT,  /* a wrong type or shape, or a buffer that is too small */
+  SPOTWELD_BAD_ARGUMENT,  /* a wrong type, shape or position, or a buffer that is too small */
   SPOTWELD_FAILED         /* no memory, an index out of range, or an error of a library */
 } spotweld_status;
 
@@ -30,9 +30,10 @@ typedef enum {
   SPOTWELD_FLOAT32, SPOTWELD_FLOAT64
 } spotweld_dtype;
 
-typedef enum { SPOTWELD_INPUT, SPOTWELD_OUTPUT, SPOTWELD_WEIGHT } spotweld_role;
+typedef enum { SPOTWELD_INPUT, SPOTWELD_OUTPUT, SPOTWELD_WEIGHT, SPOTWELD_STATE } spotweld_role;
 
 typedef struct spotweld_model spotweld_model;
+typedef struct spotweld_session spotweld_session;
 
 /* All zeros are the defaults. */
 typedef struct {
@@ -67,6 +68,12 @@ void spotweld_destroy(spotweld_model* model);
 /* The text of this thread's latest error. */
 const char* spotweld_error(void);
 
+/* The names of the entry points, from index 0, and null after the last. */
+const char* spotweld_entry_name(const spotweld_model* model, int32_t index);
+/* The same model, but with this entry point's inputs, outputs and calls in place of the first's. It
+ * is no copy: destroy the model once, through any of them. */
+int spotweld_entry(spotweld_model* model, const char* name, spotweld_model** entry);
+
 int32_t spotweld_count(const spotweld_model* model, spotweld_role role);
 int spotweld_describe(const spotweld_model* model, spotweld_role role, int32_t index,
                       spotweld_description* description);
@@ -80,6 +87,24 @@ int spotweld_output_shapes(spotweld_model* model, const spotweld_tensor* inputs,
  * work on `stream`, a cudaStream_t or null, and returns. On the CPU `stream` is ignored. */
 int spotweld_run(spotweld_model* model, const spotweld_tensor* inputs, int32_t input_count,
                  spotweld_tensor* outputs, int32_t output_count, void* stream);
+
+/* A session holds one copy of the model's state, such as a KV cache, and a random number generator.
+ * It starts with the state that was exported, and with a seed from the operating system. Calls in
+ * one session take turns, also across streams. Calls in different sessions run at once. */
+int spotweld_create_session(spotweld_model* model, spotweld_session** session);
+/* Waits for its work on the GPU. The model's weights stay in memory until its last session ends. */
+void spotweld_destroy_session(spotweld_session* session);
+/* Like spotweld_run, which is this with a null session. A call that changes state first checks its
+ * positions, and on a GPU waits for that check. After SPOTWELD_BAD_ARGUMENT the state is as it was.
+ * After SPOTWELD_FAILED the session may refuse calls until it is reset or copied into. */
+int spotweld_run_session(spotweld_model* model, spotweld_session* session, const spotweld_tensor* inputs,
+                         int32_t input_count, spotweld_tensor* outputs, int32_t output_count, void* stream);
+/* These four wait for the session's work. A reset leaves the generator as it is; a copy includes it. */
+int spotweld_reset_session(spotweld_session* session);
+int spotweld_seed_session(spotweld_session* session, uint64_t seed);
+int spotweld_copy_session(spotweld_session* to, spotweld_session* from);
+/* Copies one tensor of the state, row-major, to a buffer of `bytes` on the host or the device. */
+int spotweld_read_state(spotweld_session* session, const char* name, void* to, size_t bytes);
 
 /* Copies some or all weights, which are row-major, finished, and in the host's or the device's
  * memory. Calls go on meanwhile; each uses only the old weights or only the new. After an error the

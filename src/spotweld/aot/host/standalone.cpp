@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char* USAGE =
     "usage: run INPUTS.safetensors [--output FILE] [--expect FILE] [--tolerance T] [--benchmark CALLS]\n"
-    "           [--weights FILE] [--cuda-graphs] [--gpu INDEX] [--threads COUNT]\n";
+    "           [--entry NAME] [--seed SEED] [--weights FILE] [--cuda-graphs] [--gpu INDEX] [--threads COUNT]\n";
 
 void check(int status) {
   if (status) throw Error(spotweld_error());
@@ -30,7 +30,7 @@ struct Arguments {
       const std::string word = words[at];
       const auto is = [&](auto... names) { return ((word == names) || ...); };
       if (is("--cuda-graphs", "--help")) values[word] = "1";
-      else if (is("--output", "--expect", "--tolerance", "--benchmark", "--weights", "--gpu", "--threads") && at + 1 < count)
+      else if (is("--output", "--expect", "--tolerance", "--benchmark", "--weights", "--gpu", "--threads", "--entry", "--seed") && at + 1 < count)
         values[word] = words[++at];
       else if (word[0] != '-' && inputs.empty()) inputs = word;
       else throw Error("cannot make sense of " + word + "\n" + USAGE);
@@ -183,6 +183,11 @@ int run(const Arguments& arguments) {
   const double loading = seconds_of([&] { check(spotweld_create(own, &settings, &model)); });
   const std::unique_ptr<spotweld_model, void (*)(spotweld_model*)> owner(model, spotweld_destroy);
   if (arguments.has("--weights")) check(spotweld_load_weights(model, arguments.values.at("--weights").c_str()));
+  if (arguments.has("--entry")) check(spotweld_entry(model, arguments.values.at("--entry").c_str(), &model));
+  spotweld_session* session = nullptr;
+  check(spotweld_create_session(model, &session));
+  const std::unique_ptr<spotweld_session, void (*)(spotweld_session*)> session_owner(session, spotweld_destroy_session);
+  if (arguments.has("--seed")) check(spotweld_seed_session(session, arguments.number("--seed", 0)));
   const auto described = [&](spotweld_role role, size_t at) {
     spotweld_description description;
     return check(spotweld_describe(model, role, at, &description)), description;
@@ -198,7 +203,8 @@ int run(const Arguments& arguments) {
   }
   for (spotweld_tensor& output : outputs) check(spotweld_allocate(model, output.bytes, &output.data));
   const auto call = [&](i64 times) {
-    while (times--) check(spotweld_run(model, inputs.data(), inputs.size(), outputs.data(), outputs.size(), nullptr));
+    while (times--)
+      check(spotweld_run_session(model, session, inputs.data(), inputs.size(), outputs.data(), outputs.size(), nullptr));
     check(spotweld_synchronize(model, nullptr));
   };
   const double first = seconds_of([&] { call(1); });

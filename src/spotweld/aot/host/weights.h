@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "session.h"
-#include "signature.h"
 
 namespace spotweld {
 
@@ -20,7 +19,7 @@ class Weights {
   const Device& device;
   const Json& program;
   const std::vector<Parameter>& parameters;
-  Sessions& sessions;
+  Workspaces& workspaces;
   Routine folding;
   std::map<std::string, i64> numbers;  // -1 for a weight that the model never reads
   std::vector<bool> is_in_calls, is_in_folding;
@@ -30,10 +29,11 @@ class Weights {
   std::unique_ptr<const WeightSet> current;
   std::map<i64, i64> users;  // by generation
 
-  std::vector<bool> read_by(const Routine& routine) const {
+  std::vector<bool> read_by(const std::vector<const Routine*>& routines) const {
     std::vector<bool> found(parameters.size());
-    for (const Words& place : routine.places)
-      if (place[1] == Routine::WEIGHT) found.at(place[2]) = true;
+    for (const Routine* routine : routines)
+      for (const Words& place : routine->places)
+        if (place[1] == Routine::WEIGHT) found.at(place[2]) = true;
     return found;
   }
 
@@ -48,7 +48,7 @@ class Weights {
     Addresses addresses = set.addresses;
     for (size_t at = 0; at < parameters.size(); ++at) {
       if (!device.cuda || is_in_calls[at]) continue;
-      const i64 bytes = bytes_of(parameters[at].dtype, parameters[at].largest);
+      const i64 bytes = parameters[at].bytes();
       char* const copy = uploaded.emplace_back(device.allocate(bytes)).get();
       device.copy(copy, set.stored[at].get(), bytes, stream.get());
       addresses.of[Routine::WEIGHT][at] = i64(copy);
@@ -57,16 +57,16 @@ class Weights {
     for (const i64 bytes : program["folded_bytes"].words())
       addresses.of[Routine::FOLDED].push_back(i64(set.folded.emplace_back(device.allocate(bytes)).get()));
     set.addresses.of[Routine::FOLDED] = addresses.of[Routine::FOLDED];
-    Session session(device, kernels);
-    session.run(folding, folding.program.tape_for({kernels.team.threads}), addresses, stream.get());
+    Workspace workspace(device, kernels);
+    workspace.run(folding, folding.program.tape_for({kernels.team.threads}), addresses, stream.get());
     device.finish(stream.get());
   }
 
  public:
-  Weights(const Device& device, const Json& manifest, const Json& program, const Signature& signature,
-          const Routine& calls, Sessions& sessions)
-      : device(device), program(program), parameters(signature.weights), sessions(sessions),
-        folding(program["folding"]), is_in_calls(read_by(calls)), is_in_folding(read_by(folding)),
+  Weights(const Device& device, const Json& manifest, const Json& program, const std::vector<Parameter>& parameters,
+          const std::vector<const Routine*>& calls, Workspaces& workspaces)
+      : device(device), program(program), parameters(parameters), workspaces(workspaces),
+        folding(program["folding"]), is_in_calls(read_by(calls)), is_in_folding(read_by({&folding})),
         stream(device.new_stream()) {
     for (const Json& name : manifest["unused_weights"].items) numbers[name.text] = -1;
     auto empty = std::make_unique<WeightSet>();
@@ -122,7 +122,7 @@ class Weights {
     const std::unique_ptr<const WeightSet> old = std::exchange(current, std::move(next));
     returned.wait(lock, [&] { return !users[old->generation]; });
     users.erase(old->generation), lock.unlock();
-    sessions.wait();
+    workspaces.wait();
   }
 };
 

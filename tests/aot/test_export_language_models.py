@@ -1,0 +1,132 @@
+"""Models of the transformers library, with their caches."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from support import ROOT
+from torch.export import Dim
+from torch.testing import assert_close
+from transformers.integrations.executorch import convert_and_export_with_cache
+
+import spotweld
+from spotweld import EntryPoint, ExportError, InputError
+
+SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+TOKENS = torch.tensor([[5, 9, 2, 61, 7, 7, 30, 12]])
+pytestmark = pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+
+
+def small(config):
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    sizes = {"batch_size": 1, "max_cache_len": TOKENS.shape[1]}
+    model.generation_config = hf.GenerationConfig(
+        use_cache=True, cache_implementation="static", cache_config=sizes
+    )
+    return model
+
+
+def test_two_programs_with_a_static_cache_share_it(tmp_path):
+    model, length = small(hf.LlamaConfig(**SMALL)), Dim("length", min=1, max=7)
+    shapes = {"input_ids": {1: length}, "cache_position": {0: length}}
+    prefill = convert_and_export_with_cache(model, TOKENS[:, :3], torch.arange(3), shapes, False)
+    torch.export.save(convert_and_export_with_cache(model), tmp_path / "decode.pt2")
+    programs = {"prefill": prefill, "decode": torch.export.load(tmp_path / "decode.pt2")}
+    package = spotweld.load(spotweld.export(programs, tmp_path / "package"))
+    assert len(package.state) == 6
+    session = package.session()
+
+    def call(entry, start, end):
+        tokens = TOKENS.repeat(1, 2)[:, start:end]
+        return session[entry](input_ids=tokens, cache_position=torch.arange(start, end))
+
+    logits = [call("prefill", 0, 5), call("decode", 5, 6)]
+    with pytest.raises(InputError, match=r"index 8 is out of range .* 8, .* on 'key_cache_0'"):
+        call("prefill", 4, 9)
+    logits += [call("decode", 6, 7), call("prefill", 7, 8)]
+    assert_close(torch.cat(logits, 1), model(TOKENS).logits)
+
+
+def test_a_dynamic_cache_grows_as_in_eager(tmp_path):
+    model, new, past = small(hf.LlamaConfig(**SMALL)), Dim("new", min=1, max=8), Dim("past", max=8)
+    filled = model(TOKENS[:, :3]).cache
+    points = {
+        name: EntryPoint(
+            model, (TOKENS[:, :2],), kwargs={"cache": cache},
+            dynamic_shapes={"input_ids": {1: new}, "cache": [[{2: past}] * count] * 2},
+        )
+        for name, cache, count in (("first", hf.DynamicCache(), 0), ("next", filled, 2))
+    }  # fmt: skip
+    package = spotweld.load(spotweld.export(points, tmp_path / "package"))
+    assert filled.get_seq_length() == 3
+    cache, wanted = hf.DynamicCache(), model(TOKENS)
+    results = [package["first"](TOKENS[:, :1], cache=cache)]
+    results += [
+        package["next"](tokens, cache=cache) for tokens in TOKENS[:, 1:].split([4, 1, 2], 1)
+    ]
+    assert all(result.cache is cache for result in results)
+    assert_close(torch.cat([result.logits for result in results], 1), wanted.logits)
+    assert_close(cache.layers[1].values, wanted.cache.layers[1].values)
+    lists = {
+        name: [np.zeros((1, 2, 0, 8), np.float32)] * 2 for name in ("key_cache", "value_cache")
+    }
+    for tokens in np.split(TOKENS.numpy(), 2, 1):
+        result = package["next"](tokens, cache=lists)
+        lists = result.cache
+    assert_close(torch.from_numpy(result.logits), wanted.logits[:, 4:])
+
+
+def test_a_cache_that_would_lose_something_is_refused(tmp_path):
+    model = small(hf.MistralConfig(**SMALL | {"num_hidden_layers": 1}, sliding_window=4))
+    with pytest.raises(ExportError, match=r"output.cache has sliding windows.*use_cache=False"):
+        spotweld.export(model, (TOKENS,), tmp_path / "package")
+
+    def logits(tokens, cache):
+        return model(tokens, cache=cache).logits
+
+    with pytest.raises(ExportError, match="takes a DynamicCache, but does not return it"):
+        spotweld.export(logits, (TOKENS, hf.DynamicCache()), tmp_path / "package")
+
+
+def test_the_command_names_the_module_to_import(tmp_path):
+    def export(*flags):
+        words = [sys.executable, "-m", "spotweld", "export", tmp_path / "model.pt2", *flags]
+        return subprocess.run(words, capture_output=True, text=True)
+
+    model = small(hf.LlamaConfig(**SMALL))
+    program = torch.export.export(model, (TOKENS,), {"use_cache": False})
+    torch.export.save(program, tmp_path / "model.pt2")
+    said = export().stderr
+    assert said.endswith("as in --import transformers.modeling_outputs\n") and said.count("\n") == 1
+    assert export("--import", "transformers.modeling_outputs").returncode == 0
+    package = spotweld.load(tmp_path / "model.spotweld")
+    assert_close(package(TOKENS, use_cache=False).logits, model(TOKENS).logits)
+
+
+def pretrained(kind, name):
+    try:
+        return kind.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+
+
+def test_the_examples_generate_eagers_tokens(tmp_path):
+    def run(*words, check=True):
+        return subprocess.run(list(map(str, words)), capture_output=True, text=True, check=check)
+
+    model = pretrained(hf.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    package, program, examples = tmp_path / "package", tmp_path / "generate", ROOT / "examples"
+    script = sys.executable, examples / "export_llm.py", package, "Why is the sky blue?"
+    prompt = list(map(int, run(*script, "--length", 64).stdout.split()))
+    flags = f"-I{package}", f"-L{package}", "-lspotweld_model", f"-Wl,-rpath,{package}"
+    run("cc", "-Wall", "-Werror", examples / "generate.c", *flags, "-o", program)
+    room = 64 - len(prompt) + 1
+    done = run(program, package, room + 1, *prompt, check=False)
+    wanted = model.generate(torch.tensor([prompt]), max_new_tokens=room, do_sample=False)
+    assert list(map(int, done.stdout.split())) == wanted[0, len(prompt) :].tolist() and room > 20
+    assert done.returncode == 3 and "index 64 is out of range" in done.stderr
