@@ -1,8 +1,11 @@
 import pytest
 import torch
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
+from torch._higher_order_ops.associative_scan import associative_scan_op
 
 import spotweld
-from spotweld.ir.graph import Cond, While
+from spotweld.ir.graph import Cond, For, While
 from spotweld.ir.printing import format_graph
 
 STRICT = {"compile.fallback": False}
@@ -70,3 +73,119 @@ def test_a_fallback_in_a_body_is_named(cpu):
 
     with pytest.raises(Exception, match=r"matrix_exp.*compile\.fallback is False"):
         cpu.compile(fn, options=STRICT)(torch.eye(3))
+
+
+def recurrent(h, xs, w, reverse=False):
+    def step(h, x):
+        h = (h @ w + x).tanh()
+        return h, (h.T * 2, x.sum())
+
+    last, (states, sums) = scan(step, h, xs, dim=1, reverse=reverse)
+    return last, states + 1, sums
+
+
+def mapped(xs, ys, w):
+    return map_rows(lambda pair, w: ((pair[0] @ w).relu(), pair[0].T * pair[1]), (xs, ys), w)
+
+
+def same_with_gradients(compiled, fn, *args):
+    results = [f(*args) for f in (compiled, fn)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    wanted = [x for x in args if torch.is_tensor(x) and x.requires_grad]
+    losses = [sum(y.square().sum() for y in ys if y.requires_grad) for ys in results]
+    gradients = [torch.autograd.grad(loss, wanted) for loss in losses]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("dynamic", "reverse"), [(False, True), (True, False)])
+def test_scan_and_its_gradient(device_platform, dynamic, reverse):
+    p = device_platform
+    compiled = p.compile(recurrent, options=STRICT, dynamic=dynamic)
+    for length in (5, 9) if dynamic else (5,):
+        args = p.leaf(3, 4), p.leaf(3, length, 4), p.leaf(4, 4), reverse
+        same_with_gradients(compiled, recurrent, *args)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_map_and_its_gradient(device_platform, dynamic):
+    def rows(xs, ys, w):
+        return (xs @ w).relu(), xs.mT * ys[:, None]
+
+    p = device_platform
+    compiled = p.compile(mapped, options=STRICT, dynamic=dynamic)
+    same_with_gradients(compiled, rows, p.leaf(6, 3, 4), p.leaf(3, 6).T, p.leaf(4, 5))
+
+
+def test_the_gradient_of_a_loop(device_platform):
+    def by_python(x, w, steps):
+        for n in range(steps):
+            x = (x @ w).sin() + n
+        return steps, x
+
+    p = device_platform
+    compiled = p.compile(looping, options=STRICT)
+    for steps in (3, 1):
+        args = p.leaf(5, 8), (p.randn(8, 8) / 4).requires_grad_()
+        same_with_gradients(compiled, by_python, *args, torch.tensor(steps, device=p.device))
+
+
+def test_a_step_computes_the_next_test(cpu):
+    plans = cpu.plans()
+    cpu.compile(looping)(torch.randn(5, 8), torch.randn(8, 8), torch.tensor(3))
+    (loop,) = [s.call for s in plans[0].work if isinstance(getattr(s, "call", None), While)]
+    assert len(loop.bodies[1].outputs) == 3
+
+
+def test_a_scan_of_views(cpu):
+    def fn(x):
+        return scan(lambda c, y: (c + y.T, c.T.clone()), x[1].clone(), x[::2].mT)
+
+    x = torch.randn(7, 4, 4)
+    torch.testing.assert_close(cpu.compile(fn)(x), fn(x))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older bodies must not mutate")
+def test_a_body_may_update_a_tensor(cpu):
+    def fn(x, total):
+        def add(x, total):
+            total.add_(x)
+            return x + 1
+
+        return torch.cond(x.sum() > 0, add, lambda x, total: x - 1, (x, total))
+
+    compiled, total = cpu.compile(fn, options=STRICT), torch.zeros(3)
+    with torch.no_grad():
+        results = [compiled(torch.full((3,), x), total)[0].item() for x in (2.0, -4.0, 3.0)]
+    assert (results, total.tolist()) == ([3, -5, 4], [5, 5, 5])
+
+
+def linear_recurrence(a, b, scale):
+    """The public function takes its pointwise mode only on a GPU."""
+
+    def combine(a1, b1, a2, b2, scale):
+        return [a2 * a1, (a2 * b1 * scale + b2 * scale) / scale]
+
+    results = associative_scan_op(combine, [a.movedim(1, 0), b.movedim(1, 0)], (scale,))
+    return results[1].movedim(0, 1) + 1
+
+
+@pytest.mark.parametrize(("dynamic", "lengths"), [(False, [64]), (True, [70, 2, 8, 9, 65, 600])])
+def test_associative_scan(platform, dynamic, lengths):
+    p = platform
+    compiled = p.compile(linear_recurrence, options=STRICT, dynamic=dynamic)
+    for length in lengths:
+        a, b = p.randn(3, length, 5).sigmoid(), p.randn(3, 5, length).mT
+        states = [b[:, 0]]
+        for at in range(1, length):
+            states.append(a[:, at] * states[-1] + b[:, at])
+        found = compiled(a, b, p.randn(5).exp())
+        torch.testing.assert_close(found, torch.stack(states, 1) + 1, rtol=1e-4, atol=1e-4)
+
+
+def test_an_associative_sum_is_a_cumulative_sum(cpu, graphs):
+    def fn(x):
+        return associative_scan_op(lambda a, b: [a + b], [x], ())[0]
+
+    x = torch.randn(50, 3)
+    torch.testing.assert_close(spotweld.compile(fn)(x), x.cumsum(0))
+    assert not any(isinstance(node, For) for node in graphs[0].nodes)

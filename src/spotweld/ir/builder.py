@@ -11,6 +11,7 @@ from spotweld.ir.graph import (
     Call,
     Concat,
     Constant,
+    Donated,
     External,
     Graph,
     Input,
@@ -47,7 +48,8 @@ class GraphBuilder:
 
     def add(self, node: N) -> N:
         """Append a node, or return an equal one that is already there."""
-        if isinstance(node, Call | External | Update) or (isinstance(node, Store) and node.fresh):
+        is_unique = isinstance(node, Call | External | Update | Donated)
+        if is_unique or (isinstance(node, Store) and node.fresh):
             self._nodes.append(node)
             return node
         # `hex` tells 0.0 from -0.0, and makes NaN equal to itself.

@@ -76,9 +76,26 @@ class Result(External):
         return self.inputs[0]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Donated(Node):
+    """`inputs[0]`, if any, in memory that one call overwrites. Nothing else reads that memory.
+
+    A dead value needs no copy. That goes for a fallback's result only if `may_be_foreign`.
+    """
+
+    strides: Shape
+    may_be_foreign: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Overwritten(External):
+    """The memory of the `Donated` `inputs[1]`, after the call `inputs[0]`."""
+
+
 class CallKind(Enum):
     LIBRARY = "library"  # matmul, convolution, attention and the like
     FALLBACK = "fallback"  # an operation that we do not generate
+    USER_KERNEL = "user kernel"  # a launch of the user's own Triton kernel
     HOST = "host"  # bookkeeping: scalars, asserts, seeds, transfers
     CONTROL_FLOW = "control flow"  # runs sub-graphs
     COLLECTIVE = "collective"  # starts a transfer among ranks
@@ -115,7 +132,14 @@ class Cond(ControlFlow):
 
 
 class While(ControlFlow):
-    """Of a list of carried values and one of fixed values. Its bodies are a test and a step."""
+    """Of a list of carried values and one of fixed values. Its bodies are a test and a step.
+
+    The step may return the next test's result too, after the carried values.
+    """
+
+
+class For(ControlFlow):
+    """A loop whose number of steps follows from sizes, so that the host never waits for data."""
 
 
 class Pattern(Enum):

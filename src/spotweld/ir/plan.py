@@ -80,7 +80,7 @@ class Invoke:
     call: Call
     operands: tuple[Buffer | View, ...]
     results: tuple[Receive, ...]
-    overwrites: tuple[Buffer, ...] = ()  # operands that take the place of results
+    overwrites: tuple[Buffer, ...] = ()  # of its operands
 
 
 @dataclass(frozen=True)

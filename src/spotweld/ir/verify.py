@@ -61,7 +61,7 @@ def _node_problem(node: Node) -> str | None:
     if is_library and not all(isinstance(x, Placed) for x in node.inputs[:2]):
         return "needs its operands placed"
     if isinstance(node, graph.Call | graph.Strided | graph.Update | Placed):
-        in_memory = graph.External | graph.Store | graph.Strided | graph.Update
+        in_memory = graph.External | graph.Store | graph.Strided | graph.Update | graph.Donated
         if not all(isinstance(x, in_memory) for x in node.inputs[isinstance(node, Placed) :]):
             return "needs its inputs in memory"
     return None

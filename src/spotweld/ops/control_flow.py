@@ -1,4 +1,4 @@
-"""What Cond and While do, given their bodies as functions of a list of inputs."""
+"""What control flow does, given its bodies as functions of a list of inputs."""
 
 from __future__ import annotations
 
@@ -7,27 +7,61 @@ from typing import Any
 
 import torch
 
-from spotweld.ir.graph import Cond, ControlFlow, While
+Bodies = Sequence[Callable[[list[Any]], list[Any]]]
+Tensors = Sequence[torch.Tensor]
+RADIX = 8  # elements of an associative scan that one thread combines
 
-Body = Callable[[list[Any]], Sequence[Any]]
 
-
-def branch(bodies: Sequence[Body], predicate: Any, operands: Sequence[Any]) -> Sequence[Any]:
+def branch(bodies: Bodies, predicate: Any, operands: Sequence[Any]) -> Sequence[Any]:
     return bodies[0 if predicate else 1](list(operands))
 
 
-def loop(bodies: Sequence[Body], initial: Sequence[Any], fixed: Sequence[Any]) -> Sequence[Any]:
-    goes_on, step = bodies
-    carried = initial
-    while goes_on([*carried, *fixed])[0]:
+def loop(
+    bodies: Bodies, initial: Sequence[Any], fixed: Sequence[Any], stacks: bool = False
+) -> Sequence[Any]:
+    """With `stacks`, the carried values after every step, which the backward pass needs."""
+    test, step = bodies
+    if not test([*initial, *fixed])[0]:
+        return _copies([x[None] for x in initial] if stacks else initial)
+    carried, count, goes_on, history = initial, len(initial), True, []
+    while goes_on:
         carried = step([*carried, *fixed])
-    if carried is initial:  # the results must not be the caller's tensors
-        return [x.clone() if isinstance(x, torch.Tensor) else x for x in initial]
-    return carried
+        goes_on = carried.pop() if len(carried) > count else test([*carried, *fixed])[0]
+        if stacks:
+            history.append(carried)
+    return [torch.stack(x) for x in zip(*history, strict=True)] if stacks else carried
 
 
-# By the name of torch's higher-order operator, whose other arguments are those of the target.
-FROM_TORCH: dict[str, tuple[type[ControlFlow], Callable[..., Any]]] = {
-    "cond": (Cond, branch),
-    "while_loop": (While, loop),
-}
+def scan(
+    bodies: Bodies, initial: Tensors, read: Tensors, fixed: Sequence[Any], written: Tensors
+) -> Tensors:
+    """Each step takes a slice of every tensor in `read`, and fills one of each in `written`."""
+    (step,), carried, count = bodies, initial, len(read)
+    for slices in zip(*(x.unbind() for x in (*read, *written)), strict=True):
+        carried = step([*carried, *slices[:count], *fixed, *slices[count:]])
+    return _copies(initial) if carried is initial else carried
+
+
+def associative_scan(
+    bodies: Bodies, orders: Sequence[list[int]], xs: Tensors, fixed: Sequence[Any]
+) -> Tensors:
+    """Reduces blocks, scans their totals, and scans each block from there. Results are padded.
+
+    `orders` has each tensor's dimensions from slowest to fastest in memory.
+    """
+    reduce_blocks, scan_blocks = bodies
+    blocks, before = -(-len(xs[0]) // RADIX), xs
+    if blocks > 1:
+        before = associative_scan(bodies, orders, reduce_blocks([*xs, *fixed]), fixed)
+    results = [
+        torch.empty_permuted((blocks * RADIX, *x.shape[1:]), order, dtype=x.dtype, device=x.device)
+        for x, order in zip(xs, orders, strict=True)
+    ]
+    places = (place for y in results for place in y.unflatten(0, (blocks, RADIX)).unbind(1))
+    scan_blocks([*xs, *fixed, *before, *places])
+    return results
+
+
+def _copies(values: Sequence[Any]) -> list[Any]:
+    """Results must not be the caller's tensors."""
+    return [x.clone() if isinstance(x, torch.Tensor) else x for x in values]

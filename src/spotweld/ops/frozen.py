@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from spotweld.ir.graph import (
     Call,
     CallKind,
-    External,
+    Donated,
     Graph,
     Input,
     Map,
@@ -40,7 +40,7 @@ def frozen_nodes(graph: Graph, weights: Container[int]) -> set[Node]:
 
 def _has_effects(node: Node) -> bool:
     if not isinstance(node, Call):
-        return isinstance(node, Update) or (isinstance(node, External) and bool(node.bindings))
+        return isinstance(node, Update | Donated) or bool(getattr(node, "bindings", ()))
     is_constant = node.kind is CallKind.HOST and not node.inputs
     return node.ordered or not (is_constant or node.kind in (CallKind.LIBRARY, CallKind.FALLBACK))
 

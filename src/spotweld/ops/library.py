@@ -12,6 +12,7 @@ _LIBRARY = frozenset({
     "_grouped_mm", "_addmm_activation", "convolution", "_convolution", "convolution_backward",
     "sort", "topk", "cudnn_convolution_relu", "cudnn_convolution_add_relu",
 })  # fmt: skip
+_BUILT_IN = ("aten", "prims", "spotweld")
 _ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_")
 _HOST = frozenset({
     "_local_scalar_dense", "_assert_scalar", "_assert_async", "sym_constrain_range",
@@ -33,6 +34,12 @@ def classify(op: Any) -> CallKind:
     )
 
 
+def is_custom(op: Any) -> bool:
+    """Whether it is a user's or a library's operator, whose results never alias its arguments."""
+    is_foreign = isinstance(op, torch_shim.Operator) and not op.is_view
+    return is_foreign and op.namespace not in _BUILT_IN and "c10d" not in op.namespace
+
+
 def is_attention(op: Any) -> bool:
     """Whether it is a kernel behind `scaled_dot_product_attention`, forward or backward."""
     return classify(op) is CallKind.LIBRARY and op.__name__.startswith(_ATTENTION[0])
@@ -43,7 +50,7 @@ def is_ordered(op: Any) -> bool:
     if not isinstance(op, torch_shim.Operator):
         return True
     return (
-        op.namespace not in ("aten", "prims", "spotweld")
+        op.namespace not in _BUILT_IN
         or torch_shim.writes_arguments(op)
         or torch_shim.returns_nothing(op)
         or torch.Tag.nondeterministic_seeded in op.tags

@@ -26,6 +26,10 @@ class CudaGraphsOptions(Group):
     enabled: bool = option(False, "Capture a call's GPU work once, and [replay](runtime.md) it")
     shared_pool: bool = option(True, "All CUDA graphs on a stream share their temporaries' memory")
     max_graphs: int = option(64, "The most CUDA graphs that a section of GPU work keeps", low=1)
+    custom_ops: tuple[str, ...] = option(
+        ("flash_attn", "flash_attn_3"),
+        "[Custom operators](compile.md#custom-operators) that are safe to capture, or namespaces",
+    )
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from spotweld.ir.graph import (
     Concat,
+    Donated,
     External,
     Graph,
     Map,
@@ -36,7 +37,7 @@ def grains(graph: Graph) -> dict[Node, Grain]:
     found: dict[Node, Grain] = {}
     for node in graph.nodes:
         source = found[node.inputs[0]] if node.inputs else None
-        if isinstance(node, External | Store | Strided):
+        if isinstance(node, External | Store | Strided | Donated):
             found[node] = Grain(node.numel.hint, tuple(s.hint for s in node.strides or ()))
         elif isinstance(node, Reindex) and source:
             found[node] = Grain(min(source.elements, node.numel.hint), _through(node, source))

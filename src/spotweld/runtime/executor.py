@@ -35,7 +35,7 @@ class Executable:
     """`run` takes a list of the inputs, and clears it. `notes` say how the plan is run."""
 
     def __init__(self, plan: Plan, options: Options, choose_target: TargetChooser) -> None:
-        plan = with_bodies_bound(plan, lambda body: Executable(body, options, choose_target).run)
+        plan = with_bodies_bound(plan, options, lambda *body: Executable(*body, choose_target).run)
         self.plan, self.options = plan, options
         self.notes: list[str] = []
         self.replayers: list[Replayer] = []
@@ -74,12 +74,12 @@ class Executable:
         return _Chain(plan, sections, list(map(self._section, sections)))
 
     def _kinds(self, work: Sequence[Work], sets_apart: bool) -> dict[int, _Kind]:
-        gpus = list(map(gpu_of, work))
+        gpus, custom_ops = list(map(gpu_of, work)), self.options.cudagraphs.custom_ops
         gpu = next(filter(None, gpus), None)
         kinds, kind, reasons = {}, _Kind(gpu, False), Counter[str]()
         for step, own in zip(work, gpus, strict=True):
             if not (isinstance(step, Invoke) and step.call.target is as_planned):
-                reason = capture_safety.obstacle(step) if sets_apart else ""
+                reason = capture_safety.obstacle(step, custom_ops) if sets_apart else ""
                 if reason is None:
                     (own,) = capture_safety.devices_of(step)
                 elif reason:

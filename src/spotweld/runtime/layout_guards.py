@@ -9,7 +9,17 @@ import torch
 
 from spotweld.errors import SpotweldError
 from spotweld.ir.graph import CallKind, Operand
-from spotweld.ir.plan import Buffer, Invoke, Launch, Plan, Receive, View, Work, buffers_used
+from spotweld.ir.plan import (
+    Buffer,
+    Invoke,
+    Launch,
+    Plan,
+    Receive,
+    View,
+    Work,
+    buffer_of,
+    buffers_used,
+)
 from spotweld.passes.memory.liveness import with_lifetimes
 from spotweld.runtime.alignment import restrided
 from spotweld.runtime.program import is_gpu_gemm
@@ -48,6 +58,8 @@ def read_by_layout(plan: Plan) -> set[Buffer]:
     for step in plan.work:
         if isinstance(step, Launch) or is_gpu_gemm(step):
             found.update(buffers_used(step))
+        elif step.overwrites or step.call.kind in (CallKind.USER_KERNEL, CallKind.CONTROL_FLOW):
+            found.update(map(buffer_of, step.operands))
         else:
             found.update(x.buffer for x in step.operands if isinstance(x, View))
     return found

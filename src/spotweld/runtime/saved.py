@@ -1,4 +1,4 @@
-"""Checks the inputs of a backward pass or a sub-graph, which no guard covers.
+"""Checks the inputs of a backward pass, which no guard covers.
 
 A saved-tensor hook, such as one that offloads to the CPU, may give a tensor back in another layout.
 """

@@ -20,7 +20,7 @@ from spotweld.ir.index import ZERO, Expr, as_expr, maximum, minimum, nonnegative
 
 
 @lowers(aten.view.default, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
-@lowers(aten.alias, aten.detach, aten.lift_fresh)
+@lowers(aten.alias, aten.detach, aten.detach_copy, aten.lift_fresh)
 def reshape(c: Context, x: Node, *_: Any) -> Node:
     return c.builder.reshape(x, c.shape)
 

@@ -27,6 +27,7 @@ class _Machine:
 _GPU = _Machine(3e-6, 2.5e12, 6e14, 5e13, 6e-6, 300, 25)
 _CPU = _Machine(3e-6, 2e10, 1e11, 1e11, 2e-4, 1, 1)
 _RANKS_IF_UNKNOWN = 8
+_COMPUTING = (CallKind.LIBRARY, CallKind.FALLBACK, CallKind.USER_KERNEL)
 
 
 def _machine(device: str) -> _Machine:
@@ -84,7 +85,7 @@ def compute_seconds(unit: Unit) -> float:
         machine = _machine(unit.stages[0].target.buffer.device)
         return machine.launch + unit.traffic / machine.memory
     tensors = [*invoke.operands, *unit.written]
-    if invoke.call.kind not in (CallKind.LIBRARY, CallKind.FALLBACK) or not tensors:
+    if invoke.call.kind not in _COMPUTING or not tensors:
         return 0.0
     largest = buffer_of(max(tensors, key=bytes_of))
     machine = _machine(largest.device)

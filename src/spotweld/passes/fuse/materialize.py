@@ -17,7 +17,6 @@ from spotweld.ir.graph import (
     Search,
     Store,
     Strided,
-    Update,
     at,
     positions,
 )
@@ -48,42 +47,6 @@ class _Recipe:
     @property
     def size(self) -> int:
         return sum(size for _, size in self.work.values())
-
-
-def in_place_scatters(graph: Graph) -> tuple[dict[Node, Node], set[Node]]:
-    """The scatters that can write straight into the input that they update.
-
-    Also the operands that must be computed beforehand, because they read that input.
-    """
-    users, position = graph.users(), {node: i for i, node in enumerate(graph.nodes)}
-    targets: dict[Node, Node] = {}
-    early: set[Node] = set()
-    for update in (node for node in graph.nodes if isinstance(node, Update)):
-        target, link = update.inputs[0], update.inputs[1].inputs[0]
-        chain: dict[Node, set[Node]] = {}  # each scatter's operands that read what it overwrites
-        while isinstance(link, Scatter):
-            old = _readers(link.inputs[0], users, {link, update})
-            chain[link] = old.intersection(link.inputs[1:])
-            in_memory = any(isinstance(x, External | Strided | Scatter) for x in chain[link])
-            if in_memory or any(position[x] > position[link] for x in old):
-                break
-            link = link.inputs[0]
-        if link is target:
-            targets |= dict.fromkeys(chain, target)
-            early.update(*chain.values())
-    return targets, early
-
-
-def _readers(source: Node, users: Mapping[Node, list[Node]], ignored: set[Node]) -> set[Node]:
-    """`source`, and every node that may read its memory."""
-    found, pending = {source}, [source]
-    while pending:
-        for user in set(users[pending.pop()]) - found - ignored:
-            found.add(user)
-            shares = isinstance(user, Store) and not user.fresh
-            if shares or isinstance(user, Map | Reindex | Concat | Strided):
-                pending.append(user)
-    return found
 
 
 def _interleaves(node: Node) -> bool:

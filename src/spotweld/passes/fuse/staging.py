@@ -9,11 +9,13 @@ from spotweld.ir.builder import MAX_REPETITION
 from spotweld.ir.graph import (
     Call,
     Concat,
+    Donated,
     External,
     Graph,
     Input,
     Map,
     Node,
+    Overwritten,
     Reduce,
     Reindex,
     Result,
@@ -29,9 +31,11 @@ from spotweld.ir.graph import (
 from spotweld.ir.index import ZERO, Axis, DataAxis, Expr, exact_quotient, nonnegative, repetition
 from spotweld.ir.kernel import Indexed, Level, Load
 from spotweld.ir.plan import Buffer, Invoke, Receive, View
+from spotweld.ops.operands import base_of
 from spotweld.options import FusionOptions
 from spotweld.passes.fuse.body import BodyBuilder
-from spotweld.passes.fuse.materialize import choose_staged, in_place_scatters
+from spotweld.passes.fuse.in_place import in_place_calls, in_place_scatters
+from spotweld.passes.fuse.materialize import choose_staged
 from spotweld.passes.fuse.stage import Home, Role, Stage, StageGraph, bytes_touched
 from spotweld.passes.layouts import grains
 
@@ -44,6 +48,8 @@ class _Stager:
     def __init__(self, graph: Graph, options: FusionOptions) -> None:
         self.graph, self.users, self.grains = graph, graph.users(), grains(graph)
         self.in_place, early = in_place_scatters(graph)
+        self.donations = in_place_calls(graph)
+        early |= self.donations.early
         self.staged = choose_staged(graph, early | _tangled(graph), self.grains, options)
         self.homes: dict[Node, Home] = {}
         self.pinned: set[Buffer] = set()
@@ -60,6 +66,10 @@ class _Stager:
                 self.homes[node] = Home(source.buffer, node.strides, source.offset + node.offset)
             elif isinstance(node, Store):
                 self._store(node)
+            elif isinstance(node, Donated):
+                self._donate(node)
+            elif isinstance(node, Overwritten):
+                self.homes[node] = self.homes[node.inputs[1]]
             elif node in self.staged:
                 self._define(node)
         for node in self.graph.nodes:
@@ -69,7 +79,8 @@ class _Stager:
         return StageGraph(self.graph.arity, tuple(inputs), tuple(self.work), self.homes, outputs)
 
     def _is_done_in_place(self, node: Node) -> bool:
-        return isinstance(node, Update) and node.inputs[1].inputs[0] in self.in_place
+        is_scattered = isinstance(node, Update) and node.inputs[1].inputs[0] in self.in_place
+        return is_scattered or node in self.donations.done
 
     def _new_home(self, node: Node, strides: Shape | None, pinned: bool = True) -> Home:
         buffer = Buffer(node.dtype, node.device, node.shape, strides)
@@ -85,13 +96,24 @@ class _Stager:
         if not isinstance(value, Node):
             return value
         home = self.homes[value]
-        if isinstance(value, Strided):
+        is_reshaped = (value.shape, home.strides) != (home.buffer.shape, home.buffer.strides)
+        if isinstance(value, Strided) or (isinstance(value, Donated | Overwritten) and is_reshaped):
             return View(home.buffer, value.shape, home.strides, home.offset)
         return home.buffer
 
     def _invoke(self, call: Call) -> None:
         results = [self._receive(r, r.path) for r in self.users[call] if isinstance(r, Result)]
-        self.work.append(Invoke(call, tuple(map(self._operand, call.inputs)), tuple(results)))
+        operands = tuple(map(self._operand, call.inputs))
+        donated = (self.homes[x].buffer for x in call.inputs if isinstance(base_of(x), Donated))
+        self.work.append(Invoke(call, operands, tuple(results), tuple(dict.fromkeys(donated))))
+
+    def _donate(self, node: Donated) -> None:
+        if source := self.donations.sources.get(node):
+            self.homes[node] = Home(self.homes[source].buffer, node.strides)
+            return
+        self.homes[node] = self._new_home(node, node.strides)
+        for value in node.inputs:
+            self._stage(value, Role.PART, self.homes[node])
 
     def _store(self, store: Store) -> None:
         if store in self.homes or (

@@ -10,7 +10,7 @@ from graphlib import TopologicalSorter
 
 from spotweld.ir.graph import CallKind, Node
 from spotweld.ir.index import Symbol
-from spotweld.ir.plan import Buffer, Invoke, buffer_of, symbols_in
+from spotweld.ir.plan import Buffer, Invoke, buffer_of, buffers_written, symbols_in
 from spotweld.options import FusionOptions
 from spotweld.passes.fuse.stage import Stage, StageGraph, bytes_touched
 
@@ -41,7 +41,7 @@ class Unit:
     @property
     def written(self) -> list[Buffer]:
         if self.invoke:
-            return [result.buffer for result in self.invoke.results]
+            return buffers_written(self.invoke)
         return [stage.target.buffer for stage in self.stages]
 
     @property
@@ -89,6 +89,7 @@ def make_units(staged: StageGraph) -> list[Unit]:
                 unit.after.update(writers[work.target.buffer], readers[work.target.buffer])
         else:
             unit = Unit(order, invoke=work)
+            unit.after.update(*(readers[buffer] for buffer in work.overwrites))
             symbols = symbols_in((work.call.args, work.call.kwargs, work.operands, unit.written))
         unit.after.update(*(writers[buffer] for buffer in unit.read))
         # A size that depends on data may be used only after the asserts about it.
