@@ -189,3 +189,16 @@ def test_an_associative_sum_is_a_cumulative_sum(cpu, graphs):
     x = torch.randn(50, 3)
     torch.testing.assert_close(spotweld.compile(fn)(x), x.cumsum(0))
     assert not any(isinstance(node, For) for node in graphs[0].nodes)
+
+
+def test_a_scan_is_captured_whole(queued):
+    made, args = (
+        queued.executables(),
+        (queued.randn(3, 4), queued.randn(3, 5, 4), queued.randn(4, 4)),
+    )
+    compiled = queued.compile(recurrent, options={"cudagraphs.enabled": True})
+    for _ in range(6):
+        args[1].add_(0.1)
+        torch.testing.assert_close(compiled(*args), recurrent(*args), rtol=1e-4, atol=1e-4)
+    (replayer,) = made[0].replayers
+    assert replayer.replays and not any("runs apart" in note for note in made[0].notes)

@@ -180,3 +180,33 @@ def test_a_buffer_that_training_updates(cpu):
 @pytest.mark.parametrize("fn", [read_before_and_after, on_a_product, on_equal_values])
 def test_verify_follows_them(fn):
     assert spotweld.verify(fn, torch.randn(6, 8), torch.randn(6, 8)).ok
+
+
+@torch.library.custom_op("in_place::unsafe", mutates_args=[], tags=[torch.Tag.cudagraph_unsafe])
+def unsafe(x: Tensor) -> Tensor:
+    return x + 1
+
+
+unsafe.register_fake(torch.empty_like)
+
+
+@pytest.mark.option("cudagraphs.custom_ops")
+@pytest.mark.parametrize(
+    ("listed", "apart"), [((), 2), (("in_place",), 1), (("in_place::add_",), 1), (("other",), 2)]
+)
+def test_listed_operators_join_cuda_graphs(queued, listed, apart):
+    def fn(cache, w):
+        add_(cache, (cache @ w).tanh() @ w)
+        return unsafe(((cache @ w).tanh() @ w).sin())
+
+    made, w, caches = (
+        queued.executables(),
+        queued.randn(8, 8) / 4,
+        queued.randn(6, 8).repeat(2, 1, 1),
+    )
+    options = LAX | {"cudagraphs.enabled": True, "cudagraphs.custom_ops": listed}
+    compiled = queued.compile(fn, options=options)
+    for _ in range(6):
+        torch.testing.assert_close(compiled(caches[0], w), fn(caches[1], w), rtol=1e-3, atol=1e-3)
+    assert sum("runs apart" in note for note in made[0].notes) == apart
+    assert any(replayer.replays for replayer in made[0].replayers)

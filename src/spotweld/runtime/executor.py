@@ -35,7 +35,9 @@ class Executable:
     """`run` takes a list of the inputs, and clears it. `notes` say how the plan is run."""
 
     def __init__(self, plan: Plan, options: Options, choose_target: TargetChooser) -> None:
-        plan = with_bodies_bound(plan, options, lambda *body: Executable(*body, choose_target).run)
+        plan = with_bodies_bound(
+            plan, options, lambda body, own: Executable(body, own, choose_target).run
+        )
         self.plan, self.options = plan, options
         self.notes: list[str] = []
         self.replayers: list[Replayer] = []
