@@ -152,13 +152,14 @@ def test_only_what_the_program_set_can_warn(ours):
         ):
             warnings.filterwarnings("error", "spotweld")
             check(torch.compile(fn))
-        with config.patch(combo_kernels=True), pytest.warns(UserWarning, match="combo_kernels"):
-            check(torch.compile(fn, dynamic=False))
+        with config.patch(combo_kernels=True), pytest.warns(UserWarning) as caught:
+            check(torch.compile(fn, dynamic=False)), check(in_place())
+        assert sum("combo_kernels" in str(warning.message) for warning in caught) == 1
         with pytest.warns(UserWarning, match="fallback_by_default"):
             check(torch.compile(fn, mode="lite"))
         with pytest.raises(RuntimeError, match="mode 'fastest' is not supported"):
             check(torch.compile(fn, mode="fastest"))
-    assert ours[0] == spotweld.options.resolve(None, None) and not ours[2].memory.reuse
+    assert ours[0] == spotweld.options.resolve(None, None) and not ours[-1].memory.reuse
 
 
 @pytest.mark.filterwarnings("ignore")

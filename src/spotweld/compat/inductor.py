@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,7 @@ VARIABLES = {
 }
 # torch itself reads these, whatever the backend.
 _FOR_TORCH = ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_AUTOGRAD_CACHE")
+_reported: set[str] = set()
 
 
 def from_inductor_env(environ: Mapping[str, str] | None = None) -> Options:
@@ -45,11 +47,23 @@ def from_inductor_env(environ: Mapping[str, str] | None = None) -> Options:
 
 def from_inductor_globals(changed: Mapping[str, Any]) -> list[Setting]:
     """What the variables ask for, and over them the `changed` part of `torch._inductor.config`."""
-    given = [foreign for foreign in _from_variables(None) if foreign.name not in changed]
+    environ = {
+        name: text for name, text in os.environ.items() if _counts(VARIABLES.get(name, name))
+    }
+    given = [foreign for foreign in _from_variables(environ) if foreign.name not in changed]
     for name, value in changed.items():
-        if value or isinstance(INDUCTOR.get(name), Counterpart):  # else it is off, as with us
+        if _counts(name, is_on=bool(value)):
             given.append(Foreign(name, value, "torch._inductor.config"))
     return from_inductor(given)
+
+
+def _counts(name: str, is_on: bool = True) -> bool:
+    """One without a counterpart counts only for its warning, which each graph must not repeat."""
+    if isinstance(INDUCTOR.get(name), Counterpart):
+        return True
+    if is_new := is_on and name not in _reported:
+        _reported.add(name)
+    return is_new
 
 
 def _from_variables(environ: Mapping[str, str] | None) -> list[Foreign]:

@@ -26,6 +26,10 @@ class _AfterTorch:
 
 def _import_and_replace(execute: Any, torch: Any) -> None:
     execute(torch)
+    _replace()
+
+
+def _replace() -> None:
     if importlib.util.find_spec("spotweld"):
         from spotweld.compat import replace_inductor
 
@@ -34,7 +38,10 @@ def _import_and_replace(execute: Any, torch: Any) -> None:
         warnings.warn(f"{sys.executable} has no spotweld, so it will use Inductor", stacklevel=1)
 
 
-sys.meta_path.insert(0, _AfterTorch())
+if "torch" in sys.modules:  # by a .pth file
+    _replace()
+else:
+    sys.meta_path.insert(0, _AfterTorch())
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 
 # This file has hidden the installation's own, if there is one.
