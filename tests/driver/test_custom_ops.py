@@ -1,5 +1,7 @@
 """Custom operators that write to their arguments do so in place, and nothing else sees it early."""
 
+import random
+
 import pytest
 import torch
 from torch import Tensor
@@ -210,3 +212,26 @@ def test_listed_operators_join_cuda_graphs(queued, listed, apart):
         torch.testing.assert_close(compiled(caches[0], w), fn(caches[1], w), rtol=1e-3, atol=1e-3)
     assert sum("runs apart" in note for note in made[0].notes) == apart
     assert any(replayer.replays for replayer in made[0].replayers)
+
+
+STATEMENTS = (
+    "add_({a}, {b} * 1)", "add_({a}.view(-1), {b}.flatten().flip(0))", "add_({a}[1], {b}[2] + 1)",
+    "add_({a}.T, {b}.T.clone())", "{new} = {a}.clone()", "{new} = {a} * 2 - {b}",
+    "{new} = {a}.flip(0)", "{new} = ({a} @ {b}).remainder(7)", "{new} = {a} + {b}.sum(0)",
+    "{a}.sub_({b} + 1)", "{a}[rows] = {b}[:2] * 2", "{new} = {a}[rows].repeat(2, 1)",
+    "{new} = torch.cat([{a}[2:], {b}[:2]])", "{new} = swap_([{a}, {b} + 1], None)[0]",
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(cpu, seed):
+    draw, names, lines = random.Random(seed), ["x", "y"], []
+    for n in range(draw.randint(3, 10)):
+        statement = draw.choice(STATEMENTS[:4] if n % 3 == 1 else STATEMENTS)
+        lines.append(statement.format(a=draw.choice(names), b=draw.choice(names), new=f"v{n}"))
+        names += [f"v{n}"] * ("{new}" in statement)
+    lines.append(f"return {', '.join(draw.sample(names, 2))}")
+    scope = dict(globals())
+    exec("def fn(x, y, rows):\n    " + "\n    ".join(lines), scope)
+    x, y = (cpu.randint(-3, 4, 4, 4, dtype=torch.float64) for _ in range(2))
+    cpu.check(scope["fn"], x, y, cpu.tensor([3, 0]), options=LAX, tolerance=(0, 0))

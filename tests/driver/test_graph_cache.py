@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from support import agree
+from torch.distributed._functional_collectives import all_reduce
 
 import spotweld
 from spotweld.cache import building
@@ -114,8 +116,9 @@ def test_a_stored_plan_still_guards_against_overlap(cpu, planned):
     assert len(planned) == 1
 
 
-def test_a_changed_custom_operator_is_seen(cpu, planned):
-    for slope in (2.0, 3.0):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_custom_operator_is_cached_until_its_gradient_changes(cpu, planned, dynamic):
+    for slope, plans in ((2.0, 2), (2.0, 2), (3.0, 4)):
         restart()
         line = torch.library.custom_op(
             "tests::line", mutates_args=(), schema="(Tensor x) -> Tensor"
@@ -123,8 +126,40 @@ def test_a_changed_custom_operator_is_seen(cpu, planned):
         line = line(lambda x, slope=slope: x * slope)
         line.register_fake(torch.empty_like)
         line.register_autograd(lambda _, gradient, slope=slope: gradient * slope)
-        fn = torch.ops.tests.line.default
-        cpu.check(lambda x, fn=fn: fn(x).sin(), cpu.leaf(8), options={"compile.fallback": True})
+        fn, options = torch.ops.tests.line.default, {"compile.fallback": True}
+        cpu.check(lambda x, fn=fn: fn(x).sin(), cpu.leaf(8), dynamic=dynamic, options=options)
+        assert len(planned) == plans
+
+
+def test_so_is_one_that_decomposes_or_writes(cpu, planned):
+    def fn(x):
+        torch.ops.cached.bump_(x)
+        return torch.ops.cached.shifted(x)
+
+    for shift, plans in ((1, 1), (1, 1), (2, 2)):
+        restart()
+        with torch.library._scoped_library("cached", "FRAGMENT") as library:
+            library.define("shifted(Tensor x) -> Tensor")
+            library.impl("shifted", lambda x, n=shift: x + n, "CompositeImplicitAutograd")
+            library.define("bump_(Tensor(a!) x) -> ()")
+            library.impl("bump_", lambda x, n=shift: x.add_(n).is_cuda or None, "CPU")
+            cpu.check(fn, cpu.randn(8), options={"compile.fallback": True})
+        assert len(planned) == plans
+
+
+def test_so_is_a_collective(cpu, planned):
+    def fn(x):
+        return all_reduce(x.sin(), "sum", dist.group.WORLD) * 2
+
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    try:
+        for _ in range(2):
+            restart()
+            x = cpu.randn(8)
+            torch.testing.assert_close(cpu.compile(fn)(x), x.sin() * 2)
+    finally:
+        dist.destroy_process_group()
+    assert len(planned) == 1
 
 
 def test_a_graph_can_be_retained(cpu, planned):

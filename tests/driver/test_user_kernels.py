@@ -1,31 +1,92 @@
-"""A user's own Triton kernels run as fallbacks inside a compiled graph."""
+"""A user's own Triton kernels are launched from the Plan. Without a GPU they are interpreted."""
 
 import pytest
 import torch
+from torch import Tensor
+
+from spotweld.ir.graph import CallKind
+from spotweld.ir.plan import Launch
 
 triton = pytest.importorskip("triton")
 tl = triton.language
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def on(device_platform, monkeypatch):
+    if device_platform.name == "cpu":
+        from shim import triton_driver
+
+        triton_driver.install(monkeypatch)
+    return device_platform
 
 
 @triton.jit
-def double(source, target, count, BLOCK: tl.constexpr):
+def scale(source, target, count, factor, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(target + at, tl.load(source + at, mask=at < count) * 2, mask=at < count)
+    tl.store(target + at, tl.load(source + at, mask=at < count) * factor, mask=at < count)
+
+
+@triton.autotune([triton.Config({"BLOCK": 256}), triton.Config({"BLOCK": 64})], key=["count"])
+@triton.jit
+def accumulate(total, x, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
+    tl.store(total + at, tl.load(total + at, inside) + tl.load(x + at, inside), inside)
 
 
 def between_kernels(x):
     shifted, result, grid = x + 1, torch.empty_like(x), (triton.cdiv(x.numel(), 128),)
-    double[grid](shifted, result, x.numel(), BLOCK=128)
-    double[grid](x, x, x.numel(), BLOCK=128)
+    scale[grid](shifted, result, x.numel(), 2.0, BLOCK=128, num_warps=2)
+    scale[grid](x, x, x.numel(), 3.0, BLOCK=128)
     return result.sin() + x
+
+
+def tuned(total, x):
+    count = x.numel()
+    accumulate[lambda meta: (triton.cdiv(count, meta["BLOCK"]),)](total.view(-1), x.cos(), count)
+
+
+@torch.library.triton_op("user_kernels::triple", mutates_args=())
+def triple(x: Tensor) -> Tensor:
+    x, result = x.contiguous(), torch.empty_like(x)
+    torch.library.wrap_triton(scale)[(triton.cdiv(x.numel(), 64),)](x, result, x.numel(), 3.0, 64)
+    return result
+
+
+triple.register_autograd(lambda context, gradient: triple(gradient))
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_triton_kernels(mode, dynamic):
-    compiled = torch.compile(between_kernels, backend="spotweld", dynamic=dynamic, mode=mode)
-    for size in (1000, 1000, 1000, 777):
-        ours = torch.randn(size, device="cuda")
-        theirs = ours.clone()
-        torch.testing.assert_close((compiled(ours), ours), (between_kernels(theirs), theirs))
+def test_at_any_size_and_alignment(on, mode, dynamic):
+    compiled = on.compile(between_kernels, dynamic=dynamic, mode=mode)
+    for size, offset in ((512, 0), (512, 0), (512, 1), (512, 0), (333, 0), (333, 0)):
+        x = on.randn(size + offset)[offset:]
+        expected = (2 * x + 2).sin() + 3 * x, 3 * x
+        torch.testing.assert_close((compiled(x), x), expected)
+
+
+def test_tuning_updates_a_tensor_once_and_in_place(on):
+    plans, compiled = on.plans(), on.compile(tuned, dynamic=True)
+    for rows in (30, 30, 47, 30):
+        total, x = on.randn(rows, 10), on.randn(rows, 10)
+        expected = total + x.cos()
+        compiled(total, x)
+        torch.testing.assert_close(total, expected)
+    steps = [Launch if isinstance(step, Launch) else step.call.kind for step in plans[0].work]
+    assert steps == [Launch, CallKind.USER_KERNEL]
+
+
+def test_a_later_call_skips_tritons_dispatch(on, monkeypatch):
+    compiled, x = on.compile(between_kernels), on.randn(256)
+    expected = compiled(x.clone())
+    monkeypatch.setattr(triton.JITFunction, "run", None)
+    assert torch.equal(compiled(x), expected)
+
+
+def test_a_triton_op_and_its_gradient(on):
+    plans, x = on.plans(), on.leaf(10, 30)
+    y = on.compile(lambda x: triple(x.sin()).sum(1), dynamic=True)(x)
+    torch.testing.assert_close(y, 3 * x.sin().sum(1))
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 3 * x.cos())
+    assert [sum(isinstance(step, Launch) for step in plan.work) for plan in plans] == [2, 2]

@@ -28,6 +28,7 @@ from spotweld.runtime.saved import with_planned_layouts
 from spotweld.runtime.stored_plans import dump_plan, load_plan
 from spotweld.runtime.versions import Aliases, with_shared_versions
 from spotweld.torch_shim import caching, graphs
+from spotweld.torch_shim.custom_op_keys import custom_op_keys
 
 _ENTRIES_PER_KEY = 8
 
@@ -62,19 +63,11 @@ def _torch_settings() -> list[Any]:
     ]
 
 
-def _runs_foreign_code(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
-    """What a custom operator or a tensor subclass does when traced is in no key."""
-    operators = (torch_shim.Operator, torch_shim.OperatorFamily)
-    nodes = graphs.all_nodes(module)
+def _has_subclasses(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """What a tensor subclass does when traced is in no key."""
     # A DTensor that is made on the way is traced for one rank, and names this job's groups.
-    if any(hasattr(node.meta.get("example_value"), "__tensor_flatten__") for node in nodes):
-        return True
-    targets = (node.target for node in nodes)
-    return any(
-        isinstance(target, operators)
-        and not str(target).startswith(("aten.", "prims.", "spotweld."))
-        for target in targets
-    ) or any(
+    made = (node.meta.get("example_value") for node in graphs.all_nodes(module))
+    return any(hasattr(x, "__tensor_flatten__") for x in made) or any(
         isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, torch.nn.Parameter)
         for x in inputs
     )
@@ -100,14 +93,14 @@ class GraphCache:
             return None
         if options.rewrite.freeze or options.cache.tuning == "retime":
             return None
-        if _runs_foreign_code(module, inputs):
+        if _has_subclasses(module, inputs) or (custom := custom_op_keys(module)) is None:
             return None
         settings = {k: v for k, v in options.affecting_code().items() if not k.endswith("passes")}
         lines = [node.meta.get("stack_trace") for node in module.graph.nodes]  # errors name them
         # Writes to arguments and `as_strided` are traced for where the arguments lie.
         dense = [at for at, x in enumerate(inputs) if getattr(x, "layout", None) is torch.strided]
         places = alias_guard.places(inputs, dense)
-        described = _source_digest(), settings, passes, _torch_settings(), lines, places
+        described = _source_digest(), settings, passes, _torch_settings(), lines, places, custom
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
     def in_use(self, module: fx.GraphModule) -> AbstractContextManager[None]:

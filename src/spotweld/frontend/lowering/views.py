@@ -55,7 +55,7 @@ def slice_start(start: Size | None, size: Expr) -> Expr:
     return minimum(maximum(from_the_end(start or 0, size), ZERO), size)
 
 
-@lowers(aten.slice.Tensor)
+@lowers(aten.slice.Tensor, aten.slice_copy.Tensor)
 def slice_(
     c: Context, x: Node, dim: int = 0, start: Size | None = None, end: Any = None, step: Size = 1
 ) -> Node:
@@ -63,14 +63,14 @@ def slice_(
     return c.builder.slice(x, dim, slice_start(start, x.shape[dim]), c.shape[dim], as_expr(step))
 
 
-@lowers(aten.select.int)
+@lowers(aten.select.int, aten.select_copy.int)
 def select(c: Context, x: Node, dim: int, position: Size) -> Node:
     dim, index = normalized(dim, x), list(positions(c.shape))
     index.insert(dim, from_the_end(position, x.shape[dim]))
     return c.builder.reindex(x, c.shape, index)
 
 
-@lowers(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split)
+@lowers(aten.split.Tensor, aten.split_copy.Tensor, aten.split_with_sizes, aten.unsafe_split)
 def split(c: Context, x: Node, sizes: Any, dim: int = 0) -> list[Node]:
     dim, start, parts = normalized(dim, x), ZERO, []
     for result in c.results:
