@@ -50,7 +50,9 @@ def _read(symbol: Any, graph: fx.Graph, add: Callable[..., fx.Node]) -> fx.Node:
     for node in inputs:
         if matches(example(node)):
             return node
-    for node in inputs:
+    for node in (*inputs, *filter(torch_shim.makes_sizes, graph.nodes)):
+        if matches(example(node)):
+            return node
         for dim, size in enumerate(getattr(example(node), "shape", ())):
             if matches(size):
                 return add(size, aten.sym_size.int, node, dim)
