@@ -1,7 +1,6 @@
 """Exporting for the CPU, and calling the package from Python, from C and from the command line."""
 
 import collections
-import inspect
 import json
 import operator
 import os
@@ -342,7 +341,7 @@ def test_sizes_scaled_by_fractions_in_a_block_under_autocast(tmp_path, factor):
         return spotweld.export(model, (torch.ones(1, 2, 8),), tmp_path, dynamic_shapes=shapes)
 
     if factor == 0.7:  # its products round
-        with pytest.raises(ExportError, match="sizes rounded from fractions"):
+        with pytest.raises(ExportError, match="scale sizes with integers"):
             export()
         return
     package = spotweld.load(export())
@@ -407,25 +406,6 @@ def test_what_a_saved_program_assumed_is_checked_or_refused(tmp_path):
         package(torch.zeros(6))
     with pytest.raises(ExportError, match=r"tracing assumed .* which a package cannot check"):
         export(lambda n: n / (n + 1) > 0.7)
-
-
-def selects(x):
-    return x[x > 0]
-
-
-def draws(x):
-    return x + torch.rand_like(x)
-
-
-@pytest.mark.parametrize(
-    ("model", "reason"),
-    [(selects, "depends on data"), (draws, "no random numbers")],
-)
-def test_what_cannot_be_exported_names_the_users_line(tmp_path, model, reason):
-    line = inspect.getsourcelines(model)[1] + 1
-    with pytest.raises(ExportError, match=rf"test_export.py:{line}\b.*{reason}"):
-        spotweld.export(model, (torch.ones(4),), tmp_path / "package")
-    assert not list(tmp_path.iterdir())
 
 
 def test_an_operator_that_torch_leaves_whole_is_taken_apart():

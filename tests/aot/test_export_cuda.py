@@ -239,7 +239,7 @@ class Foreign:
 
 def test_flex_attention_is_refused_for_a_gpu(tmp_path):
     q = torch.randn(1, 2, 128, 64).bfloat16()
-    with pytest.raises(spotweld.ExportError, match=r"flex_attention.*only cuDNN's attention"):
+    with pytest.raises(spotweld.ExportError, match=r"flex_attention.*no generated attention"):
         packaged(tmp_path, lambda q: flex_attention(q, q, q), q, **{"aot.target": "sm_90"})
 
 

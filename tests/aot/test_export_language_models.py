@@ -130,3 +130,31 @@ def test_the_examples_generate_eagers_tokens(tmp_path):
     wanted = model.generate(torch.tensor([prompt]), max_new_tokens=room, do_sample=False)
     assert list(map(int, done.stdout.split())) == wanted[0, len(prompt) :].tolist() and room > 20
     assert done.returncode == 3 and "index 64 is out of range" in done.stderr
+
+
+def test_whispers_encoder_and_decoder_share_a_package(tmp_path):
+    model = pretrained(hf.WhisperForConditionalGeneration, "openai/whisper-tiny")
+
+    class Transcriber(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.whisper = model
+            self.register_buffer("heard", torch.zeros(1, 1500, 384))
+
+        def encode(self, features):
+            return self.heard.copy_(self.whisper.model.encoder(features).last_hidden_state)
+
+        def decode(self, tokens):
+            given = {"encoder_outputs": (self.heard,), "use_cache": False}
+            return self.whisper(decoder_input_ids=tokens, **given).logits
+
+    both, features = Transcriber(), torch.randn(1, 80, 3000).cumsum(2).sin()
+    tokens = torch.tensor([[50258, 50259, 50359, 50363, 440, 1032]])
+    shapes = ({1: Dim("length", min=2, max=448)},)
+    points = {
+        "encode": EntryPoint(both.encode, (features,)),
+        "decode": EntryPoint(both.decode, (tokens[:, :4],), dynamic_shapes=shapes),
+    }
+    session = spotweld.load(spotweld.export(points, tmp_path / "package")).session()
+    assert_close(session["encode"](features), both.encode(features), rtol=1e-3, atol=5e-3)
+    assert_close(session["decode"](tokens), both.decode(tokens), rtol=1e-3, atol=5e-3)

@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -154,6 +155,13 @@ def test_a_call_that_fails_midway_is_not_built_upon(tmp_path):
             use()
     session.reset()
     assert_close([session(x), session(x)], [model(x), model(x)])
+
+
+def test_tracing_leaves_a_tensor_in_another_object_as_it_was(tmp_path):
+    cache, x = types.SimpleNamespace(count=torch.tensor(5)), torch.ones(2)
+    path = spotweld.export(lambda x: x * cache.count.add_(1), (x,), tmp_path / "package")
+    session = spotweld.load(path).session()
+    assert cache.count == 5 and [session(x)[0], session(x)[0]] == [6, 7]
 
 
 def test_batch_norm_keeps_its_statistics_in_training_mode(tmp_path):

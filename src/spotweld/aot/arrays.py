@@ -151,14 +151,17 @@ class Array:
     def __init__(
         self, handle: Any, dtype: str, shape: tuple[int, ...], order: Sequence[int]
     ) -> None:
-        self.dtype, self.shape, self._order, self._handle = dtype, shape, order, handle
-        data, size = c_void_p(), math.prod(shape) * DTYPES[dtype][0]
-        handle.library.spotweld_allocate(handle.pointer, size, data)
-        weakref.finalize(self, handle.free, data).atexit = False
-        self._memory = Borrowed(
-            None, data.value or 0, handle.device, dtype, shape, strides_in(order, shape)
-        )
-        self._tensor = Tensor()
+        self.dtype, self._order, self._handle, self._data = dtype, order, handle, c_void_p()
+        size = math.prod(shape) * DTYPES[dtype][0]
+        handle.library.spotweld_allocate(handle.pointer, size, self._data)
+        weakref.finalize(self, handle.free, self._data).atexit = False
+        self.set_shape(shape)
+
+    def set_shape(self, shape: tuple[int, ...]) -> None:
+        """It must fit the memory."""
+        self.shape, self._tensor, device = shape, Tensor(), self._handle.device
+        strides = strides_in(self._order, shape)
+        self._memory = Borrowed(None, self._data.value or 0, device, self.dtype, shape, strides)
         self._memory.fill(self._tensor)
 
     def __repr__(self) -> str:

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from spotweld.aot.formulas import Ranges, remainder, with_values
+from spotweld.aot.formulas import Ranges, grows, remainder, with_values
 from spotweld.aot.records import Numbering, Record
 from spotweld.aot.size_classes import SizeClass, Units, limit_ladders
 from spotweld.autotune.kernels import recorded_choice, wants_tuning
-from spotweld.ir.index import Apply, Expr, Symbol, as_expr
+from spotweld.ir.index import Symbol, as_expr
 from spotweld.ir.kernel import Kernel
 from spotweld.ir.plan import Launch
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
@@ -121,11 +121,11 @@ class CudaTabulator:
             divides = [-remainder(s.expr, unit) for s, unit in units.items() if unit > 1]
             for limits in (dict(zip(ladders, point, strict=True)) for point in points):
                 # A row may grow as a symbol shrinks.
-                fits = [n.evaluate(limits) - n for n in extents if not _grows(n)]
+                fits = [n.evaluate(limits) - n for n in extents if not grows(n)]
                 when = [*divides, *(limit - s.expr for s, limit in limits.items()), *fits]
                 yield {"when": list(map(numbers.size, when)), **variant(limits, units, False)}
             is_covered = all(r.high is not None for r in own.values())
-            if not (is_covered and all(map(_grows, extents))):
+            if not (is_covered and all(map(grows, extents))):
                 beyond = variant({s: ladder[-1] for s, ladder in ladders.items()}, units, True)
                 yield {"when": list(map(numbers.size, divides)), **beyond}
 
@@ -179,17 +179,3 @@ _LAUNCH_SHAPE = "blocks", "threads", "shared_bytes", "cluster"
 def _pieces(schedules: list[Schedule]) -> list[tuple[Emitted, Sizes]]:
     """Each text, with the values of the symbols in its launches' shapes."""
     return [(schedule.lower(), launch_values(schedule.config)) for schedule in schedules]
-
-
-def _grows(size: Expr) -> bool:
-    """Whether it is sure not to shrink as any symbol grows."""
-    return all(
-        (factor > 0 or not atoms)
-        and all(not isinstance(a, Apply) or _keeps_order(a) for a in atoms)
-        for atoms, factor in size.terms.items()
-    )
-
-
-def _keeps_order(atom: Apply) -> bool:
-    right = atom.right.constant is not None if atom.op == "floordiv" else _grows(atom.right)
-    return atom.op != "mod" and right and _grows(atom.left)

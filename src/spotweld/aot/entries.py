@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from spotweld.aot.formulas import Range, Ranges, bounds
+from spotweld.aot.formulas import THREADS, Range, bounds, grows, with_values
 from spotweld.aot.interface import MAX_RANK
 from spotweld.aot.lowering import Lowered, memory_order
 from spotweld.aot.records import Record
-from spotweld.aot.routines import Routine, Source, check_exportable, read_inputs
+from spotweld.aot.refusals import check_plan
+from spotweld.aot.routines import Routine, Site, Source, read_inputs
 from spotweld.aot.shapes import Shapes, expression
 from spotweld.aot.tracing import Traced
 from spotweld.errors import ExportError
 from spotweld.frontend.nodes import example
-from spotweld.ir.plan import Plan
+from spotweld.ir.index import Expr, Symbol, as_expr
 
 Place = tuple[Source, int]
+SEED = "seed"  # among the keys of weights and state
+_FAR = 2**62
 
 
 def tensor_record(name: str, tensor: torch.Tensor) -> Record:
@@ -34,14 +38,23 @@ def tensor_record(name: str, tensor: torch.Tensor) -> Record:
 class Entry:
     def __init__(self, name: str, traced: Traced, shapes: Shapes, lowered: Lowered) -> None:
         self.name, self.traced, self.shapes, self.lowered = name, traced, shapes, lowered
-        check_exportable(lowered.calls)
+        check_plan(lowered.calls, lowered.reasons)
         used = read_inputs(lowered.calls) | read_inputs(lowered.index_plan)
         self.read = {node for at, node in enumerate(lowered.placeholders) if at in used}
         self.symbols, self.ranges = self._symbols(traced.examples)
+        self.order = [*self.ranges, THREADS, *lowered.limits]
+        self.example = [symbol.hint for symbol in self.ranges]
+        for symbol, limits in lowered.limits.items():
+            high = math.inf if limits.high is None else bounds(limits.high, self.ranges)[1]
+            low = -_FAR if limits.low is None else limits.low
+            self.ranges[symbol] = Range(low, max(int(high), 1) if high < _FAR else None)
         # By kernels. The library runs none where an empty size leaves nothing to write.
-        self.served = {s: Range(max(r.low, s.low or 0), r.high) for s, r in self.ranges.items()}
+        self.served = {
+            s: Range(r.low if s.low is None else max(r.low, s.low), r.high)
+            for s, r in self.ranges.items()
+        }
 
-    def _symbols(self, examples: list[torch.Tensor]) -> tuple[list[list[int]], Ranges]:
+    def _symbols(self, examples: list[torch.Tensor]) -> tuple[list[list[int]], dict[Symbol, Range]]:
         """Where each is read, and its range. Its hint becomes its value in the examples."""
         places, ranges, inputs = [], {}, list(self.traced.inputs.values())
         for received in self.lowered.calls.inputs:
@@ -60,7 +73,7 @@ class Entry:
 
     def program(
         self,
-        routine: Callable[[Plan], Routine],
+        site: Site,
         stored: Mapping[Hashable, Place],
         folded: Sequence[int],
     ) -> Record:
@@ -68,9 +81,11 @@ class Entry:
         traced, lowered = self.traced, self.lowered
         places = {x: (Source.INPUT, n) for n, x in enumerate(traced.inputs.values())}
         places |= {w.node: stored[w.key] for w in traced.weights if w.node in self.read}
+        places |= {traced.seed: stored[SEED]} if traced.seed else {}
         inputs = {at: places[x] for at, x in enumerate(lowered.placeholders) if x in places}
         inputs |= {at: (Source.FOLDED, n) for at, n in enumerate(folded, len(lowered.placeholders))}
-        calls = routine(lowered.calls)
+        site = replace(site, symbols=self.order, ranges=self.served)
+        calls = Routine(lowered.calls, site)
 
         def shapes(tensors: Any) -> list[list[int]]:
             return [[calls.size(lowered.sizes(n)) for n in tensor.shape] for tensor in tensors]
@@ -78,9 +93,13 @@ class Entry:
         checks = self.shapes.checks(lowered.sizes)
         program = {
             "symbols": self.symbols,
-            "example": [symbol.hint for symbol in self.ranges],
+            "example": self.example,
             "input_shapes": shapes(map(example, traced.inputs.values())),
-            "output_shapes": shapes(lowered.outputs),
+            "output_shapes": [
+                [calls.size(self._at_most(name, lowered.sizes(n))) for n in tensor.shape]
+                for name, tensor in zip(traced.outputs, lowered.outputs, strict=True)
+            ],
+            "final_shapes": shapes(lowered.outputs if lowered.limits else ()),
             "checks": [
                 [calls.size(n), text] for n, text in checks if bounds(n, self.ranges)[0] < 0
             ],
@@ -91,10 +110,29 @@ class Entry:
                 {"size": calls.size(check.size), "wraps": check.wraps, "text": check.text}
                 for check in lowered.index_checks
             ]
-            checking = routine(lowered.index_plan)
-            assert checking.encoding.symbols == calls.encoding.symbols
-            program["index_checks"] = checking.record(inputs, Source.OUTPUT, self.served)
-        return program | {"calls": calls.record(inputs, Source.OUTPUT, self.served)}
+            program["index_checks"] = Routine(lowered.index_plan, site).record(
+                inputs, Source.OUTPUT
+            )
+        return program | {"calls": calls.record(inputs, Source.OUTPUT)}
+
+    def _at_most(self, output: str, size: Expr) -> Expr:
+        """What the caller must make room for, before the data are known."""
+        for symbol, limits in reversed(self.lowered.limits.items()):
+            if symbol not in size.symbols:
+                continue
+            if limits.high is None:
+                raise ExportError(
+                    f"a size of {output} depends on data, and has no bound for the caller's buffer:"
+                    " give the number from item() one, with torch._check(n <= limit)"
+                )
+            largest = bounds(size, self.ranges)[1]
+            if grows(size):
+                size = with_values(size, {symbol: limits.high})
+            elif largest < _FAR:
+                return as_expr(int(largest))
+            else:
+                raise ExportError(f"a size of {output} has no bound: give each Dim a max")
+        return size
 
     def manifest(self) -> Record:
         traced = self.traced
@@ -104,7 +142,8 @@ class Entry:
         outputs = zip(traced.outputs, self.lowered.outputs, strict=True)
         return {
             "name": self.name,
-            "needs_session": any(w.is_state and w.node in self.read for w in traced.weights),
+            "needs_session": bool(traced.seed)
+            or any(w.is_state and w.node in self.read for w in traced.weights),
             "inputs": inputs,
             "outputs": [self._tensor(name, tensor, False) for name, tensor in outputs],
             "arguments": traced.arguments,
@@ -119,7 +158,11 @@ class Entry:
                 (r.low, math.inf if r.high is None else r.high)
                 for r in map(self.shapes.range_of, sizes)
             ]
+        is_late = any(
+            self.lowered.sizes(n).symbols & self.lowered.limits.keys() for n in tensor.shape
+        )
         return tensor_record(name, tensor) | {
+            **({"is_sized_by_data": True} if is_late else {}),
             "shape": [int(n) if n.is_Integer else self.shapes.text(n) for n in sizes],
             "smallest": [int(max(low, 0)) for low, _ in ends],
             "largest": [int(high) if high < 2**62 else -1 for _, high in ends],

@@ -18,16 +18,17 @@ from safetensors.torch import save_file
 
 from spotweld import progress
 from spotweld.aot import autocast, folders, host_code, sharing, small_sizes
-from spotweld.aot.entries import Entry, tensor_record
-from spotweld.aot.lowering import check_graph, lower
+from spotweld.aot.entries import SEED, Entry, tensor_record
+from spotweld.aot.lowering import lower
 from spotweld.aot.machines import machine_for
 from spotweld.aot.records import Record
-from spotweld.aot.routines import Routine, Source, check_exportable
+from spotweld.aot.refusals import check_graph, check_plan, draws
+from spotweld.aot.routines import Routine, Site, Source
 from spotweld.aot.shapes import Shapes
 from spotweld.aot.tracing import Traced, Weight, as_module, exported, trace
 from spotweld.errors import ExportError
 from spotweld.frontend.nodes import example
-from spotweld.ir.plan import Plan, buffer_of
+from spotweld.ir.plan import buffer_of
 from spotweld.options import Options, resolve
 from spotweld.passes.pipeline import plan_graph
 from spotweld.targets.cuda.compiler import entry_name
@@ -120,17 +121,19 @@ def _traced(point: EntryPoint, around: autocast.State) -> tuple[Traced, Shapes]:
     if not _is_program(point):
         arguments = tuple(point.args or ()), dict(point.kwargs or {})
         traced.examples = list(filter(torch.is_tensor, exporting.tree_leaves(arguments)))
-        _warn_of_training(as_module(point.module), traced)
+        _warn_of_training(as_module(point.module), program, traced)
         model = small_sizes.eager_model(as_module(point.module), arguments, around)
+    check_graph(traced.module)
     shapes = Shapes(traced)
-    check_graph(traced.module.graph)
     small_sizes.Trial(traced, shapes, program, model).run()
     return traced, shapes
 
 
-def _warn_of_training(module: torch.nn.Module, traced: Traced) -> None:
+def _warn_of_training(module: torch.nn.Module, program: Any, traced: Traced) -> None:
     names = [name for weight in traced.changed for name in weight.names]
-    if module.training and any(name.endswith("running_mean") for name in names):
+    drops = any("dropout" in str(node.target) for node in program.graph.nodes)
+    drops &= any(map(draws, traced.module.graph.nodes))
+    if module.training and (drops or any(name.endswith("running_mean") for name in names)):
         reason = "the model is in training mode, and so is its package: call eval() first"
         warnings.warn(reason, stacklevel=2)
 
@@ -169,7 +172,8 @@ class _Package:
         pairs = [(entry.traced, entry.lowered) for entry in self.entries]
         graph, self.folding_inputs, self.folded = sharing.shared_folding(pairs)
         self.folding = plan_graph(graph, options)
-        check_exportable(self.folding)
+        reasons = {key: x for own in self.entries for key, x in own.lowered.reasons.items()}
+        check_plan(self.folding, reasons)
         read = {w.key for own in self.entries for w in own.traced.weights if w.node in own.read}
         read.update(self.folding_inputs)
         stored = sharing.shared_weights(named)
@@ -177,13 +181,13 @@ class _Package:
         self.weights = [weight for weight in stored if not weight.is_state and weight.key in read]
         self.unused = [weight for weight in stored if weight.is_state or weight.key not in read]
         self.binaries: dict[Build, int] = {}
-        self.routines: list[Routine] = []
+        self.libraries: set[str] = set()
 
     def write(self, folder: Path) -> None:
         program = self._program()
         program["binaries"] = [self._binary(folder, build.result()) for build in self.binaries]
         (folder / "program.json").write_text(json.dumps(program, separators=(",", ":")))
-        libraries = sorted({name for routine in self.routines for name in routine.libraries})
+        libraries = sorted(self.libraries)
         bundles = "blas" in libraries and self.options.aot.bundle_blas
         manifest = self._manifest(libraries, host_code.bundle_blas(folder) if bundles else "")
         lines = (f" {json.dumps(name)}: {_by_lines(value)}" for name, value in manifest.items())
@@ -201,27 +205,28 @@ class _Package:
         (folder / name).write_bytes(binary)
         return {"file": name} | ({"entry": entry_name(binary).decode()} if is_gpu else {})
 
-    def _routine(self, plan: Plan) -> Routine:
-        def binary(build: Build) -> int:
-            return self.binaries.setdefault(build, len(self.binaries))
-
-        self.routines.append(Routine(plan, self.machine, binary))
-        return self.routines[-1]
+    def _binary_number(self, build: Build) -> int:
+        return self.binaries.setdefault(build, len(self.binaries))
 
     def _program(self) -> Record:
         stored = {w.key: (Source.WEIGHT, n) for n, w in enumerate(self.weights)}
         stored |= {w.key: (Source.STATE, n) for n, w in enumerate(self.state)}
+        stored[SEED] = Source.STATE, len(self.state)
+        site = Site(self.machine, self._binary_number, self.libraries)
         first, *others = (
-            entry.program(self._routine, stored, folded)
+            entry.program(site, stored, folded)
             for entry, folded in zip(self.entries, self.folded, strict=True)
         )
         inputs = {at: stored[key] for at, key in enumerate(self.folding_inputs)}
         buffers = map(buffer_of, self.folding.outputs)
+        folding = Routine(self.folding, site).record(inputs, Source.FOLDED)
+        if "blas" in self.libraries:
+            first["gemm"] = self._binary_number(self.machine.own_gemm())
         return first | {
             "more_entries": others,
             "allowances": running.matmul_precision() & _ALLOWANCES,
             "folded_bytes": [max(buffer.span.hint, 0) * buffer.dtype.size for buffer in buffers],
-            "folding": self._routine(self.folding).record(inputs, Source.FOLDED, {}),
+            "folding": folding,
         }
 
     def _manifest(self, libraries: list[str], blas: str) -> Record:

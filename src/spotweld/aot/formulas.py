@@ -86,3 +86,17 @@ def bounds(expr: Expr, ranges: Ranges) -> tuple[float, float]:
             term = times(term, of_atom(atom))
         low, high = low + term[0], high + term[1]
     return low, high
+
+
+def grows(size: Expr) -> bool:
+    """Whether it is sure not to shrink as any symbol grows."""
+    return all(
+        (factor > 0 or not atoms)
+        and all(not isinstance(a, Apply) or _keeps_order(a) for a in atoms)
+        for atoms, factor in size.terms.items()
+    )
+
+
+def _keeps_order(atom: Apply) -> bool:
+    right = atom.right.constant is not None if atom.op == "floordiv" else grows(atom.right)
+    return atom.op != "mod" and right and grows(atom.left)

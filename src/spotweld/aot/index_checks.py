@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 
 from spotweld.aot.records import without_folders
@@ -24,7 +24,8 @@ from spotweld.ir.graph import (
     Strided,
     positions,
 )
-from spotweld.ir.index import ONE, Expr, as_expr, nonnegative
+from spotweld.ir.index import ONE, Expr, Symbol, as_expr, nonnegative
+from spotweld.ir.plan import symbols_in
 from spotweld.ir.terms import Term, where
 
 # What is cheap to compute twice, unlike a GEMM or attention.
@@ -38,15 +39,19 @@ class IndexCheck:
     text: str
 
 
-def index_checks(graph: Graph, names: Mapping[int, str]) -> tuple[Graph, list[IndexCheck]]:
+def index_checks(
+    graph: Graph, names: Mapping[int, str], unknown: Set[Symbol]
+) -> tuple[Graph, list[IndexCheck]]:
     """A graph of the same inputs that gives each check's least and greatest index, in one vector.
 
-    `names` say what to call the inputs at some positions.
+    `names` are those of some inputs, by position. Only the call itself finds the `unknown` sizes.
     """
     builder, new = GraphBuilder(), dict[Node, Node]()
     checks: dict[tuple[Node, Expr, bool], IndexCheck] = {}
     for node in graph.nodes:
         builder.origin = node.origin
+        if unknown and not unknown.isdisjoint(_symbols_of(node)):
+            continue
         inputs, lookups = [new.get(x) for x in node.inputs], getattr(node, "lookups", ())
         for at, lookup in enumerate(lookups, len(inputs) - len(lookups)):
             if (picks := inputs[at]) is None:
@@ -70,6 +75,10 @@ def index_checks(graph: Graph, names: Mapping[int, str]) -> tuple[Graph, list[In
         outputs.append(builder.derive(Store, vector, inputs=(vector,), strides=(ONE,), fresh=True))
     whole = builder.finish(outputs, graph.arity)
     return replace(whole, names={}), list(checks.values())
+
+
+def _symbols_of(node: Node) -> set[Symbol]:
+    return symbols_in([*vars(node).values(), *(x.shape for x in node.inputs)])
 
 
 def _distinct(builder: GraphBuilder, picks: Node) -> Node:

@@ -93,6 +93,7 @@ class Entry:
             _device_name(handle.device),
             record.get("needs_session", False),
         )
+        self._is_sized_late = any(own.get("is_sized_by_data") for own in self.outputs)
         self._written = [at for at, own in enumerate(self.inputs) if own.get("is_overwritten")]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -160,6 +161,8 @@ class Entry:
         for at in self._written:
             _copy_back(*held[at])
         self._count_writes(values)
+        if self._is_sized_late:
+            results = list(map(_cut_to_size, results, outputs, self.outputs))
         return results
 
     def _check_device(self, own: Borrowed, title: str) -> None:
@@ -310,6 +313,19 @@ class Session(Entry):
         to = made._tensor
         self._handle.library.spotweld_read_state(state.pointer, name.encode(), to.data, to.bytes)
         return made
+
+
+def _cut_to_size(result: Any, tensor: Tensor, record: Record) -> Any:
+    """It had room for the largest shape, and its elements lie at the start."""
+    shape = tuple(tensor.shape[: tensor.rank])
+    strides = strides_in(record["order"], shape)
+    if isinstance(result, Array):
+        result.set_shape(shape)
+        return result
+    if _is_torch(result):
+        return result.as_strided(shape, strides)
+    steps = [step * result.itemsize for step in strides]
+    return type(result)(shape, result.dtype, result.base, 0, steps)
 
 
 def _device_name(device: tuple[int, int]) -> str:

@@ -9,24 +9,27 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.aot.attention import ATTENTION, use_one_form_of_attention
-from spotweld.aot.fractions import TranslatorWithFractions
+from spotweld.aot.attention import use_one_form_of_attention
 from spotweld.aot.index_checks import IndexCheck, index_checks
 from spotweld.aot.machines import Machine
+from spotweld.aot.refusals import Reasons, draws, refusal
 from spotweld.aot.shapes import Shapes
+from spotweld.aot.steps import Limits
 from spotweld.aot.tracing import Traced, Weight
+from spotweld.aot.translating import PackageTranslator
 from spotweld.autotune import merges
 from spotweld.driver.gemm_autotune import autotune_gemms
-from spotweld.errors import ExportError
-from spotweld.frontend import collectives, nodes
+from spotweld.frontend import nodes
 from spotweld.frontend.lowering.pointwise import register_late_operators
 from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.frontend.sizes import Sizes
 from spotweld.frontend.translate import origin_of
-from spotweld.ir.graph import slowest_first
+from spotweld.ir.graph import leaves, slowest_first
+from spotweld.ir.index import Symbol
 from spotweld.ir.plan import Plan
+from spotweld.ops.context import Setting
 from spotweld.options import Options
 from spotweld.passes.graph.freeze import Folding, freeze
 from spotweld.passes.graph.lower_structured import lower_structured_ops
@@ -38,6 +41,7 @@ _NOT_FOR_PACKAGES = {
     "numerics.eager_rng": False,
     "compile.fallback": True,  # the Plan's own check names every kind of call, with its line
 }
+_DRAWS_IN_A_CALL = 1 << 16  # each operation that draws adds its number to the seed
 
 
 @dataclass
@@ -47,6 +51,8 @@ class Lowered:
     index_plan: Plan  # gives what `index_checks` need
     index_checks: list[IndexCheck]
     sizes: Sizes
+    limits: dict[Symbol, Limits]  # of the symbols that are read from data, in that order
+    reasons: Reasons
     placeholders: list[fx.Node]  # the inputs of `calls`, before the results of `folding`
     outputs: list[torch.Tensor]  # fake
 
@@ -63,28 +69,23 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 @torch.no_grad()
 def lower(traced: Traced, shapes: Shapes, machine: Machine, options: Options) -> Lowered:
-    rewriter = Rewriter(options.updated(_NOT_FOR_PACKAGES))
-    module, options = traced.module, rewriter.options
+    module, options = traced.module, Rewriter(options.updated(_NOT_FOR_PACKAGES)).options
     register_late_operators()
     _finish_graph(traced, Editor(module, options))
-    use_one_form_of_attention(Editor(module, options))
-    _move(module.graph, machine.device)
-    autotune_gemms(module, options, None)
-    setting = rewriter.after_autograd(module)
+    setting = _rewrite(module, machine, options)
     if _lift_attributes(traced):
         _move(module.graph, machine.device)
     _give_own_memory(Editor(module, options))
     inputs = module.graph.find_nodes(op="placeholder")
-    translator = TranslatorWithFractions(module, options)
+    translator = PackageTranslator(module, options, partial(_plan_body, machine), seed=traced.seed)
     frozen = {weight.node for weight in traced.weights if not weight.is_state}
-    weights = {at for at, node in enumerate(inputs) if node in frozen}
-    setting = replace(setting, has_torch=False, weights=weights)
+    setting = replace(setting, weights={at for at, node in enumerate(inputs) if node in frozen})
     with exporting.reaching_down_to(shapes.environment, shapes.lows):
         graph = translator.run()
     index_plan, checks = Plan(0, (), (), ()), list[IndexCheck]()
     if traced.changed:
         names = {inputs.index(weight.node): weight.names[0] for weight in traced.weights}
-        index_graph, checks = index_checks(graph, names)
+        index_graph, checks = index_checks(graph, names, translator.limits.keys())
         index_plan = plan_graph(index_graph, options)
     graph, folding = freeze(lower_structured_ops(graph, setting), setting)
     return Lowered(
@@ -93,58 +94,79 @@ def lower(traced: Traced, shapes: Shapes, machine: Machine, options: Options) ->
         index_plan=index_plan,
         index_checks=checks,
         sizes=translator.sizes,
+        limits=translator.limits,
+        reasons=translator.reasons,
         placeholders=inputs,
         outputs=list(map(example, module.graph.output_node().args[0])),
     )
 
 
-def refusal(op: str, line: str, reason: str) -> ExportError:
-    return ExportError(f"{op}, from {line or 'an unknown line'}, cannot be exported: {reason}")
+def _rewrite(module: fx.GraphModule, machine: Machine, options: Options) -> Setting:
+    rewriter = Rewriter(options)
+    use_one_form_of_attention(Editor(module, rewriter.options))
+    _move(module.graph, machine.device)
+    autotune_gemms(module, rewriter.options, None)
+    return replace(rewriter.after_autograd(module), has_torch=False, weights=())
 
 
-def check_graph(graph: fx.Graph) -> None:
-    """Refuses what no rewrite would make fit for a package."""
-    for node in graph.nodes:
-        results = exporting.tree_leaves(example(node)) if node.op == "call_function" else []
-        reason = None
-        if collectives.communicates(node.target):
-            reason = "a package runs in one process, without collectives"
-        elif node.op == "call_function" and node.meta.get("unbacked_bindings"):
-            reason = "it gives a size or a number that depends on data"
-        elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            is_attention = node.target is ATTENTION
-            is_pure = (
-                not graphs.named_arguments(node)["dropout_p"]
-                if is_attention
-                else nodes.is_pure(node)
+def _plan_body(
+    machine: Machine, body: fx.GraphModule, outer: PackageTranslator, is_test: bool
+) -> Plan:
+    """Of control flow. It takes its tensors alone, and they and its results are row-major."""
+    module = graphs.copied(body)
+    edit, end = Editor(module, outer.options), module.graph.output_node()
+    inputs, results = module.graph.find_nodes(op="placeholder"), list(leaves(end.args))
+    with edit.before(end):
+        if is_test:
+            device = {"dtype": torch.int64, "device": machine.device}
+            is_tensor = torch.is_tensor(example(results[0]))
+            holds = (
+                results[0] if is_tensor else edit.call(aten.full.default, [], results[0], **device)
             )
-            reason = None if is_pure else "a package has no random numbers; use eval mode"
-        elif any(isinstance(x, torch.Tensor) and x.layout is not torch.strided for x in results):
-            reason = "its result is not a strided tensor"
-        if reason:
-            raise refusal(origin_of(node).op, origin_of(node).line, reason)
+            results = [edit.cast(edit.cast(holds, torch.bool), torch.int64)]
+    end.args = (tuple(results),)
+    tensors = [node for node in inputs if torch.is_tensor(example(node))]
+    _make_row_major(edit, tensors)
+    for node in reversed(tensors):
+        if node is not (first := next(iter(module.graph.nodes))):
+            first.prepend(node)
+    setting = _rewrite(module, machine, outer.options)
+    _give_own_memory(Editor(module, outer.options), is_row_major=True)
+    graph = PackageTranslator(module, outer.options, outer.plan_body, outer).run()
+    return plan_graph(lower_structured_ops(graph, setting), outer.options)
 
 
 def _finish_graph(traced: Traced, edit: Editor) -> None:
     """Weights come row-major, results are tensors, and the graph overwrites what it should."""
-    graph, end = edit.graph, edit.graph.output_node()
+    graph, end, updates = edit.graph, edit.graph.output_node(), dict(traced.updates)
+    integer = {"dtype": torch.int64, "device": torch.device("cpu")}
     with edit.before(end):
         results = [
             node
-            if isinstance(example(node), torch.Tensor)
-            else edit.call(
-                aten.full.default, [], node, dtype=torch.int64, device=torch.device("cpu")
-            )
+            if torch.is_tensor(example(node))
+            else edit.call(aten.full.default, [], node, **integer)
             for node in traced.outputs.values()
         ]
-    end.args = (tuple(results),)
-    with edit.before(end):
+        end.args = (tuple(results),)
+        if any(map(draws, graph.nodes)):
+            with graph.inserting_before(next(iter(graph.nodes))):
+                traced.seed = seed = graph.placeholder("seed")
+            with edit.faking():
+                seed.meta["val"] = aten.full.default([], 0, **integer).clone()
+            updates[seed] = edit.call(aten.add.Tensor, seed, _DRAWS_IN_A_CALL)
         writes = {
             target: edit.call_giving(example(target), aten.copy_.default, target, value)
-            for target, value in traced.updates.items()
+            for target, value in updates.items()
         }
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    for node in (weight.node for weight in traced.weights):
+    _make_row_major(edit, [weight.node for weight in traced.weights])
+    for target, write in writes.items():
+        write.update_arg(0, target)
+        write.meta["val"] = example(target)
+
+
+def _make_row_major(edit: Editor, placeholders: list[fx.Node]) -> None:
+    first = next(node for node in edit.graph.nodes if node.op != "placeholder")
+    for node in placeholders:
         was, users = example(node), set(node.users)
         row_major = nodes.dense_strides(was.shape)
         if not nodes.has_strides(was, row_major):
@@ -152,9 +174,6 @@ def _finish_graph(traced: Traced, edit: Editor) -> None:
             with edit.before(first):
                 copy = edit.copy(node, was.stride())
             node.replace_all_uses_with(copy, users.__contains__)
-            if node in writes:
-                writes[node].update_arg(0, node)
-                writes[node].meta["val"] = example(node)
 
 
 def _lift_attributes(traced: Traced) -> bool:
@@ -185,7 +204,7 @@ def _move(graph: fx.Graph, device: torch.device) -> None:
             node.update_kwarg("device", device)
 
 
-def _give_own_memory(edit: Editor) -> None:
+def _give_own_memory(edit: Editor, is_row_major: bool = False) -> None:
     """Each result must fill a buffer of the caller's, which nothing else does."""
     end = edit.graph.output_node()
     writes = edit.graph.find_nodes(op="call_function", target=aten.copy_.default)
@@ -194,8 +213,11 @@ def _give_own_memory(edit: Editor) -> None:
     for node in end.args[0]:
         value, base = example(node), nodes.base_of(node)
         if not is_plain(value):
-            raise refusal(origin_of(node).op, origin_of(node).line, f"it gives {value.dtype}")
-        strides = nodes.dense_strides(value.shape, memory_order(value))
+            reason = f"it gives {value.dtype}, which is no type of a package"
+            raise refusal(
+                origin_of(node), reason + "; return view_as_real of it" * value.is_complex()
+            )
+        strides = nodes.dense_strides(value.shape, None if is_row_major else memory_order(value))
         fills = nodes.has_strides(value, strides) and _spans_alike(value, example(base))
         if not fills or base in taken or base.op != "call_function":
             with edit.before(writes[0] if writes else end, like=node):

@@ -13,11 +13,14 @@ from spotweld.aot.cuda_variants import CudaTabulator
 from spotweld.aot.records import Record
 from spotweld.cache.building import CachingBuilder
 from spotweld.errors import OptionError
+from spotweld.native import toolchain
 from spotweld.options import Options
 from spotweld.runtime.devices import gpu_at, target_for
+from spotweld.targets.cpu import prelude
 from spotweld.targets.cuda.arch import TYPICAL_GPUS, Gpu
 from spotweld.targets.cuda.compiler import Compiler
 from spotweld.targets.cuda.target import CudaTarget
+from spotweld.targets.interface import Build
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,12 @@ class Machine:
     record: Record  # the manifest's "target"
     # For each part of a launch, it gives variants that together serve every size in the ranges.
     tabulate: CpuTabulator | CudaTabulator
+
+    def own_gemm(self) -> Build:
+        """The CPU's, for linear layers with few rows."""
+        target: Any = self.tabulate.target
+        flags = [*toolchain.flags_for(target.isa), "-ffp-contract=fast"]
+        return target.compile(prelude.for_gemm(target.isa.vector_bytes), flags)
 
     @property
     def is_present(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -18,10 +18,12 @@ from spotweld.aot.tracing import Traced
 from spotweld.errors import ExportError
 from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.sizes import Sizes
+from spotweld.ir.graph import reachable
 from spotweld.ir.index import ZERO, Expr, as_expr
 from spotweld.torch_shim import exporting
 
 _ASSERTS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
+_READS = aten._local_scalar_dense.default, aten.nonzero.default
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.USub: operator.neg,
     ast.Pow: operator.pow,
@@ -42,6 +44,29 @@ def value_at(expr: Any, point: dict[Any, Any]) -> Any:
         return expr.xreplace(point)
     except ZeroDivisionError:
         return sympy.nan
+
+
+def margin(relation: Any, sizes: Sizes, text: Callable[[Any], str]) -> Expr:
+    """A size that is negative unless the relation holds."""
+    if isinstance(relation, sympy.And | sympy.Or):
+        parts = (margin(part, sizes, text) for part in relation.args)
+        return functools.reduce(least if isinstance(relation, sympy.And) else most, parts)
+    if isinstance(relation, sympy.Not):
+        return -1 - margin(relation.args[0], sizes, text)
+    if not relation.is_Relational or not all(side.is_integer for side in relation.args):
+        raise ExportError(f"tracing assumed {text(relation)}, which a package cannot check")
+    gap = sizes.of_sympy(relation.lhs) - sizes.of_sympy(relation.rhs)
+    margins = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}
+    margins |= {"==": least(gap, -gap), "!=": most(gap, -gap) - 1}
+    return as_expr(margins[relation.rel_op])
+
+
+def _is_from_data(number: fx.Node) -> bool:
+    """By the graph, since torch rewrites such a number by what is asserted of it."""
+    sources = reachable(
+        [number], lambda x: () if torch.is_tensor(example(x)) else x.all_input_nodes
+    )
+    return any(x.target in _READS for x in sources)
 
 
 class Shapes:
@@ -115,30 +140,17 @@ class Shapes:
             gaps = (sizes.of_sympy(symbol) - int(value) for symbol, value in point.items())
             yield functools.reduce(most, (most(gap, -gap) for gap in gaps)) - 1, text
         for relation in self._relations():
-            yield self._margin(relation, sizes), self.text(relation)
+            yield margin(relation, sizes, self.text), self.text(relation)
         for size in self.labels:
             if size.is_Add:  # such as 2*s + 1, which must be odd
                 whole, parts = sizes.of_sympy(size), sum(map(sizes.of_sympy, size.args), start=ZERO)
                 yield parts - whole, f"{self.labels[size]} to have the form {size}"
 
-    def _margin(self, relation: Any, sizes: Sizes) -> Expr:
-        if isinstance(relation, sympy.And | sympy.Or):
-            parts = (self._margin(part, sizes) for part in relation.args)
-            return functools.reduce(least if isinstance(relation, sympy.And) else most, parts)
-        if isinstance(relation, sympy.Not):
-            return -1 - self._margin(relation.args[0], sizes)
-        if not relation.is_Relational or not all(side.is_integer for side in relation.args):
-            raise ExportError(
-                f"tracing assumed {self.text(relation)}, which a package cannot check"
-            )
-        gap = sizes.of_sympy(relation.lhs) - sizes.of_sympy(relation.rhs)
-        margins = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}
-        margins |= {"==": least(gap, -gap), "!=": most(gap, -gap) - 1}
-        return as_expr(margins[relation.rel_op])
-
     def _asserted(self, graph: fx.Graph) -> Iterator[Any]:
         for node in list(graph.nodes):
-            claim = example(node.args[0]) if node.target in _ASSERTS else None
+            if node.target not in _ASSERTS or _is_from_data(node):
+                continue
+            claim = example(node.args[0])
             if isinstance(claim, torch.SymBool):
                 if not expression(claim).free_symbols <= self.symbols:
                     continue

@@ -23,6 +23,7 @@ def join_twins(programs: Sequence[Traced]) -> None:
         state = {name for weight in (*first.changed, *later.changed) for name in weight.names}
         common = ours.keys() & theirs.keys()
         others = {name for name in common if not _equal(ours[name], theirs[name])}
+        others -= {name for name in others & state if _is_only_set(ours[name], theirs[name])}
         if others and others <= state and common - state:
             raise ExportError(
                 f"two entry points have the same weights, but their state {min(others)} starts"
@@ -34,6 +35,15 @@ def join_twins(programs: Sequence[Traced]) -> None:
 
 def _by_name(traced: Traced) -> dict[str, Weight]:
     return {name: w for w in traced.weights for name in w.names if not is_generated_name(name)}
+
+
+def _is_only_set(*weights: Weight) -> bool:
+    """Whether each call overwrites it before any read, so that its first values do not matter."""
+    uses = ((weight.node, user) for weight in weights for user in weight.node.users)
+    is_alike = len({(weight.tensor.shape, weight.tensor.dtype) for weight in weights}) == 1
+    return is_alike and all(
+        user.target is torch.ops.aten.copy.default and user.args[1] is not own for own, user in uses
+    )
 
 
 def _equal(a: Weight, b: Weight) -> bool:

@@ -52,6 +52,10 @@ class _ModelFails(Exception):
     pass
 
 
+class _Refuses(Exception):
+    """The package would refuse these values, which says nothing of others."""
+
+
 @dataclass(frozen=True)
 class _Gap:
     """Between a result and the model's: root mean squares, and the ratio that is allowed."""
@@ -138,12 +142,13 @@ class _AtPoint(fx.Interpreter):
 
     def __init__(self, module: fx.GraphModule, point: Point) -> None:
         super().__init__(module)
-        self.point, self.extra_traceback = point, False
+        self.point, self.extra_traceback = dict(point), False
 
     def run_node(self, node: fx.Node) -> Any:
         traced = example(node)
         try:
-            if isinstance(traced, torch.SymInt):  # torch may have simplified it for larger sizes
+            # torch may have simplified a size for larger ones.
+            if isinstance(traced, torch.SymInt) and self._knows(traced):
                 return int(expression(traced).xreplace(self.point))
             if node.target is aten.view.default:  # strides mean nothing at these sizes
                 result = torch.reshape(*self.fetch_args_kwargs_from_env(node)[0])
@@ -152,7 +157,12 @@ class _AtPoint(fx.Interpreter):
             else:
                 result = super().run_node(node)
         except Exception as error:
+            if node.target is aten._assert_scalar.default:
+                raise _Refuses from None
             raise _Differs(f"{_title(node)} fails as it was traced ({_gist(error)})") from None
+        for own, real in zip(_sizes_in(traced), _sizes_in(result), strict=False):
+            if not self._knows(own) and expression(own).is_Symbol:  # it depends on data
+                self.point[expression(own)] = sympy.Integer(real)
         if isinstance(traced, torch.Tensor):
             wanted = tuple(value_at(expression(size), self.point) for size in traced.shape)
             if wanted != tuple(result.shape):
@@ -161,9 +171,18 @@ class _AtPoint(fx.Interpreter):
                 )
         return result
 
+    def _knows(self, size: Any) -> bool:
+        return expression(size).free_symbols <= self.point.keys()
+
     def _undefined(self, like: torch.Tensor) -> torch.Tensor:
         shape = [int(expression(size).xreplace(self.point)) for size in like.shape]
         return torch.full(shape, math.nan, device=like.device).to(like.dtype)
+
+
+def _sizes_in(value: Any) -> Sequence[Any]:
+    return (
+        value.shape if torch.is_tensor(value) else [value] * isinstance(value, int | torch.SymInt)
+    )
 
 
 def _title(node: fx.Node) -> str:
@@ -194,14 +213,18 @@ class Trial:
     def run(self) -> None:
         """Refuses a graph that is wrong at a size of 1, and has `shapes` exclude other failures."""
         excluded: list[Point] = []
-        on_gpu = any(example(node).is_cuda for node in self.traced.inputs.values())
-        checking: Any = exporting.CheckingOnTheCpu if on_gpu else nullcontext
+        gpus = {x.device for x in map(example, self.traced.inputs.values()) if x.is_cuda}
+        checking: Any = exporting.CheckingOnTheCpu if gpus else nullcontext
         for small in self._points():
             point = self.usual | small
             if not self.shapes.allows(point) or any(x.items() <= small.items() for x in excluded):
                 continue
             try:
-                with warnings.catch_warnings(action="ignore"), checking():
+                with (
+                    warnings.catch_warnings(action="ignore"),
+                    checking(),
+                    torch.random.fork_rng(gpus),
+                ):
                     self._compare(point)
                     self._compare_other_branches(small)
             except _ModelFails as error:
@@ -281,6 +304,8 @@ class Trial:
             except _ModelFails as error:  # cutting the examples may have spoilt their indices
                 failures.append(error)
                 continue
+            except _Refuses:
+                continue
             except _Differs:
                 if self._gaps_when_usual(is_random) is not None:
                     raise
@@ -298,7 +323,7 @@ class Trial:
         if is_random not in self._usual_gaps:
             try:
                 self._usual_gaps[is_random] = self._gaps(self.usual, is_random)
-            except (_Differs, _ModelFails):
+            except (_Differs, _ModelFails, _Refuses):
                 self._usual_gaps[is_random] = None
         return self._usual_gaps[is_random]
 
@@ -310,6 +335,7 @@ class Trial:
         except Exception as error:
             raise _ModelFails(_gist(error)) from None
         given = inputs | {weight.node: weight.tensor for weight in traced.weights}
+        _restart_draws(inputs)
         got = _AtPoint(traced.module, point).run(initial_env=given, enable_io_processing=False)
         after = inputs | dict(zip(traced.updates, got, strict=False))  # and then the state
         got = [*got[len(traced.updates) :], *after.values()]
@@ -332,6 +358,7 @@ class Trial:
         copies, changed = [x.clone() for x in inputs.values()], self.traced.changed
         before = {weight.node: weight.tensor.clone() for weight in changed}
         try:
+            _restart_draws(inputs)
             results, rebound = model(copies)
             after = {w.node: rebound.get(w.key, w.tensor).clone() for w in changed}
             results = exporting.map_tensors(torch.clone, exporting.tree_leaves(results))
@@ -356,6 +383,12 @@ class Trial:
             empty = torch.empty_strided(shape, strides, dtype=fake.dtype, device=device)
             made[node] = empty.copy_(value)
         return made
+
+
+def _restart_draws(inputs: dict[fx.Node, torch.Tensor]) -> None:
+    torch.default_generator.manual_seed(0)
+    for gpu in {x.get_device() for x in inputs.values() if x.is_cuda}:
+        torch.cuda.default_generators[gpu].manual_seed(0)
 
 
 def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

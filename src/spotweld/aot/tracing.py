@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spotweld.aot import caches
+from spotweld.aot import caches, definitions
 from spotweld.aot.attention import ATTENTION
 from spotweld.aot.structure import Node
 from spotweld.errors import ExportError
@@ -57,6 +57,7 @@ class Traced:
     results: Node
     examples: list[torch.Tensor] = dataclasses.field(default_factory=list)  # as the user gave them
     autocasts: bool = False
+    seed: fx.Node | None = None  # an input that each call advances, if it draws
 
     @property
     def changed(self) -> list[Weight]:
@@ -80,7 +81,7 @@ def exported(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
     declared = _declared_sizes(module, args, kwargs, dynamic_shapes)
     examples = exporting.tree_leaves((args, kwargs))
     args, kwargs = _with_ones_doubled((args, kwargs), declared)
-    with torch.no_grad():
+    with torch.no_grad(), exporting.sparing_real_tensors():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     _restore_lower_bounds(program, examples, declared)
     return program
@@ -161,7 +162,7 @@ def trace(original: Any) -> Traced:
     guards = exporting.guard_texts(original)
     composite = exporting.composite_operators(original.graph_module)
     table = {op: own for op, own in composite.items() if op not in LOWERINGS}
-    table |= decompositions(for_export=True)
+    table |= definitions.with_ours(decompositions(for_export=True))
     table.pop(ATTENTION, None)
     with torch.no_grad(), early_definitions(for_export=True):
         try:
@@ -172,11 +173,11 @@ def trace(original: Any) -> Traced:
             check_apart(plain, plain.keys())
             raise
         module, signature = graphs.copied(program.graph_module), program.graph_signature
-        exporting.decompose_the_rest(module, table)
-    for node in module.graph.find_nodes(
-        op="call_function", target=aten._assert_tensor_metadata.default
-    ):
-        module.graph.erase_node(node)
+        for part in graphs.all_graphs(module):
+            exporting.decompose_the_rest(part, table)
+    for node in graphs.all_nodes(module):
+        if node.target is aten._assert_tensor_metadata.default:
+            node.graph.erase_node(node)
     stored = {**program.state_dict, **program.constants, **original.state_dict}
     stored |= {n: x for n, x in original.constants.items() if not exporting.is_generated_name(n)}
     weights: dict[object, Weight] = {}
@@ -192,6 +193,8 @@ def trace(original: Any) -> Traced:
             if weight.node is not node:
                 node.replace_all_uses_with(weight.node)
                 module.graph.erase_node(node)
+        elif spec.kind.name == "TOKEN":  # of calls with effects, which are refused by their names
+            continue
         elif node.users:
             name = f"{spec.target or node.name}{_where(node)}"
             raise ExportError(f"{name} is {_kind_of(tensor)}, which a package cannot hold")

@@ -11,11 +11,13 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._export.utils import _get_decomp_for_cia, _is_preservable_cia_op
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export.exported_program import _convert_guards_to_code
 from torch.export.graph_signature import InputKind
@@ -51,6 +53,18 @@ def decomposed(program: Any, table: Mapping[Any, Callable[..., Any]]) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
         return program.run_decompositions(dict(table))
+
+
+@contextmanager
+def sparing_real_tensors() -> Iterator[None]:
+    """Tracing would really run `x.add_(1)` on a tensor that is no module's own attribute."""
+    usual = fake_tensor.should_allow_numbers_as_tensors
+
+    def runs_for_real(op: Any) -> bool:
+        return usual(op) and not op._schema.is_mutable
+
+    with mock.patch.object(fake_tensor, "should_allow_numbers_as_tensors", runs_for_real):
+        yield
 
 
 def load_program(path: Any) -> Any:
@@ -224,6 +238,26 @@ def start_at(program: Any, size: torch.SymInt, low: int) -> None:
         ranges[symbol] = ValueRanges(low, ranges[symbol].upper)
 
 
+def as_integer(number: Any) -> Any:
+    """The SymInt itself, or the one that is 1 where a truth value from `item` holds."""
+    if isinstance(number, torch.SymInt):
+        return number
+    if not (symbols := number.node.expr.free_symbols):
+        return int(bool(number.node.expr))
+    return number.node.shape_env.create_symintnode(next(iter(symbols)), hint=None)
+
+
+def range_of(number: Any) -> tuple[int | None, int | None]:
+    """What torch takes its limits to be. None is no limit."""
+    if isinstance(number, int):
+        return number, number
+    ends = number.node.shape_env.bound_sympy(number.node.expr)
+    low, high = (
+        int(n) if n.is_Integer and abs(n) < 2**62 else None for n in (ends.lower, ends.upper)
+    )
+    return low, high
+
+
 def example_of(environment: Any, symbol: Any) -> int:
     known = getattr(environment, "backed_var_to_val", None)
     return int((environment.var_to_val if known is None else known)[symbol])
@@ -280,7 +314,7 @@ def guards_of_call(model: Any, tensors: list[torch.Tensor], shapes: list[list[An
         fakes.append(mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(kinds)))
         pairs = zip(fakes[-1].shape, shape, strict=True)
         names |= {own.node.expr: size for own, size in pairs if isinstance(own, torch.SymInt)}
-    with suppress(Exception), mode:
+    with suppress(Exception), sparing_real_tensors(), mode:
         model(fakes)
     return [guard.expr.xreplace(names) for guard in mode.shape_env.guards]
 

@@ -2,6 +2,8 @@
 
 import copy
 import random
+import tempfile
+from pathlib import Path
 
 import torch
 import transformers as hf
@@ -9,6 +11,7 @@ from rewriting import EVERYWHERE, seeing
 from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import spotweld
 from sweeps import miniatures
 from sweeps.compare import briefly, differences, observe
 
@@ -16,6 +19,7 @@ from sweeps.compare import briefly, differences, observe
 VARIANTS = {
     "inference": {}, "symbolic": {}, "frozen": EVERYWHERE | {"rewrite.freeze": True},
     "training": {}, "autocast": {}, "rewritten": EVERYWHERE | {"fusion.attention": True},
+    "exported": {},
 }  # fmt: skip
 _WITH_GRADIENTS = ("training", "autocast", "rewritten")
 _TRIES = 3
@@ -88,6 +92,45 @@ def _references(eager, args, variant):
     yield from (observe(eager, _nudged(args, step, seed)) for seed in range(4))
 
 
+def _is_random(eager, args):
+    """Whether it draws numbers, after the `manual_seed` with which it starts."""
+    observe(eager, args)
+    after = torch.get_rng_state()
+    return not torch.equal(after, torch.manual_seed(0).get_state())
+
+
+def _check_package(model, args, eager):
+    """Without a cache, which a single call has no use for."""
+    inputs = args[1] | ({"use_cache": False} if getattr(model.config, "use_cache", False) else {})
+    args = [args[0], inputs]
+    try:
+        with torch.no_grad():
+            program = torch.export.export(copy.deepcopy(model), (), inputs)
+    except Exception as error:
+        return {"failures": [], "excluded": [f"`torch.export` refuses it: {briefly(error)}"]}
+
+    def packaged(_, given):
+        results = package.session(0)(**given)
+        return [x for x in tree_leaves(results) if torch.is_tensor(x)]
+
+    def outputs(observed):
+        return {label: x for label, x in observed.items() if label.startswith("output")}
+
+    def problems(function):
+        actual, wanted = (outputs(observe(fn, args)) for fn in (function, eager))
+        return differences(actual, wanted, _references(eager, args, "exported"))
+
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            package = spotweld.load(spotweld.export(program, Path(folder, "package")))
+            found = problems(packaged)
+    except Exception as error:
+        return {"failures": [briefly(error)]}
+    if found and _is_random(eager, args):
+        return {"failures": [], "random": 1}
+    return {"failures": ["; ".join(found[:3])]} if found else {"failures": [], "agree": 1}
+
+
 def check(case, platform):
     """The record of a case, with the operations that were left to torch."""
     hf.logging.set_verbosity(hf.logging.CRITICAL)
@@ -97,6 +140,10 @@ def check(case, platform):
     except Exception as error:
         return {"failures": [], "excluded": [f"no miniature runs in eager: {briefly(error)}"]}
     eager = _as_function(model, variant, device)
+    if variant == "exported":
+        if platform.name == "shim":
+            return {"failures": [], "excluded": ["the shim's packages have no cuBLASLt"]}
+        return _check_package(model, args, eager)
 
     def problems(backend, **settings):
         torch.compiler.reset()

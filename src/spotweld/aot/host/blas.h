@@ -38,6 +38,31 @@ struct Blas {
   }
 };
 
+// A float32 linear layer through targets/cpu/gemm.h, which reads the weights where they lie.
+class LinearLayer : public Kernel {
+  static constexpr i64 MOST_ROWS = 64, LEAST_DEPTH = 128, LEAST_WEIGHTS = 1 << 16;  // BLAS packs them
+  Library::Function<> multiply;
+  const Team& team;
+  Matmul m;
+
+ public:
+  LinearLayer(void* function, const Team& team, const Matmul& m) : multiply{function}, team(team), m(m) {}
+
+  static bool gains(const Matmul& m) {
+    const bool is_plain = m.type == Matmul::F32 && m.batch == 1 && m.alpha == 1 && !m.has_c && !m.activation;
+    const bool is_skinny = m.m <= MOST_ROWS && m.n >= 16 && m.k >= LEAST_DEPTH && m.k * m.n >= LEAST_WEIGHTS;
+    return is_plain && is_skinny && m.strides[Matmul::A].column == 1 && m.strides[Matmul::B].row == 1;
+  }
+
+  void launch(Context&, const Words& words) const override {
+    const i64 gemm[] = {i64(team.parallel), i64(team.thread_number), i64(team.team_size),
+                        words[Matmul::A], m.m, m.strides[Matmul::A].row, m.n,
+                        words[Matmul::B], m.n, m.strides[Matmul::B].column, 1,
+                        m.k, team.threads, words[Matmul::RESULT], m.has_bias ? words[Matmul::BIAS] : 0};
+    if (multiply(&gemm[0])) fail(SPOTWELD_FAILED, "no memory for the workspace of a GEMM");
+  }
+};
+
 template <class Real>
 class BlasMatmul : public Kernel {
   enum { ROW_MAJOR = 101, AS_IT_IS = 111, TRANSPOSED = 112 };

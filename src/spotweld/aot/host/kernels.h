@@ -158,6 +158,8 @@ class Kernels {
   }
 
   std::shared_ptr<const Kernel> gemm(const Matmul& m) {
+    if (const Json* own = program.find("gemm"); own && LinearLayer::gains(m))
+      return std::make_shared<LinearLayer>(dlsym(libraries.at(own->integer()).get(), "multiply"), team, m);
     if (blas && m.type == Matmul::F32) return std::make_shared<BlasMatmul<float>>(*blas, team, m);
     if (blas) return std::make_shared<BlasMatmul<double>>(*blas, team, m);
     Words key{0, 0, m.type, m.activation, m.batch, m.m, m.n, m.k, m.has_c, m.has_bias, m.alignment};

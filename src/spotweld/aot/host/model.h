@@ -59,7 +59,7 @@ class Model {
                               int output_count) {
     const std::shared_ptr<Tape> tape = tape_for(entry, entry.signature.symbols(inputs, input_count, output_count));
     entry.signature.check_relations(inputs, tape->sizes);
-    entry.signature.shape_outputs(outputs, tape->sizes);
+    entry.signature.shape_outputs(outputs, tape->sizes, false);
     return tape;
   }
 
@@ -69,7 +69,7 @@ class Model {
       fail(SPOTWELD_BAD_ARGUMENT, "'", entry.name, "' has state or draws random numbers, so it must be called in a session");
     if (session && &session->layout != &state) fail(SPOTWELD_BAD_ARGUMENT, "the session belongs to another model");
     const Signature& signature = entry.signature;
-    const std::shared_ptr<Tape> tape = shape(entry, inputs, input_count, outputs, output_count);
+    std::shared_ptr<Tape> tape = shape(entry, inputs, input_count, outputs, output_count);
     std::vector<Operand> operands;
     for (int at = 0; at < input_count; ++at) operands.push_back(checked(signature.inputs[at], inputs[at], true));
     for (int at = 0; at < output_count; ++at) operands.push_back(checked(signature.outputs[at], outputs[at], false));
@@ -82,10 +82,11 @@ class Model {
       return;
     const auto call = [&](const Words& state) {
       weights->with_current([&](const WeightSet& set) {
-        workspaces->with_one(stream, [&](Workspace& own) { run(entry, own, set, state, tape, operands, stream); });
+        workspaces->with_one(stream, [&](Workspace& own) { tape = run(entry, own, set, state, tape, operands, stream); });
       });
     };
     entry.needs_session ? session->serve(stream, entry.writes_state, call) : call({});
+    signature.shape_outputs(outputs, tape->sizes, true);
   }
 
   void replace_weights(const NamedTensors& given) { weights->replace(given, *kernels); }
@@ -119,7 +120,7 @@ class Model {
 
   std::shared_ptr<Tape> tape_for(Entry& entry, Words symbols) {
     symbols.push_back(kernels->team.threads);
-    return entry.calls.program.tape_for(symbols);
+    return entry.calls.tape_for(symbols);
   }
 
   template <class Work>
@@ -162,7 +163,7 @@ class Model {
       workspaces->with_one(nullptr, [&](Workspace& workspace) {
         for (Entry& entry : entries)
           for (const Json& graph : entry.calls.record["graphs"].items)
-            kernels->plan(graph, tape_for(entry, entry.program["example"].words())->sizes, workspace.cudnn_handle());
+            if (!entry.calls.waits) kernels->plan(graph, tape_for(entry, entry.program["example"].words())->sizes, workspace.cudnn_handle());
       });
     });
   }
@@ -200,8 +201,8 @@ class Model {
     }
   }
 
-  void run(Entry& entry, Workspace& workspace, const WeightSet& set, const Words& state, const std::shared_ptr<Tape>& tape,
-           const std::vector<Operand>& operands, void* stream) {
+  std::shared_ptr<Tape> run(Entry& entry, Workspace& workspace, const WeightSet& set, const Words& state,
+                            std::shared_ptr<Tape> tape, const std::vector<Operand>& operands, void* stream) {
     i64 staged_bytes = 0;
     for (const Operand& operand : operands) staged_bytes += operand.staged_bytes();
     char* spare = workspace.staging(staged_bytes, stream);
@@ -216,17 +217,18 @@ class Model {
     }
     Routine& calls = entry.calls;
     if (entry.index_checks) check_indices(entry, workspace, *tape, addresses, stream);
-    if (uses_graphs) {
+    if (uses_graphs && !calls.waits) {
       Words key = used;
       key.insert(key.end(), tape->sizes.begin(), tape->sizes.begin() + calls.program.symbols);
       key.insert(key.end(), {set.generation, i64(&entry), state.empty() ? 0 : state[0]});
       workspace.replay(calls, tape, addresses, stream, key);
     } else {
-      workspace.run(calls, tape, addresses, stream);
+      tape = workspace.run(calls, tape, addresses, stream);
     }
     for (size_t at = 0; at < operands.size(); ++at)
       if (operands[at].staged_bytes() && operands[at].is_written)
         device.copy(operands[at].data, (void*)used[at], operands[at].bytes, stream);
+    return tape;
   }
 };
 

@@ -3,8 +3,8 @@
 
 #include <random>
 
+#include "call.h"
 #include "signature.h"
-#include "workspace.h"
 
 namespace spotweld {
 

@@ -96,10 +96,13 @@ struct Signature {
         fail(SPOTWELD_BAD_ARGUMENT, "the inputs' shapes are outside what was exported, which needs ", check.at(1).text);
   }
 
-  void shape_outputs(spotweld_tensor* given, const Words& sizes) const {
+  // Before a call, a size that depends on data is at its largest.
+  void shape_outputs(spotweld_tensor* given, const Words& sizes, bool is_final) const {
+    if (is_final && program.optional("final_shapes").items.empty()) return;
     for (size_t at = 0; at < outputs.size(); ++at) {
       given[at].dtype = outputs[at].dtype, given[at].rank = outputs[at].largest.size();
-      for (int dim = 0; dim < given[at].rank; ++dim) given[at].shape[dim] = size("output_shapes", at, dim, sizes);
+      for (int dim = 0; dim < given[at].rank; ++dim)
+        given[at].shape[dim] = size(is_final ? "final_shapes" : "output_shapes", at, dim, sizes);
     }
   }
 

@@ -79,7 +79,8 @@ int spotweld_describe(const spotweld_model* model, spotweld_role role, int32_t i
                       spotweld_description* description);
 size_t spotweld_element_bytes(int32_t dtype);
 
-/* Sets each output's dtype, rank, shape and bytes for these inputs, whose data it does not read. */
+/* Sets each output's dtype, rank, shape and bytes for these inputs, whose data it does not read. A size
+ * that depends on data is at its largest here, and as it turned out after a call. */
 int spotweld_output_shapes(spotweld_model* model, const spotweld_tensor* inputs, int32_t input_count,
                            spotweld_tensor* outputs, int32_t output_count);
 

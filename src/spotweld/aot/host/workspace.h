@@ -12,11 +12,22 @@ struct Routine {
   enum Source { INPUT, OUTPUT, WEIGHT, FOLDED, STATE, SOURCES };
   const Json& record;
   Program program;
-  std::vector<Words> places;  // a slot, its Source, and its index there
+  std::vector<Words> places;      // a slot, its Source, and its index there
+  std::map<i64, i64> sized_late;  // slots whose bytes depend on data, with those sizes
+  std::map<const Json*, Routine> bodies;
+  bool waits = false;  // the host takes part, so that no CUDA graph can hold it
 
   explicit Routine(const Json& record) : record(record), program(record["code"].words()) {
     for (const Json& place : record["places"].items) places.push_back(place.words());
+    for (const Json& pair : record.optional("sized_late").items) sized_late[pair.at(0).integer()] = pair.at(1).integer();
+    for (const Json& step : record["steps"].items) {
+      waits |= step.find("kind") != nullptr;
+      for (const Json& body : step.optional("bodies").items) bodies.emplace(&body, body);
+    }
   }
+
+  // Symbols that are read from data start as zeros.
+  std::shared_ptr<Tape> tape_for(Words symbols) { return symbols.resize(program.symbols), program.tape_for(symbols); }
 };
 
 struct Addresses {
@@ -55,29 +66,28 @@ class Workspace {
     return cudnn;
   }
 
-  i64 held_bytes() const { return arena.bytes + scratch.bytes + staged.bytes; }
+  i64 held_bytes() const { return arena.bytes + scratch.bytes + staged.bytes + pooled.bytes; }
 
   // Since it was last asked.
   i64 take_needed_bytes() {
-    return std::exchange(arena.needed, 0) + std::exchange(scratch.needed, 0) + std::exchange(staged.needed, 0);
+    return std::exchange(arena.needed, 0) + std::exchange(scratch.needed, 0) + std::exchange(staged.needed, 0) +
+           std::exchange(pooled.needed, 0);
   }
 
-  void release_memory() { wait(), graphs.clear(), arena = {}, scratch = {}, staged = {}; }
+  void release_memory() { wait(), graphs.clear(), arena = {}, scratch = {}, staged = {}, pooled = {}, pool.clear(); }
 
   // Memory for the copies of buffers that are not aligned.
   char* staging(i64 bytes, void* stream) { return room(staged, bytes, stream); }
 
-  void run(Routine& routine, const std::shared_ptr<Tape>& tape, const Addresses& addresses, void* stream) {
-    room(arena, tape->arena_bytes, stream);
-    Call(*this, routine, tape, addresses, stream).execute();
-  }
+  // Gives the sizes as they are at the end.
+  std::shared_ptr<Tape> run(Routine& routine, const std::shared_ptr<Tape>& tape, const Addresses& addresses, void* stream);
 
   // Runs a routine whose one result is `count` integers, and waits for them.
   Words evaluate(Routine& routine, const Words& key, Addresses addresses, size_t count, void* stream) {
     Words values(count);
     char* const result = room(extremes, count * sizeof(i64), stream);
     addresses.of[Routine::OUTPUT] = {i64(result)};
-    run(routine, routine.program.tape_for(key), addresses, stream);
+    run(routine, routine.tape_for(key), addresses, stream);
     device.copy(values.data(), result, count * sizeof(i64), stream), device.finish(stream);
     return values;
   }
@@ -113,7 +123,8 @@ class Workspace {
 
   const Device& device;
   Kernels& kernels;
-  Room arena, scratch, staged, extremes;
+  Room arena, scratch, staged, extremes, pooled;  // the last only counts the pool
+  std::multimap<i64, Block> pool;
   Handle cudnn, capture_stream;
   std::map<Words, Graph> graphs;
   Graph* recording = nullptr;
@@ -128,6 +139,17 @@ class Workspace {
     room = {};
     room = {device.allocate(wanted), wanted, bytes};
     return room.block.get();
+  }
+
+  // Memory for what is sized as a call goes. It is free again once the pool alone holds it.
+  Block borrow(i64 bytes) {
+    i64 size = Program::ALIGNMENT;
+    while (size < bytes && size < i64(1) << 62) size *= 2;
+    auto found = pool.lower_bound(size);
+    while (found != pool.end() && found->second.use_count() > 1) ++found;
+    if (found == pool.end()) found = pool.emplace(size, device.allocate(size)), pooled.bytes += size;
+    pooled.needed = std::min(pooled.needed + size, pooled.bytes);
+    return found->second;
   }
 
   void forget_one() {
@@ -159,48 +181,7 @@ class Workspace {
     graph.instance = device.owning(instance, cuda.destroy_instance);
   }
 
-  class Call : public Run {
-    Workspace& workspace;
-    const Json& record;
-
-   public:
-    Call(Workspace& workspace, Routine& routine, const std::shared_ptr<Tape>& sizes, const Addresses& given, void* on)
-        : Run(routine.program), workspace(workspace), record(routine.record) {
-      tape = sizes, stream = on, arena = workspace.arena.block.get();
-      for (const Words& place : routine.places) addresses.at(place[0]) = (char*)given.of[place[1]].at(place[2]);
-    }
-    using Run::execute;
-
-   private:
-    const Json& detail(i64 step) const { return record["steps"].at(step); }
-
-    char* scratch(i64 bytes) override { return workspace.room(workspace.scratch, bytes, stream); }
-    char* allocate(i64 slot) override { return addresses[slot]; }  // only results lie outside the arena
-    void release(i64) override {}
-    i64 number(i64, bool) override { throw Error("a package's kernels take no numbers"); }
-
-    std::shared_ptr<const Kernel> choose(i64 step, const Words&) override {
-      return workspace.kernels.launch(record["launches"].at(detail(step).integer()), tape->sizes);
-    }
-
-    std::shared_ptr<const Kernel> choose(const Matmul& matmul) override { return workspace.kernels.gemm(matmul); }
-
-    void call(i64 step) override {
-      const Json& call = detail(step);
-      if (program.steps[step].kind == Step::MATMUL)
-        fail(SPOTWELD_FAILED, call["origin"].text, ": cuBLASLt has no algorithm for these sizes");
-      if (const Json* elements = call.find("elements"); elements && !tape->sizes.at(elements->integer())) return;
-      Words pointers;
-      for (const Json& operand : call["operands"].items)
-        pointers.push_back(i64(addresses.at(operand.at(0).integer())) + tape->sizes.at(operand.at(1).integer()));
-      blaming(SPOTWELD_FAILED, call["origin"].text + ": ", [&] {
-        const Json& graph = record["graphs"].at(call["graph"].integer());
-        const auto plan = workspace.kernels.plan(graph, tape->sizes, workspace.cudnn_handle());
-        if (workspace.recording) workspace.recording->plans.push_back(plan);
-        plan->launch(*this, workspace.cudnn_handle().get(), pointers);
-      });
-    }
-  };
+  class Call;
 };
 
 // Hands each call a workspace, and makes its stream wait for that workspace's previous call.

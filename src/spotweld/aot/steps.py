@@ -1,0 +1,63 @@
+"""The steps that only a package's library runs. host/call.h has the other side of each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from spotweld.ir.index import Expr
+from spotweld.ir.plan import Plan
+from spotweld.ir.structured import LibraryOp
+
+
+@dataclass(frozen=True, eq=False)
+class Read(LibraryOp):
+    """Waits for an int64, which must equal the size that follows it, and lie between two more.
+
+    The call's result may bind a symbol of that size.
+    """
+
+    text: str = ""  # of the error
+
+
+@dataclass(frozen=True, eq=False)
+class Check(LibraryOp):
+    """Fails if its one argument, a size, is negative."""
+
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(LibraryOp):
+    """Runs the first body if the first argument is not negative, and else the second.
+
+    That argument is a size, or an int64 in memory. The others are the bodies' inputs.
+    """
+
+    bodies: tuple[Plan, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(LibraryOp):
+    """Its bodies are a test, which gives an int64, and a step. The first operands are carried."""
+
+    bodies: tuple[Plan, ...]
+
+
+@dataclass(frozen=True)
+class GroupedGemm(LibraryOp):
+    """`a[start:end] @ b[group]` for each group's rows. The third operand has the ends, as int64."""
+
+    library = "blas"
+
+    def terms(self, operands: Sequence[Any]) -> int:
+        return operands[0].shape[-1].hint
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Of a symbol that is read from data. None is no limit."""
+
+    low: int | None
+    high: Expr | None

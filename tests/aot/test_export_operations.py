@@ -1,0 +1,241 @@
+"""Operations for which `torch.compile` has Python or ATen, and a package does not."""
+
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from shim import packages
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import spotweld
+from spotweld import EntryPoint, ExportError, InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore:Pred is a Python constant")
+ROWS = Dim("rows", min=1, max=40)
+
+
+def ranks(x):
+    return *x.topk(3), *x.sort(0, descending=True)
+
+
+def masks(x):
+    chosen, changed = x[x[:, 0] > 0], x.clone()
+    changed[x[:, 0] > 0] = chosen * 2
+    found = (x > 1).nonzero(), x.masked_select(x < 0).exp()
+    return chosen, chosen.softmax(0).sum(0), changed, *found, chosen.shape[0]
+
+
+def numbers(x):
+    count = (x[0] > 0).sum().item()
+    torch._check(count >= 0), torch._check(count <= 8)
+    return x.narrow(1, 0, count) + 1, x * x.max().item(), x.long() + (x.min() * 2**40).long().item()
+
+
+def branches(x):
+    def inner(y):
+        return torch.cond(y.shape[0] > 4, lambda: y.cos(), lambda: y - x, ())
+
+    return torch.cond(x.sum() > 0, inner, lambda y: y.flip(0) * 2, (x.relu(),))
+
+
+def loops(x):
+    def step(count, y, unread):
+        return count + 1, (y * 1.5 + x.abs()).T.contiguous().T.contiguous(), unread + 1
+
+    start = torch.zeros((), dtype=torch.int64), x.abs(), x[0].clone()
+    return torch.while_loop(lambda count, y, _: y.sum() < 60, step, start)[:2]
+
+
+def integers(x):
+    a = (x * 40).to(torch.int8)
+    return torch._int_mm(a, a[:1].expand(8, 8).contiguous()), a.long() @ a.long().T
+
+
+FUNCTIONS = ranks, masks, numbers, branches, loops, integers
+
+
+def samples():
+    torch.manual_seed(0)
+    return torch.randn(5, 8) + 0.2, -torch.rand(1, 8), torch.randn(40, 8) + 1, torch.rand(2, 8)
+
+
+def entry_points(functions):
+    example = (samples()[0],)
+    return {f.__name__: EntryPoint(f, example, dynamic_shapes=({0: ROWS},)) for f in functions}
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_it_matches_eager(tmp_path, function):
+    package = spotweld.load(spotweld.export(entry_points([function]), tmp_path / "package"))
+    for x in samples():
+        assert_close(package(x), function(x))
+    assert_close(package(x.numpy()), tree_map_only(torch.Tensor, torch.Tensor.numpy, function(x)))
+
+
+@pytest.mark.parametrize("function", [masks, numbers, branches, loops])
+def test_it_matches_eager_on_a_gpu(tmp_path, function):
+    path = packages.export(function, samples()[:1], tmp_path / "package")
+    inputs = samples()[0], -samples()[0].abs()
+    arrays = (f"array(np.array({x.tolist()}, np.float32))" for x in inputs)
+    script = "results = " + " + ".join(f"package.run([{x}])" for x in arrays)
+    wanted = tree_leaves(list(map(function, inputs)))
+    assert_close(packages.run(path, script), list(map(torch.as_tensor, wanted)))
+
+
+def sample(weights):
+    draws = torch.multinomial(weights.expand(4000, 3), 1), torch.randn(4000), torch.rand(4000)
+    return *draws, torch.rand(4000)
+
+
+def test_random_numbers_follow_from_the_sessions_seed(tmp_path):
+    weights, before = torch.tensor([1.0, 0.0, 3.0]), torch.get_rng_state()
+    package = spotweld.load(spotweld.export(sample, (weights,), tmp_path / "package"))
+    assert torch.equal(torch.get_rng_state(), before)
+    session = package.session(seed=7)
+    first, twin = session(weights), session.copy()
+    second = session(weights)
+    assert_close([twin(weights), package.session(7)(weights)], [second, first], rtol=0, atol=0)
+    session.reset()
+    others = [own(weights) for own in (session, *map(package.session, (8, None, None)))]
+    uniform = torch.stack([x for draws in (first, second, *others) for x in draws[2:]])
+    assert (uniform.corrcoef() - torch.eye(12)).abs().max() < 0.1
+    assert_close(first[0].flatten().bincount() / 4000, weights / 4, atol=0.03, rtol=0)
+    assert abs(first[1].mean()) < 0.06 and abs(first[1].std() - 1) < 0.06
+    with pytest.raises(InputError, match="draws random numbers, so it must be called in a session"):
+        package(weights)
+
+
+def test_a_replayed_cuda_graph_draws_anew(tmp_path):
+    path = packages.export(lambda x: x + torch.rand(64), (torch.ones(1),), tmp_path / "package")
+    script = """
+x, session = array(np.zeros(1, np.float32)), package.session(3)
+results = [session(x) for _ in range(3)] + replayed(package.session(3), [x], 3)
+"""
+    *calls, replayed = packages.run(path, script)
+    assert torch.equal(replayed, calls[2]) and torch.stack(calls).unique().numel() == 3 * 64
+
+
+def test_dropout_in_training_mode_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="training mode"):
+        path = spotweld.export(nn.Dropout(), (torch.ones(64),), tmp_path / "package")
+    assert set(spotweld.load(path).session(0)(torch.ones(64)).tolist()) == {0, 2}
+
+
+class Window(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(6))
+
+    def forward(self, x, position):
+        start = position.item()
+        torch._check(start >= 0), torch._check(start + x.shape[0] <= 6)
+        torch._assert_async(x.isfinite().all(), "x must be finite")
+        self.cache.narrow(0, start, x.shape[0]).copy_(x)
+        return self.cache.cumsum(0)
+
+
+def test_assertions_on_data_hold_and_leave_the_state_intact(tmp_path):
+    model, x, shapes = Window(), torch.rand(3), ({0: Dim("n", min=2, max=5)}, None)
+    path = spotweld.export(model, (x, torch.tensor(0)), tmp_path / "package", dynamic_shapes=shapes)
+    session = spotweld.load(path).session()
+    for given, position, said in ((x, 4, "<= 6"), (x, -1, "at least 0"), (x / 0, 0, "be finite")):
+        with pytest.raises(InputError, match=said):
+            session(given, torch.tensor(position))
+    for position in map(torch.tensor, (3, 1)):
+        assert_close(session(x, position), model(x, position))
+
+
+def grouped(a, b, ends):
+    return torch._grouped_mm(a, b, ends), torch._grouped_mm(b.mT, a.T, ends)
+
+
+@pytest.mark.parametrize("rows", [8, 24])
+def test_grouped_gemms(tmp_path, rows):
+    a, b = torch.randn(rows, 16).bfloat16(), torch.randn(8, 24, 16).bfloat16().mT
+    ends = torch.tensor([0, 1, 1, 4, 4, 4, 6, rows], dtype=torch.int32)
+    package = spotweld.load(spotweld.export(grouped, (a, b, ends), tmp_path / "package"))
+    groups = (ends <= torch.arange(rows)[:, None]).sum(1)
+    wanted = (a[:, None].float() @ b[groups].float())[:, 0].bfloat16()
+    assert_close(package(a, b, ends), (wanted, wanted.T))
+    wanted[7:] = 0
+    assert_close(package(a, b, ends.clamp(max=7))[0], wanted)
+    if rows > len(ends):
+        with pytest.raises(InputError, match="ends must ascend to at most 24, but 25 follows 7"):
+            package(a, b, ends + 1)
+
+
+def test_scaled_gemms(tmp_path):
+    def scaled(a, b, rows, columns):
+        whole = torch._scaled_mm(a, b, rows[0, 0], columns[0, 0], out_dtype=torch.float32)
+        return whole, torch._scaled_mm(a, b, rows, columns, out_dtype=torch.bfloat16)
+
+    a, b = (torch.randn(n, 32).to(torch.float8_e4m3fn) for n in (16, 48))
+    args = a, b.T, torch.rand(16, 1), torch.rand(1, 48)
+    package = spotweld.load(spotweld.export(scaled, args, tmp_path / "package"))
+    assert_close(package(*args), scaled(*args))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_linear_layers_with_few_rows(tmp_path, threads):
+    model = nn.Sequential(nn.Linear(259, 301), nn.Linear(301, 263, bias=False)).requires_grad_(
+        False
+    )
+    shapes = ({0: Dim("rows", min=1)},)
+    path = spotweld.export(model, (torch.ones(2, 259),), tmp_path / "p", dynamic_shapes=shapes)
+    package = spotweld.load(path, threads=threads)
+    for x in (torch.randn(rows, 259) for rows in (1, 7, 33, 200)):
+        assert_close(package(x), model(x))
+
+
+@torch.library.custom_op("export_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+
+
+def inverts(x):
+    return torch.linalg.inv(x)
+
+
+def is_custom(x):
+    return twice(x)
+
+
+def finds_distinct(x):
+    return x.unique().sum()
+
+
+def drops_out(x):
+    return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+
+def draws_in_a_branch(x):
+    return torch.cond(x.sum() > 0, lambda: x + torch.rand_like(x), lambda: x + 1, ())
+
+
+@pytest.mark.parametrize(
+    ("model", "op", "remedy"),
+    [
+        (inverts, "linalg_inv", "no kernel for it; use operators that"),
+        (is_custom, "twice", "custom operator; write it with torch's own"),
+        (finds_distinct, "unique", "depends on data, as only those of a mask"),
+        (drops_out, "attention", "pass dropout_p=0"),
+        (draws_in_a_branch, "rand_like", "draw outside"),
+    ],
+)
+def test_a_refusal_names_the_operation_the_line_and_a_remedy(tmp_path, model, op, remedy):
+    line = inspect.getsourcelines(model)[1] + 1
+    with pytest.raises(ExportError, match=rf"{op}.*operations.py:{line}\b.*{remedy}"):
+        spotweld.export(model, (torch.ones(4, 4),), tmp_path / "package")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_output_without_a_bound_is_refused(tmp_path):
+    with pytest.raises(ExportError, match=r"a size of output .* torch._check\(n <= limit\)"):
+        spotweld.export(lambda n: torch.ones(n.item()), (torch.tensor(3),), tmp_path / "package")
