@@ -104,7 +104,7 @@ def test_a_fake_that_lies_about_the_shape_is_named(cpu):
 def test_types_that_only_aten_has(platform):
     def fn(x):
         rotated = torch.view_as_complex(x.exp().view(4, 3, 2)) * 1j
-        return torch.view_as_real(rotated.conj() + 1).sum(1), rotated.imag + 1, x.erfinv() + 1
+        return torch.view_as_real(rotated.conj() + 1).sum(1), rotated.imag + 1, x.i0() + 1
 
     platform.check(fn, platform.randn(4, 6).tanh(), options=WITH_FALLBACK)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import WITH_FALLBACK
+from support import INF, NAN, WITH_FALLBACK
 from torch import view_as_complex, view_as_real
 
 from spotweld.ir.plan import Invoke, Launch
@@ -50,3 +50,40 @@ def test_gradients_through_complex_numbers(device_platform, shape):
 
     x = device_platform.tensor(0.5).requires_grad_() if not shape else device_platform.leaf(*shape)
     device_platform.check(fn, x, options=WITH_FALLBACK)
+
+
+EDGES = [0.0, -0.0, 1.0, -2.5, 1e-3, 88.9, 1e-30, -1e30, INF, -INF, NAN]
+
+
+def test_infinities_and_nans_are_eagers(platform):
+    def fn(z, w, x):
+        pairs = z + w, torch.sub(z, w, alpha=2j), z * w, z / w, z * x, 2 - z, z == w, z.bool()
+        return *pairs, z.abs(), z.angle(), z.exp(), z.log(), z.sqrt(), z.reciprocal(), z**2
+
+    z = torch.complex(*torch.cartesian_prod(*[platform.tensor(EDGES)] * 2).t())
+    args = z, z[torch.randperm(len(z))], z.real.flip(0)
+    for ours, eager in zip(platform.compile(fn)(*args), fn(*args), strict=True):
+        parts = (view_as_real(x) if x.is_complex() else x for x in (ours, eager))
+        torch.testing.assert_close(*parts, rtol=1e-5, atol=1e-37, equal_nan=True)
+
+
+def test_complex_arguments_results_and_gradients(platform):
+    def fn(z, w, x):
+        mixed = torch.where(x > 0, (z.t() * w.conj()).exp(), x / w)
+        return (
+            mixed,
+            mixed.abs().sum(0),
+            torch.cat([z, z.sgn()]).to(torch.complex128).sum(0).cfloat(),
+        )
+
+    z, w = (torch.complex(platform.randn(*n), platform.randn(*n)) for n in ((5, 6), (5,)))
+    platform.check(fn, z.requires_grad_(), w.requires_grad_(), platform.leaf(6, 5))
+
+
+def test_a_complex_result_can_be_overwritten(cpu):
+    z = torch.randn(4, dtype=torch.complex64, requires_grad=True)
+    compiled = cpu.compile(lambda z: (z * z, z * z))
+    for given in (z, z.detach()):
+        first, second = compiled(given)
+        first.mul_(z)
+        torch.testing.assert_close((first, second), (z**3, z**2))

@@ -169,8 +169,7 @@ def test_bags_of_embeddings(device_platform, dtype):
         return F.embedding_bag(picks, table, starts, mode="sum") * 2
 
     p = device_platform
-    args = p.leaf(10, 5, dtype=dtype), p.randint(0, 10, 5), p.tensor([0, 2, 2])
-    p.check(fn, *args, options={"compile.fallback": True})
+    p.check(fn, p.leaf(10, 5, dtype=dtype), p.randint(0, 10, 5), p.tensor([0, 2, 2]))
 
 
 def test_a_cache_is_read_before_and_after_its_update(platform):

@@ -263,3 +263,13 @@ def test_scaled_sums_round_once_as_in_eager(cpu, dtype):
 
     args = cpu.randn(3, 256, dtype=dtype).unbind()
     torch.testing.assert_close(cpu.compile(fn)(*args), fn(*args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 6e-7), (torch.float64, 2e-15)])
+def test_erfinv_is_accurate_up_to_its_poles(platform, dtype, error):
+    tails = 1 - torch.logspace(0, -53, 500, base=2, dtype=torch.float64)
+    odd = torch.tensor([0, 1e-30, 1, 1.5, float("inf"), float("nan")])
+    x = torch.cat([tails, odd, torch.rand(500)]).to(platform.device, dtype)
+    x = torch.cat([x, -x])
+    got = platform.compile(lambda x: x.erfinv())(x).double()
+    torch.testing.assert_close(got, x.double().erfinv(), rtol=error, atol=0, equal_nan=True)

@@ -223,3 +223,15 @@ def test_a_lookup_whose_places_all_hold_one_value(platform):
         return square.gather(1, square.argmax(1, True))
 
     platform.check(fn, platform.tensor([2.0]), platform.tensor([5, 6, 7]))
+
+
+def test_logcumsumexp_spans_any_range(platform):
+    def fn(x):
+        return x.logcumsumexp(1), x.logcumsumexp(0)
+
+    x = platform.randn(7, 70)
+    x[1] *= 1000
+    x[2] = x[2].abs().cumsum(0) * 20
+    platform.check(fn, x[3:].clone().requires_grad_())
+    x[3, :20], x[4, 9::9], x[5, 30], x[6, 8] = -torch.inf, torch.inf, torch.nan, -torch.inf
+    platform.check(fn, x)

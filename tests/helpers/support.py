@@ -19,6 +19,7 @@ TOLERANCE = {
     torch.float64: (1e-9, 1e-11),
     torch.float32: (1e-4, 1e-5),
     torch.complex64: (1e-4, 1e-5),
+    torch.complex128: (1e-9, 1e-11),
     torch.float16: (2e-3, 2e-3),
     torch.bfloat16: (1.6e-2, 1.6e-2),
 }

@@ -13,7 +13,7 @@ from spotweld.options import resolve
 
 def model(x, weight):
     hidden = (x @ weight).softmax(1)
-    return hidden.erfinv()
+    return hidden.digamma()
 
 
 def line_of(text):
@@ -32,8 +32,10 @@ def test_explain_lists_kernels_calls_and_fallbacks():
     assert kernel.ops == ("aten._softmax",) and kernel.lines == (line_of("softmax"),)
     assert kernel.schedule == "row" and "exp" in kernel.source
     assert [(c.op, c.line) for c in report.library_calls] == [("aten.mm.default", line_of("@"))]
-    assert [(c.op, c.line) for c in report.fallbacks] == [("aten.erfinv.default", line_of("erf"))]
-    assert all(word in str(report) for word in ("kernels: 1", "aten.mm", line_of("erfinv")))
+    assert [(c.op, c.line) for c in report.fallbacks] == [
+        ("aten.digamma.default", line_of("digamma"))
+    ]
+    assert all(word in str(report) for word in ("kernels: 1", "aten.mm", line_of("digamma")))
 
 
 def test_explain_covers_backward_and_can_be_repeated():
@@ -57,7 +59,7 @@ def test_a_forbidden_fallback_names_the_operator_and_the_line():
     compiled = torch.compile(model, backend="spotweld", options={"compile.fallback": False})
     with pytest.raises(RuntimeError, match="FallbackError") as raised:
         compiled(torch.randn(4, 20), torch.randn(20, 20))
-    assert f"aten.erfinv.default, from {line_of('erfinv')}" in str(raised.value)
+    assert f"aten.digamma.default, from {line_of('digamma')}" in str(raised.value)
 
 
 @pytest.mark.parametrize(

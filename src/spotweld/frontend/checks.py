@@ -15,7 +15,9 @@ from spotweld import torch_shim
 from spotweld.torch_shim.graphs import size_hint
 
 aten = torch.ops.aten
+BAGS = aten._embedding_bag.default, aten._embedding_bag_forward_only.default
 _INDEX_TYPES = (torch.int32, torch.int64)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, *_INDEX_TYPES)
 
 
 def checked_indices(indices: Tensor, count: Any) -> Tensor:
@@ -87,6 +89,11 @@ def _bad_sampling(weights: Tensor, count: Any, replacement: bool, _: Any) -> boo
     return any(map(statically_known_true, wrong))
 
 
+def _bad_bags(table: Tensor, *others: Any) -> bool:
+    weights = others[5]
+    return table.dim() != 2 or (weights is not None and weights.dtype is not table.dtype)
+
+
 REFUSALS: dict[Any, Callable[..., bool]] = {
     # Numbers that do not fit
     aten.full.default: lambda shape, value, dtype, *_: bool(dtype) and _overflows(value, dtype),
@@ -106,6 +113,15 @@ REFUSALS: dict[Any, Callable[..., bool]] = {
     aten.pow.Tensor_Scalar: lambda x, n: _are_no_floats(x) and isinstance(n, int) and n < 0,
     aten.smooth_l1_loss.default: lambda x, y, reduction, beta: _is_negative(beta),
     aten.multinomial.default: _bad_sampling,
+    aten.histc.default: lambda x, bins, *ends: (
+        x.dtype is torch.bool or not all(map(math.isfinite, ends))
+    ),
+    aten.bincount.default: lambda x, weights, least: (
+        x.dim() != 1 or x.dtype not in _INTEGERS or _is_negative(least)
+        or (weights is not None and _differ(x.shape, weights.shape))
+    ),
+    aten.repeat_interleave.Tensor: lambda x, _: x.dim() != 1 or x.dtype not in _INDEX_TYPES,
+    **dict.fromkeys(BAGS, _bad_bags),
     # Indices and labels
     aten.index_add.default: _bad_index_add,
     aten.index_select.default: lambda x, dim, picks: picks.dtype not in _INDEX_TYPES,
@@ -130,7 +146,8 @@ REFUSALS: dict[Any, Callable[..., bool]] = {
     aten.min.default: _is_empty,
     **dict.fromkeys(
         (aten._softmax.default, aten._log_softmax.default, aten.var.correction,
-         aten.std.correction, aten.var_mean.correction, aten.std_mean.correction),
+         aten.std.correction, aten.var_mean.correction, aten.std_mean.correction,
+         aten.logcumsumexp.default),
         _are_no_floats,
     ),
 }  # fmt: skip

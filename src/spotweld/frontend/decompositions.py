@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from spotweld import torch_shim
-from spotweld.frontend import checks, dropout, margin_losses, resizing, sorting
+from spotweld.frontend import checks, dropout, margin_losses, operators, resizing, sorting
 from spotweld.frontend.grid_sample import grid_sample
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.ir.graph import CallKind
@@ -73,6 +73,9 @@ def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
     }
     table = _foreach_decompositions() | theirs | _OURS | _WHOLE | margin_losses.DEFINITIONS
     table |= sorting.definitions(for_export)
+    if for_export:  # these forms leave nothing to ATen
+        table[aten.view.dtype] = aten.view_copy.dtype
+        table |= dict.fromkeys(checks.BAGS, operators.bags)
     for op in table.keys() & checks.REFUSALS.keys():
         table[op] = functools.partial(_unless_refused, op, table[op])
     return table

@@ -11,6 +11,14 @@ _library.define("laid_out(Tensor x, SymInt[] strides) -> Tensor", tags=[torch.Ta
 laid_out = torch.ops.spotweld.laid_out.default
 _library.define("ranked(Tensor x, SymInt count, int dim, bool descending) -> Tensor")
 ranked = torch.ops.spotweld.ranked.default
+# `_embedding_bag` for a package, where it is generated at every size.
+_library.define(
+    "bags(Tensor table, Tensor picks, Tensor offsets, bool scales=False, int mode=0,"
+    " bool sparse=False, Tensor? weights=None, bool include_last_offset=False, int padding_idx=-1)"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
+)
+bags = torch.ops.spotweld.bags.default
+_library.impl("bags", torch.ops.aten._embedding_bag.default, "CompositeExplicitAutograd")
 
 
 @torch.library.impl("spotweld::laid_out", "default", lib=_library)

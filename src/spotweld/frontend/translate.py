@@ -24,7 +24,7 @@ from spotweld.frontend import (
     rng_replay,
 )
 from spotweld.frontend.lowering import LOWERINGS, Context, Transfer, Unsupported
-from spotweld.frontend.lowering.context import SEED_RANGE
+from spotweld.frontend.lowering.context import SEED_RANGE, bind_length
 from spotweld.frontend.values import Values, example_of
 from spotweld.ir.graph import (
     CallKind,
@@ -225,11 +225,11 @@ class Translator(Values):
         for tensor in results + operands:
             if isinstance(tensor, torch.Tensor) and not is_plain(tensor):
                 raise Unsupported(f"a {tensor.dtype} {tensor.layout} tensor on {tensor.device}")
-        if torch_shim.makes_sizes(node):
-            raise Unsupported("its size depends on data")
         if checks.is_refused(node.target, *fx.node.map_arg((args, kwargs), example_of)):
             raise Unsupported("arguments that eager refuses")
         args, kwargs = fx.node.map_arg((args, kwargs), self.values.__getitem__)
+        if torch_shim.makes_sizes(node):
+            bind_length(self, node, args, kwargs)
         context = Context(self, node, [self.layout(result) for result in results])
         return context.conformed(lowering(context, *args, **kwargs))
 
@@ -282,15 +282,15 @@ class Translator(Values):
 
     def _call_node(self, node: fx.Node, kind: CallKind, reason: str = "") -> Any:
         op = wrapped.op if (wrapped := rng_replay.unwrap(node)) else node.target
-        # Such a view only finds its sizes.
-        is_bookkeeping = getattr(op, "is_view", False) and torch_shim.makes_sizes(node)
-        if kind is CallKind.FALLBACK and not is_bookkeeping:
+        may_view = kind is CallKind.FALLBACK
+        kind = CallKind.HOST if library.is_view(op) else kind
+        if kind is CallKind.FALLBACK:
             self.allow_fallback(op, reason)
-        if kind is not CallKind.HOST:
+        if kind is not CallKind.HOST or may_view:
             self.builder.origin = Origin(str(op), self.builder.origin.line)
         # A fallback may return a view of its argument, which must then belong to nobody else.
         args, kwargs = fx.node.map_arg(
-            (node.args, node.kwargs), lambda n: self.operand(n, fresh=kind is CallKind.FALLBACK)
+            (node.args, node.kwargs), lambda n: self.operand(n, fresh=may_view)
         )
         if getattr(op, "is_view", False) and self.base_of(node.args[0]) in self.overwritten:
             # Later passes would not know that the result reads the input's memory.

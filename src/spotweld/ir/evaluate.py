@@ -80,6 +80,19 @@ def cast(x: Array, dtype: DType) -> Array:
     return np.where(np.abs(rounded) > largest, beyond, rounded).astype(np.float32)
 
 
+def _bitcast(x: Array, old: DType, new: DType) -> Array:
+    if not (old.is_narrow or new.is_narrow):
+        return x.copy().view(new.torch_name)
+    dtype = old if old.is_narrow else new
+    (fraction, least, largest), sign = _NARROW[dtype], 1 << 8 * dtype.size - 1
+    exponent, digits = np.divmod(np.arange(sign), 1 << fraction)
+    sizes = (digits / 2**fraction + (exponent > 0)) * 2.0 ** (least + np.maximum(exponent - 1, 0))
+    sizes = np.where(sizes <= largest, sizes, np.where(digits, np.nan, np.inf))
+    if new.is_narrow:
+        return np.where(x & sign, -1, 1) * sizes[x & sign - 1]
+    return np.searchsorted(sizes, np.abs(cast(x, dtype))) + np.signbit(x) * sign
+
+
 class _Evaluator:
     def __init__(self, args: Sequence[Any], invoke: Invoker) -> None:
         self.args, self.invoke = args, invoke
@@ -140,7 +153,7 @@ class _Evaluator:
             case graph.Map(op="cast") | graph.Store():
                 return cast(inputs[0], node.dtype)
             case graph.Map(op="bitcast"):
-                return inputs[0].copy().view(node.dtype.torch_name)
+                return _bitcast(inputs[0], node.inputs[0].dtype, node.dtype)
             case graph.Map():
                 return _PRIMITIVES[node.op](*inputs)
             case graph.Reindex():
@@ -321,11 +334,17 @@ def _random(seed: Array, position: Array) -> Array:
     return np.choose(position & 3, [a, b, c, d])
 
 
-_FOLDS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+_FOLDS: dict[str, Any] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "logsumexp": np.logaddexp,
+}
 _SAME_NAME = (
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh",
     "tanh", "sqrt", "floor", "ceil", "trunc", "abs", "copysign", "hypot", "fmod", "remainder",
-    "signbit", "where", "add",
+    "signbit", "where", "add", "logaddexp",
 )  # fmt: skip
 _RENAMED = {
     "asin": "arcsin", "acos": "arccos", "atan": "arctan", "asinh": "arcsinh", "acosh": "arccosh",

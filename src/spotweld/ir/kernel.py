@@ -50,6 +50,13 @@ class Fault(Enum):
 
 # What these operations ask of their data. Their kernels report a breach as one of the faults.
 NEEDS = {
+    "bincount": "values that are not negative",
+    "histc": "a finite range",
+    "repeat_interleave": "repeats that are not negative, and that add up to `output_size`",
+    **dict.fromkeys(
+        ("_embedding_bag", "_embedding_bag_forward_only"),
+        "indices inside its table, and offsets that rise from zero to at most their number",
+    ),
     "multinomial": "weights that are finite and not negative, with a sum above zero",
 }
 

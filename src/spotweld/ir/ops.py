@@ -31,7 +31,7 @@ PRIMITIVES: dict[str, Primitive] = {
     **dict.fromkeys(("add", "sub", "mul", "bit_and", "bit_or", "bit_xor"), Primitive(2)),
     **dict.fromkeys(("shift_left", "shift_right"), Primitive(2)),
     **dict.fromkeys(("max", "min", "copysign"), Primitive(2, selects=True)),
-    **dict.fromkeys(("pow", "atan2", "hypot"), Primitive(2, cost=20)),
+    **dict.fromkeys(("pow", "atan2", "hypot", "logaddexp"), Primitive(2, cost=20)),
     **dict.fromkeys(("floordiv", "truncdiv", "fmod", "remainder"), Primitive(2, 12, jumps=True)),
     **dict.fromkeys(("eq", "ne", "lt", "le"), Primitive(2, predicate=True, jumps=True)),
     "signbit": Primitive(1, predicate=True, jumps=True),
@@ -41,7 +41,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "fma": Primitive(3),
     "where": Primitive(3, selects=True),
     "cast": Primitive(1),  # to a narrow float, it rounds
-    "bitcast": Primitive(1, jumps=True),
+    "bitcast": Primitive(1, jumps=True),  # the bits of a narrow float are the lowest of an int32
     # (seed, position) to 32 random bits, as an int32. Positions 4n to 4n+3 share a Philox block.
     "random": Primitive(2, cost=12),
 }
@@ -49,11 +49,12 @@ PRIMITIVES: dict[str, Primitive] = {
 INTEGER_DIVISIONS = frozenset({"floordiv", "truncdiv", "fmod", "remainder"})
 
 # Reductions that are a fold of one primitive. These can also be scans and scatter combiners.
-FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "logsumexp": "logaddexp"}
 # `m2` is the sum of squared deviations from the mean.
 REDUCTIONS = frozenset({*FOLDS, "argmax", "argmin", "m2"})
 
 
 def identity(reduction: str, dtype: DType) -> float:
     """The result of a reduction over no elements."""
-    return {"prod": 1, "max": dtype.lowest, "min": dtype.highest}.get(reduction, 0)
+    others = {"prod": 1, "max": dtype.lowest, "logsumexp": dtype.lowest, "min": dtype.highest}
+    return others.get(reduction, 0)

@@ -20,6 +20,7 @@ from spotweld.ir.graph import (
     reachable,
 )
 from spotweld.ir.plan import symbols_in
+from spotweld.ops.library import is_view
 
 _MOST_GROWTH = 1.5  # of the weights' bytes: dequantised or broadcast ones are slower to read
 _SMALL = 1 << 20  # bytes
@@ -41,7 +42,7 @@ def frozen_nodes(graph: Graph, weights: Container[int]) -> set[Node]:
 def _has_effects(node: Node) -> bool:
     if not isinstance(node, Call):
         return isinstance(node, Update | Donated) or bool(getattr(node, "bindings", ()))
-    is_constant = node.kind is CallKind.HOST and not node.inputs
+    is_constant = node.kind is CallKind.HOST and (not node.inputs or is_view(node.target))
     return node.ordered or not (is_constant or node.kind in (CallKind.LIBRARY, CallKind.FALLBACK))
 
 

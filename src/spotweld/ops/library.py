@@ -10,7 +10,8 @@ from spotweld.ir.graph import CallKind
 _LIBRARY = frozenset({
     "mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "mv", "_int_mm", "_scaled_mm",
     "_grouped_mm", "_addmm_activation", "convolution", "_convolution", "convolution_backward",
-    "sort", "topk", "cudnn_convolution_relu", "cudnn_convolution_add_relu",
+    "sort", "topk", "cudnn_convolution_relu", "cudnn_convolution_add_relu", "_embedding_bag",
+    "_embedding_bag_forward_only",
 })  # fmt: skip
 _BUILT_IN = ("aten", "prims", "spotweld")
 _ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_")
@@ -38,6 +39,11 @@ def is_custom(op: Any) -> bool:
     """Whether it is a user's or a library's operator, whose results never alias its arguments."""
     is_foreign = isinstance(op, torch_shim.Operator) and not op.is_view
     return is_foreign and op.namespace not in _BUILT_IN and "c10d" not in op.namespace
+
+
+def is_view(op: Any) -> bool:
+    """Whether it is one of ATen's views, which do no work on a device."""
+    return isinstance(op, torch_shim.Operator) and op.namespace == "aten" and op.is_view
 
 
 def is_attention(op: Any) -> bool:

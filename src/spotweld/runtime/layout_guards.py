@@ -20,6 +20,7 @@ from spotweld.ir.plan import (
     buffer_of,
     buffers_used,
 )
+from spotweld.ops.library import is_view
 from spotweld.passes.memory.liveness import with_lifetimes
 from spotweld.runtime.alignment import restrided
 from spotweld.runtime.program import is_gpu_gemm
@@ -85,6 +86,7 @@ def with_conforming(plan: Plan) -> Plan:
 
 def _conforming(step: Invoke, buffer: Buffer) -> Invoke:
     layout = buffer.shape, buffer.strides, TORCH_DTYPES[buffer.dtype]
-    args = Operand(0), *layout, step.call.origin.op, step.call.kind is CallKind.FALLBACK
+    may_be_lazy = step.call.kind is CallKind.FALLBACK or is_view(step.call.target)
+    args = Operand(0), *layout, step.call.origin.op, may_be_lazy
     call = replace(step.call, target=as_planned, args=args, kwargs=(), ordered=False)
     return Invoke(call, (buffer,), (Receive(buffer, (), ()),))

@@ -28,7 +28,7 @@ Recipe = list[tuple[Expr, bool]]
 
 _REDUCERS = {
     "sum": "Sum", "prod": "Product", "max": "Max", "min": "Min", "argmax": "ArgMax",
-    "argmin": "ArgMin", "m2": "Moments", "sum_below_max": "SumBelowMax",
+    "argmin": "ArgMin", "m2": "Moments", "sum_below_max": "SumBelowMax", "logsumexp": "LogSumExp",
 }  # fmt: skip
 
 
@@ -194,6 +194,8 @@ class Printer:
             return f"{self.index(value.index)} >= 0"
         assert isinstance(value, Op), value
         function = value.op
-        if value.op in ("cast", "bitcast"):
+        if value.op == "bitcast" and value.narrow:
+            function = f"{'from' if value.dtype.is_float else 'to'}_bits<{value.narrow}>"
+        elif value.op in ("cast", "bitcast"):
             function = f"round_to<{value.narrow}>" if value.narrow else f"{value.op}<{value.dtype}>"
         return f"{namespace}::{function}({', '.join(operands)})"

@@ -19,6 +19,7 @@ SW_FOLD(Sum, add, E(0))
 SW_FOLD(Product, mul, E(1))
 SW_FOLD(Max, max, Limits<E>::lowest())
 SW_FOLD(Min, min, Limits<E>::highest())
+SW_FOLD(LogSumExp, logaddexp, Limits<E>::lowest())
 
 // The first position of the extreme. NaN beats every number.
 template <class T, bool Largest> struct Extreme {

@@ -51,6 +51,9 @@ template <class T> SW_FN f32 round_to(f32 x) {
   else return widen(narrow<T>(x));
 }
 
+template <class T> SW_FN i32 to_bits(f32 x) { return narrow<T>(x).bits; }
+template <class T> SW_FN f32 from_bits(i32 x) { return widen(T{Bits<T>(x)}); }
+
 template <class To, class From> SW_FN To cast(From x) {
   if constexpr (same<To, bool>) return x != From(0);
   else if constexpr (is_float<From> && same<To, u8>) return To(i64(x));
@@ -110,6 +113,11 @@ template <class T> SW_FN bool lt(T x, T y) { return x < y; }
 template <class T> SW_FN bool le(T x, T y) { return x <= y; }
 template <class T> SW_FN bool signbit(T x) { return bitcast<Bits<T>>(x) >> (8 * sizeof(T) - 1); }
 template <class T> SW_FN T where(bool condition, T x, T y) { return condition ? x : y; }
+// Also for vectors. Equal infinities have no difference.
+template <class T> SW_FN T logaddexp(T x, T y) {
+  const T high = where(lt(x, y), y, x), low = where(lt(x, y), x, y);
+  return add(high, log1p(exp(where(eq(x, y), T{}, sub(low, high)))));
+}
 
 template <class T> SW_FN T bit_and(T x, T y) { return T(x & y); }
 template <class T> SW_FN T bit_or(T x, T y) { return T(x | y); }

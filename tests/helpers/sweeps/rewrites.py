@@ -68,6 +68,7 @@ STEPS = (
     "x.sort(1)[0]",
     "(x.tanh() / 2).erfinv()",
     "x.logcumsumexp(2)",
+    "(x.tanh() / 2).i0()",
     "x + x.detach().clone(memory_format=torch.contiguous_format).view(torch.uint8)[..., 3::4] * 0",
 )
 RESULTS = ("{}", "{}", "{}[:, 1:]", "{}.flatten(2)", "{}.mT", "{}.sum(1)")

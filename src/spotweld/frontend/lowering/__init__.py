@@ -2,6 +2,9 @@
 
 from spotweld.frontend.lowering import (  # noqa: F401  (they fill the table)
     activations,
+    bags,
+    bits,
+    counting,
     creation,
     indexing,
     pointwise,
@@ -10,6 +13,7 @@ from spotweld.frontend.lowering import (  # noqa: F401  (they fill the table)
     sampling,
     searching,
     sorting,
+    special,
     views,
 )
 from spotweld.frontend.lowering.context import LOWERINGS, Context, Layout, Transfer, Unsupported

@@ -14,6 +14,7 @@ from spotweld import torch_shim
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import (
+    Binding,
     Call,
     CallKind,
     Constant,
@@ -35,6 +36,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Size = int | Expr
 SEED_RANGE = (-(2**63), 2**63 - 1)
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
+# For a result whose length depends on data: that length, from the same arguments.
+LENGTHS: dict[Any, Callable[..., Term]] = {}
 
 
 class Unsupported(Exception):
@@ -110,12 +113,14 @@ class Emitter:
         """A 0-d tensor that stands for one of the host's numbers, where kernels compute those."""
         return None
 
-    def item(self, tensor: Node) -> Node:
+    def item(self, tensor: Node, bindings: tuple[Binding, ...] = ()) -> Node:
         """The Python number in a 0-d tensor."""
         if not isinstance(tensor, External):
             tensor = self.builder.derive(Store, tensor, inputs=(tensor,), strides=(), fresh=False)
         call = self.call(torch.Tensor.item, CallKind.HOST, (tensor,))
-        return self.builder.add(Result(inputs=(call,), origin=self.builder.origin))
+        return self.builder.add(
+            Result(inputs=(call,), bindings=bindings, origin=self.builder.origin)
+        )
 
     def _seed(self, call: Call, device: str, path: tuple[int, ...] = ()) -> Node:
         seed = Result(inputs=(call,), path=path, dtype=DType.I64, device=device, strides=())
@@ -227,3 +232,14 @@ class Context:
 
         winners = [functools.reduce(torch.promote_types, rank) for rank in ranks if rank]
         return dtype_of(max(winners, key=kind))
+
+
+def bind_length(translator: Any, node: fx.Node, args: Any, kwargs: Any) -> None:
+    """Has kernels compute the length of a result that depends on data, and the host read it."""
+    result = node.meta["val"]
+    if node.target not in LENGTHS or not isinstance(result.shape[0], torch.SymInt):
+        raise Unsupported("its size depends on data")
+    c = Context(translator, node, [Layout((), DType.I64, str(result.device))])
+    if not (bindings := translator.sizes.bind(result.shape[0])):
+        raise Unsupported("an assert has claimed its size, which only ATen's result would check")
+    translator.item(LENGTHS[node.target](c, *args, **kwargs).node, bindings)

@@ -55,7 +55,7 @@ Indices = Sequence[Node | None]
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
-def _formula(picks: Node, depth: int = 8) -> Expr | None:
+def formula(picks: Node, depth: int = 8) -> Expr | None:
     """The values as an index expression, if they are sums and products of ranges."""
     if isinstance(picks, Iota | Constant):
         return picks.value if isinstance(picks, Iota) else as_expr(int(picks.value))
@@ -63,7 +63,7 @@ def _formula(picks: Node, depth: int = 8) -> Expr | None:
     combine = _ARITHMETIC.get(picks.op) if isinstance(picks, Map) else None
     if not (depth and picks.dtype is DType.I64 and (is_view or combine)):
         return None
-    parts = [part for x in picks.inputs if (part := _formula(x, depth - 1)) is not None]
+    parts = [part for x in picks.inputs if (part := formula(x, depth - 1)) is not None]
     if len(parts) < len(picks.inputs):
         return None
     if combine:
@@ -77,7 +77,7 @@ def _folded(c: Context, indices: Indices) -> Indices:
     """Not for overwriting: a formula may repeat a place, and only lookups write in order."""
 
     def fold(picks: Node) -> Node:
-        known = _formula(picks) if isinstance(picks, Map | Reindex) else None
+        known = formula(picks) if isinstance(picks, Map | Reindex) else None
         return picks if known is None else c.builder.iota(known, picks.device, picks.shape)
 
     return [picks and fold(picks) for picks in indices]
@@ -87,7 +87,7 @@ def _look_up(c: Context, picks: Node, extent: Expr, wraps: bool) -> tuple[Expr, 
     """An index expression for the values of `picks`, and the lookup that it needs, if any."""
     if picks.device != c.device:
         raise Unsupported("indices on another device")
-    if (known := _formula(picks, depth=0)) is not None and within(known, extent):
+    if (known := formula(picks, depth=0)) is not None and within(known, extent):
         return known, []
     axis = DataAxis(extent)
     # 64 bits would halve the lanes of a CPU's vectors. Counting back adds the extent.
@@ -177,10 +177,11 @@ def gather(c: Context, x: Node, dim: int, picks: Node, **_: Any) -> Node:
     return c.builder.reindex(x, picks.shape, source, lookups=lookups)
 
 
-def _scatter(
+def scattered(
     c: Context, x: Node, values: Node, at: list[Expr], lookups: Lookups, combine: str | None
 ) -> Node:
-    if (lookups or combine) and c.device != "cpu" and torch.are_deterministic_algorithms_enabled():
+    is_ordered = (lookups or combine) and not (combine and x.dtype.is_integer)
+    if is_ordered and c.device != "cpu" and torch.are_deterministic_algorithms_enabled():
         raise Unsupported("deterministic mode rules out atomics")
     if combine and x.dtype.size < 4:
         # Halves accumulate in float32, and atomics come in 32 and 64 bits.
@@ -200,7 +201,9 @@ def index_put(c: Context, x: Node, indices: Indices, values: Node, accumulate: b
     indices = _folded(c, indices) if accumulate else indices
     shape, at, lookups = _advanced(c, x, indices, wraps=True)
     values = c.builder.reshape(values, values.shape[max(len(values.shape) - len(shape), 0) :])
-    return _scatter(c, x, c.tensor(values, shape=shape), at, lookups, "sum" if accumulate else None)
+    return scattered(
+        c, x, c.tensor(values, shape=shape), at, lookups, "sum" if accumulate else None
+    )
 
 
 @lowers(aten.index_copy.default)
@@ -208,7 +211,7 @@ def index_copy(c: Context, x: Node, dim: int, picks: Node, source: Node) -> Node
     x = _at_least_1d(c, x)
     indices = [None] * normalized(dim, x) + [_at_least_1d(c, picks)]
     shape, at, lookups = _advanced(c, x, indices, wraps=False)
-    return _scatter(c, x, c.builder.reshape(source, shape), at, lookups, None)
+    return scattered(c, x, c.builder.reshape(source, shape), at, lookups, None)
 
 
 @lowers(aten.index_add.default)
@@ -220,7 +223,7 @@ def index_add(c: Context, x: Node, dim: int, picks: Node, source: Node, alpha: A
     if alpha != 1:
         scale = c.tensor(alpha, x.dtype.compute, shape)
         values = c.builder.map("mul", values, scale, dtype=x.dtype)
-    return _scatter(c, x, values, at, lookups, "sum")
+    return scattered(c, x, values, at, lookups, "sum")
 
 
 def _scatter_along(
@@ -233,7 +236,7 @@ def _scatter_along(
         source = c.builder.reindex(source, picks.shape, positions(picks.shape))
     at, lookups = _along(c, x, dim, picks)
     values = c.tensor(source, x.dtype, picks.shape)
-    return c.builder.cast(_scatter(c, x, values, at, lookups, combine), x.dtype)
+    return c.builder.cast(scattered(c, x, values, at, lookups, combine), x.dtype)
 
 
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)

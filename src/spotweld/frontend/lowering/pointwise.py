@@ -258,15 +258,3 @@ def convert(c: Context, x: Any, *_: Any, pin_memory: bool | None = None, **__: A
 @lowers(aten.copy.default)
 def copy(c: Context, target: Node, source: Any, non_blocking: bool = False) -> Node:
     return convert(c, source)
-
-
-@lowers(aten.view.dtype)
-def bitcast(c: Context, x: Node, dtype: torch.dtype) -> Node:
-    if x.dtype is c.dtype:
-        return x
-    # A narrow float passes through float32, which would lose the payload of a NaN.
-    if x.dtype.size != c.dtype.size or DType.BOOL in (x.dtype, c.dtype):
-        raise Unsupported("a view that regroups bytes")
-    if x.dtype.is_narrow or c.dtype.is_narrow:
-        raise Unsupported("the bits of a narrow float")
-    return c.builder.map("bitcast", x, dtype=c.dtype)

@@ -75,6 +75,14 @@ lowers(aten.cumsum.default)(functools.partial(_scan, "sum"))
 lowers(aten.cumprod.default)(functools.partial(_scan, "prod"))
 
 
+@lowers(aten.logcumsumexp.default, aten._logcumsumexp.default)
+def logcumsumexp(c: Context, x: Node, dim: int) -> Node:
+    if not x.shape:
+        return x
+    terms = c.builder.cast(x, DType.F64 if c.device == "cpu" else x.dtype.compute)  # as in eager
+    return c.builder.scan("logsumexp", terms, dim % len(x.shape))
+
+
 @lowers(aten.mean.default, aten.mean.dim)
 def mean(c: Context, x: Node, dim: Dims = None, *_: Any, **__: Any) -> Term:
     return _mean(c, c.builder.cast(x, c.dtype.compute), dim)

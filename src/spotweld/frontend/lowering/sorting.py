@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from spotweld.frontend import operators
 from spotweld.frontend.lowering.context import Context, Size, lowers
 from spotweld.frontend.lowering.indexing import gather
+from spotweld.frontend.lowering.views import in_blocks
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Constant, Lookup, Map, Node, Reindex, positions
 from spotweld.ir.index import ONE, ZERO, DataAxis, Expr, as_expr
@@ -74,13 +75,7 @@ def _taken(c: Context, row: Term, picks: Term) -> Term:
 
 
 def _in_blocks(c: Context, row: Term, size: int, fill: float) -> Term:
-    """With its last dimension padded, and split in two."""
-    *batch, length = row.node.shape
-    shape = (*batch, (length + size - 1) // size, as_expr(size))
-    *own, block, member = positions(shape)
-    place = block * size + member
-    blocks = c.builder.reindex(row.node, shape, (*own, place), [length - 1 - place], fill)
-    return Term(c.builder, blocks)
+    return Term(c.builder, in_blocks(c.builder, row.node, as_expr(size), fill))
 
 
 def _in_memory(c: Context, x: Term) -> Term:

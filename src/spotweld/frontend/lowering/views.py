@@ -14,6 +14,7 @@ from spotweld.frontend.lowering.context import (
     normalized,
     prims,
 )
+from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Constant, Node, Shape, positions
 from spotweld.ir.index import ZERO, Expr, as_expr, maximum, minimum, nonnegative
@@ -138,6 +139,17 @@ def _unpadded(c: Context, padding: Sequence[Size]) -> list[Expr]:
 def inside(index: Sequence[Expr], shape: Shape) -> list[Expr]:
     """The mask that holds where an index is in range."""
     return [test for i, size in zip(index, shape, strict=True) for test in (i, size - 1 - i)]
+
+
+def in_blocks(
+    builder: GraphBuilder, x: Node, size: Expr, fill: float, count: Expr | None = None
+) -> Node:
+    """With its last dimension padded, and split into `count` blocks or as many as it takes."""
+    *batch, length = x.shape
+    shape = (*batch, count or (length + size - 1) // size, size)
+    *own, block, member = positions(shape)
+    place = block * size + member
+    return builder.reindex(x, shape, (*own, place), [length - 1 - place], fill)
 
 
 @lowers(aten.constant_pad_nd)

@@ -142,6 +142,11 @@ class BodyBuilder:
     def _map(self, node: graph.Map, args: list[Value], mask: Mask) -> Value:
         if node.op == "cast":
             return self._cast(args[0], node.dtype)
+        if node.op == "bitcast":
+            narrow = next((x.dtype for x in (node, *node.inputs) if x.dtype.is_narrow), None)
+            return self._add(
+                Op, op=node.op, args=tuple(args), dtype=node.dtype.compute, narrow=narrow
+            )
         if node.op == "random":
             seed, element = args
             is_fixed = isinstance(element, Literal)

@@ -244,11 +244,24 @@ def _in_memory_order(stage: Stage) -> Stage:
         # As in a GEMM, no read has every axis. The largest is walked along its memory.
         walked = guides and not stage.reduced.isdisjoint(guides[0][1].axes)
         steps = guides[0][1].strides() if walked else {}
+        # A looked-up row is read at every point, however small its table.
+        steps = (
+            next(filter(None, (_row_strides(offset) for _, offset in guides)), steps)
+            if walked
+            else steps
+        )
         axes.sort(key=lambda axis: steps.get(axis) == 1)
     if isinstance(stage.node, Scan) and stage.reduced:
         scanned = [axis for axis in stage.axes if axis in stage.reduced]
         axes = [axis for axis in axes if axis not in stage.reduced] + scanned
     return replace(stage, axes=tuple(axes))
+
+
+def _row_strides(offset: Expr) -> dict[Axis, Expr]:
+    strides = offset.strides()
+    units = [axis for axis, step in strides.items() if step == 1 and not isinstance(axis, DataAxis)]
+    is_row = any(isinstance(axis, DataAxis) for axis in offset.axes)
+    return strides if is_row and any(axis.extent.hint >= 8 for axis in units) else {}
 
 
 def _mean_stride(offset: Expr, axis: Axis) -> float:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, maximum, minimum, product
-from spotweld.ir.kernel import Level, Prefix, Reduction, Value, Write
+from spotweld.ir.kernel import Level, Prefix, Reduction, Value, Write, stride_along
 from spotweld.targets.cpu.kernel_config import (
     COLUMN_PARTS,
     FINISH_PARTS,
@@ -25,7 +25,7 @@ from spotweld.targets.cpu.kernel_config import (
 )
 from spotweld.targets.cpu.loop_fission import Sweep, Sweeps
 from spotweld.targets.cpu.loop_interchange import RunningTotal
-from spotweld.targets.cpu.prefetch import prefetches
+from spotweld.targets.cpu.prefetch import looked_up_rows, prefetches
 from spotweld.targets.cpu.values import SizePrinter, ValueWriter
 from spotweld.targets.printer import Code, Recipe, fold_type, reducer, reducer_size
 
@@ -414,6 +414,12 @@ class _Emitter:
     def _prefetch(self, sweep: Sweep) -> None:
         for access, distance in prefetches(self.nest, self.plan.sweeps, sweep, self.splits_rows):
             self.code(f"sw::prefetch({self.values.address(access)} + {self.size(distance)});")
+        for access, bind, picks, distance in looked_up_rows(self.nest, sweep):
+            place = f"{self.printer.index(picks.index)} + {self.size(distance)}"
+            last = self.size(self.kernel.buffers[picks.slot].span - 1)
+            later = f"I(p{picks.slot}[sw::min<I>({place}, {last})]) - {self.names[bind]}"
+            pitch = self.size(stride_along(access.index, bind.axis) or ZERO)
+            self.code(f"sw::prefetch({self.values.address(access)} + ({later}) * {pitch});")
 
     def _vectors(self, step: Callable[[], None]) -> None:
         last, lanes, code = self.nest.last, self.nest.lanes, self.code

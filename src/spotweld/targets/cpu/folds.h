@@ -99,6 +99,27 @@ template <template <class> class R, class T> struct Scan<R<T>> {
   }
 };
 
+// Terms that are not far above the first result take one exponential each, and a plain sum.
+template <class T> struct Scan<LogSumExp<T>> {
+  T carry = Limits<T>::lowest();
+  SW_FN Vec<T> operator()(Vec<T> x, Mask used) {
+    x = where(used, x, splat<Vec<T>>(Limits<T>::lowest()));
+    const T high = carry < x[0] ? x[0] : carry;
+    Vec<T> gaps{x.v - high};
+    gaps.v[0] = (carry < x[0] ? carry : x[0]) - high;
+    if (all_of(as_mask(gaps.v <= 32), W)) {
+      x.v = high + log1p(Scan<Sum<T>>()(exp(gaps), used)).v;
+    } else {
+      Native<T> before = splat<Vec<T>>(carry).v;
+      x.v = scan_lanes(x.v, before, LogSumExp<Vec<T>>::empty().value.v, [](auto a, auto b) {
+        return logaddexp(Vec<T>{a}, Vec<T>{b}).v;
+      });
+    }
+    carry = x[W - 1];
+    return x;
+  }
+};
+
 // Float32 sums and products run in float64, as eager's do, a register at a time.
 template <bool Multiplies> struct WideScan {
   static constexpr int lanes = SW_VECTOR_BYTES / 8;

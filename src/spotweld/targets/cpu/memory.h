@@ -73,6 +73,9 @@ template <class T> SW_FN Vec<f32> round_to(Vec<f32> x) {
   else return widen_lanes<T>(narrow_lanes<T>(x));
 }
 
+template <class T> SW_FN Vec<i32> to_bits(Vec<f32> x) { return {convert<i32>(narrow_lanes<T>(x))}; }
+template <class T> SW_FN Vec<f32> from_bits(Vec<i32> x) { return widen_lanes<T>(convert<Bits<T>>(x.v)); }
+
 template <class B> SW_APART Pack<B> load_each(const B* from, i64 step, u32 lanes) {
   return lanewise(W, [&](int lane) { return lanes >> lane & 1 ? from[lane * step] : B(0); }).v;
 }

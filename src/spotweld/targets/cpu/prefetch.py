@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, minimum
-from spotweld.ir.kernel import Access, Bind, Load, stride_along
+from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, minimum, nonnegative
+from spotweld.ir.kernel import Access, Bind, Guard, Load, Op, stride_along
 from spotweld.targets.cpu.kernel_config import LoopNest
 from spotweld.targets.cpu.loop_fission import Sweep
 
@@ -13,6 +13,7 @@ _LONGEST_ROW = 1 << 16  # elements; two longer rows would not stay in the cache
 _MIDDLING_ROWS = range(256, 8193)  # whose outputs gain from being asked for in the first sweep
 _TILE_ROWS_AHEAD = 2
 _BYTES_AHEAD = 2048
+_ROWS_AHEAD, _LARGE_TABLE = 16, 1 << 20
 
 
 def prefetches(
@@ -48,3 +49,30 @@ def _streams(nest: LoopNest, sweep: Sweep, axis: Axis) -> Iterator[tuple[Access,
         stride, is_masked = stride_along(value.index, axis), getattr(value, "masked", False)
         if nest.step(value) == 1 and stride is not None and stride != 0 and not is_masked:
             yield value, stride
+
+
+def looked_up_rows(nest: LoopNest, sweep: Sweep) -> Iterator[tuple[Access, Bind, Load, Expr]]:
+    """Short rows of large tables, each with its position, and how far on to read a later one."""
+    kernel = nest.kernel
+    for access in sweep.values:
+        binds = [arg for arg in access.args if isinstance(arg, Bind)]
+        if not isinstance(access, Access) or len(binds) != 1 or nest.step(access) != 1:
+            continue
+        assert nest.last is not None
+        slot, picks = kernel.buffers[access.slot], binds[0].args[0]
+        while isinstance(picks, Guard) or (isinstance(picks, Op) and picks.op == "cast"):
+            picks = picks.args[0]
+        if not isinstance(picks, Load) or picks.args or not picks.dtype.is_integer:
+            continue
+        rows = min(_BYTES_AHEAD * 2 // max(nest.last.extent.hint * slot.dtype.size, 1), _ROWS_AHEAD)
+        moving = [axis for axis in kernel.axes if axis in picks.index.axes]
+        step = stride_along(picks.index, moving[-1]) if moving else None
+        is_far = slot.span.hint * slot.dtype.size >= _LARGE_TABLE
+        if (
+            rows
+            and is_far
+            and step
+            and nonnegative(step)
+            and stride_along(access.index, binds[0].axis)
+        ):
+            yield access, binds[0], picks, step * rows

@@ -1,7 +1,7 @@
 """The C++ that precedes a kernel. A header that it does not use is left out, to build sooner."""
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.kernel import Op, Random, Value
+from spotweld.ir.kernel import Op, Prefix, Random, Reduction, Value
 from spotweld.ir.ops import INTEGER_DIVISIONS
 from spotweld.targets.cpu.kernel_config import LoopNest
 from spotweld.targets.cpu.tiles.plan import TilePlan
@@ -9,7 +9,7 @@ from spotweld.targets.printer import read_header
 
 _VECTOR_MATH = frozenset({
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "sigmoid", "erf",
-    "normal_cdf", "pow",
+    "normal_cdf", "pow", "logaddexp", "logsumexp",
 })  # fmt: skip
 _RARER_MATH = frozenset({
     "tan", "sinh", "cosh", "asinh", "acosh", "atanh", "asin", "acos", "atan", "atan2", "hypot",
@@ -53,7 +53,7 @@ def for_tiles(plan: TilePlan) -> str:
 
 def _functions(vectors: list[Value]) -> str:
     text = ""
-    ops = [value for value in vectors if isinstance(value, Op)]
+    ops = [value for value in vectors if isinstance(value, Op | Prefix | Reduction)]
     types = {value.dtype for value in ops if value.op in _VECTOR_MATH | _RARER_MATH}
     if headers := [header for dtype, header in _MATH_HEADERS.items() if dtype in types]:
         text += _own("series.h", *headers)
