@@ -205,6 +205,7 @@ def test_only_a_named_file_chooses_code(folder, monkeypatch, name, file):
 def test_every_option_that_takes_free_text_or_a_function_was_weighed_for_found_files():
     free = {n for n, own in DEFINITIONS.items() if re.search("str|function", describe(own.kind))}
     harmless = {"compile.blocks", "compile.methods", "aot.target", "trace.dir"}
+    harmless.add("cudagraphs.custom_ops")  # names that are only compared
     assert free == {*NAMING_CODE, *harmless}
 
 
