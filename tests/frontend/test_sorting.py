@@ -12,7 +12,7 @@ from spotweld.ir.plan import Invoke, Launch
 
 @pytest.fixture
 def as_in_a_package(monkeypatch):
-    monkeypatch.setattr(sorting, "_is_quicker", lambda *_: True)
+    monkeypatch.setattr(sorting, "is_quicker", lambda *_: True)
 
 
 def awkward(platform, dtype, *shape):

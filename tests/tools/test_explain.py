@@ -108,3 +108,17 @@ def test_what_torch_compile_returned_is_explained_with_its_options():
 def test_a_functions_own_profile_keyword_reaches_it():
     report = spotweld.explain(lambda x, profile: x + profile, torch.randn(8), profile=1)
     assert len(report.kernels) == 1 and report.speedup is None
+
+
+def test_calls_show_their_tensors_and_times():
+    def fn(x, w):
+        for _ in range(2):
+            x = x @ w
+        return torch.fft.rfft(x[:, 1:])
+
+    report = spotweld.explain(fn, torch.randn(40, 20), torch.randn(20, 20), profile=True)
+    gemms, fft = (line for line in str(report).splitlines() if " x aten." in line)
+    assert gemms.startswith("  2 x aten.mm.default at ") and gemms.endswith("s in all]")
+    assert ": float32[40, 20], float32[20, 20] -> float32[40, 20]  [" in gemms
+    assert ": float32[40, 19] -> complex64[40, 10]  [" in fft
+    assert report.fallbacks[0].seconds > 0

@@ -1,5 +1,6 @@
 """`spotweld.verify` finds planted faults, and lets rounding pass."""
 
+import math
 import re
 import runpy
 from dataclasses import replace
@@ -169,3 +170,30 @@ def test_what_counts_as_rounding(dtype):
     flipped = exact.index_fill(0, torch.tensor(1007), 9.0)  # another rounding crosses a threshold
     assert verdict(one(9.0), [exact, flipped]) == "rounding"
     assert compare(torch.tensor([1, 2]), *[torch.tensor([1, 3])] * 2).verdict == "wrong"
+
+
+def test_a_missing_reference_is_not_reported_as_no_error():
+    eager = torch.randn(50)
+    for exact in (None, eager.double()):
+        found = compare(eager * (1 + 2e-7), eager, exact)
+        assert found.verdict == "rounding" and math.isnan(found.eager_error) == (exact is None)
+
+    def fn(x, weights, ends):
+        return torch._grouped_mm(x.sin(), weights, ends).float().softmax(1)
+
+    ends = torch.tensor([3, 8], dtype=torch.int32)
+    result = spotweld.verify(
+        fn, torch.randn(8, 16).bfloat16(), torch.randn(2, 16, 8).bfloat16(), ends
+    )
+    assert result and "with no wider reference" in str(result.graphs[0])
+    assert "float64" not in str(result.graphs[0]) and result.kernels[-1].eager_error > 0
+
+
+def test_ties_and_complex_numbers_have_references():
+    def fn(x, z):
+        return torch.topk(x, k=5).indices, x.argsort(1, True), (z * z).exp()
+
+    result = spotweld.verify(
+        fn, torch.randint(3, (9, 30)).float(), torch.randn(99, dtype=torch.cfloat)
+    )
+    assert result and result.graphs[0].eager_error > 0

@@ -18,7 +18,7 @@ _SHORT_SORT = 32
 _FEW, _SHORT_TOPK = 8, 512
 
 
-def _is_quicker(x: Tensor, length: Any, count: Any) -> bool:
+def is_quicker(x: Tensor, length: Any, count: Any) -> bool:
     if not (isinstance(length, int) and isinstance(count, int)):
         return False
     has_few = count <= _FEW and x.element_size() < 8
@@ -35,7 +35,7 @@ def _first(always: bool, x: Tensor, count: Any, dim: int, descending: bool) -> A
     count = length if count is None else count
     if statically_known_true(count < 0) or statically_known_true(count > length):
         return NotImplemented
-    if not (always or _is_quicker(x, length, count)):
+    if not (always or is_quicker(x, length, count)):
         return NotImplemented
     places = operators.ranked(x, count, dim, descending)
     return x.gather(dim, places), places

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
 
 from spotweld.autotune.timing import copy_bandwidth
 from spotweld.driver.compilation import Compilation
 from spotweld.ir.graph import Node, Reindex, Store, Update
 from spotweld.ir.index import Expr, product
-from spotweld.ir.plan import Buffer, Invoke, Launch, Work, buffer_of, buffers_written
+from spotweld.ir.plan import Buffer, Invoke, Launch, View, Work, buffer_of, buffers_written
 from spotweld.passes.fuse.stage import Stage
 from spotweld.passes.memory.memory_reorder import live_bytes
 from spotweld.runtime.nvtx import name_of
 from spotweld.targets.interface import Sizes
+from spotweld.torch_shim.graphs import size_hint
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class KernelReport:
 class CallReport:
     op: str
     line: str
+    # Of a call: the types and shapes of its tensors and, with profiling, its time.
+    operands: tuple[str, ...] = field(default=(), compare=False)
+    results: tuple[str, ...] = field(default=(), compare=False)
+    seconds: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -133,6 +141,17 @@ def _unfused(compilation: Compilation) -> Iterator[Unfused]:
                 yield Unfused(_operation(first), _operation(second), reason)
 
 
+def _typed(operands: Iterable[Buffer | View], others: Mapping[Buffer, Any]) -> tuple[str, ...]:
+    """The type and shape of each tensor. `others` has those that no kernel takes, as fakes."""
+    found = []
+    for x in operands:
+        if (buffer := buffer_of(x)).strides is not None:
+            found.append(f"{buffer.dtype.torch_name}{[size.hint for size in x.shape]}")
+        elif isinstance(fake := others.get(buffer), torch.Tensor):
+            found.append(f"{fake.dtype}{list(map(size_hint, fake.shape))}".removeprefix("torch."))
+    return tuple(found)
+
+
 def describe(
     compilation: Compilation,
     first_number: int = 0,
@@ -143,6 +162,11 @@ def describe(
     work, launchers = compilation.work, enumerate(executable.launchers, first_number)
     writers: dict[Buffer, list[int]] = {}
     plan, steps = executable.plan, []
+    homes, names = compilation.made["staging"].homes, compilation.made["simplifying"].names
+    named = (
+        (names.get(node.name), node.meta.get("val")) for node in compilation.module.graph.nodes
+    )
+    fakes = {homes[value].buffer: fake for value, fake in named if value in homes}
     inputs = {received.buffer for received in plan.inputs}
     for at, live in enumerate(live_bytes(plan.work, inputs, inputs.union(plan.returned))):
         step, time, kernel, number = work[at], (seconds or {}).get(at), None, None
@@ -161,11 +185,10 @@ def describe(
                 share_of_floor=size / copy_bandwidth(step.device) / time if time else None,
             )
         after = sorted({writer for buffer in read_by(step) for writer in writers.get(buffer, ())})
-        results = tuple(
-            f"{buffer.dtype.torch_name}[{', '.join(str(size.hint) for size in buffer.shape)}]"
-            for buffer in written_by(step)
-            if buffer.strides is not None
-        )
+        results = _typed(written_by(step), fakes)
+        if isinstance(step, Invoke):
+            operands = _typed(step.operands, fakes)
+            ops = (replace(ops[0], operands=operands, results=results, seconds=time),)
         for buffer in written_by(step):
             writers.setdefault(buffer, []).append(at)
         kind = "kernel" if isinstance(step, Launch) else step.call.kind.value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -142,6 +143,18 @@ def _kernel_line(kernel: KernelReport) -> str:
     return f"{text}  [{wording.duration(kernel.seconds)}, {speed}]"
 
 
+def _call_lines(calls: list[CallReport]) -> Iterator[str]:
+    """Calls from one line, on tensors of the same types and shapes, are counted together."""
+    times: dict[tuple[CallReport, str], list[float | None]] = {}
+    for call in calls:
+        tensors = " -> ".join(", ".join(side) or "()" for side in (call.operands, call.results))
+        times.setdefault((call, tensors), []).append(call.seconds)
+    for (call, tensors), each in times.items():
+        total = sum(filter(None, each))
+        time = f"  [{wording.duration(total)}{' in all' * (len(each) > 1)}]" if total else ""
+        yield f"  {len(each)} x {call.op} at {call.line or '?'}: {tensors}{time}"
+
+
 def _as_text(report: Report) -> Text:
     lines: list[tuple[str, str]] = [(f"kernels: {len(report.kernels)}", "bold")]
     lines += [(f"  {n}. {_kernel_line(kernel)}", "") for n, kernel in enumerate(report.kernels)]
@@ -149,7 +162,7 @@ def _as_text(report: Report) -> Text:
     for title, listed in (calls | {"collectives": report.collectives}).items():
         if listed or title in calls:
             lines.append((f"{title}: {len(listed)}", "bold"))
-        lines += [(f"  {n} x {c.op} at {c.line or '?'}", "") for c, n in Counter(listed).items()]
+        lines += [(line, "") for line in _call_lines(listed)]
     for title, events in (("graph breaks", report.graph_breaks), ("recompiles", report.recompiles)):
         lines.append((f"{title}: {len(events)}", "bold"))
         lines += [(f"  {event.line or '?'}: {event.cause}", "yellow") for event in events]

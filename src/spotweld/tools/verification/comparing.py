@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,7 +18,8 @@ SEVERITY: tuple[Verdict, ...] = ("equal", "rounding", "unchecked", "wrong")
 class Difference:
     verdict: Verdict
     detail: str = ""
-    # Root mean squares of the distance from float64, relative to the values' size.
+    # Root mean squares of the distance from float64, relative to the values' size. With no
+    # wider reference, the first is the distance from eager, and the second is NaN.
     error: float = 0.0
     eager_error: float = 0.0
 
@@ -85,7 +87,8 @@ def compare(
     gap = torch.minimum(
         torch.minimum(from_eager, _distance(ours, exact.to(ours.dtype))) / scale, off
     )
-    errors = _rms(_finite(off)), _rms(eager_off)
+    is_wider, eager_error = has_exact and eager.dtype is not torch.float64, _rms(eager_off)
+    errors = _rms(_finite(off)), eager_error if is_wider else math.nan
 
     # The mean of a few errors is itself a matter of luck.
     luck = 1 + 6 / gap.numel() ** 0.5
@@ -96,7 +99,9 @@ def compare(
         gap = gap.masked_fill(spread.isinf(), 0)
         excess = gap - 4 * (floor + eager_off + _finite(spread))
         at_threshold = (spread > 16 * floor) & (excess <= 0)
-        is_close = _rms(gap.masked_fill(at_threshold, 0)) <= luck * (usual + 2 * errors[1] + noise)
+        is_close = _rms(gap.masked_fill(at_threshold, 0)) <= luck * (
+            usual + 2 * eager_error + noise
+        )
         if is_close and not (each_element and (excess > 0).any()):
             return Difference("rounding", "", *errors)
         if (trial := next(remaining, None)) is None:
@@ -110,7 +115,7 @@ def compare(
         for x in (ours, eager, exact)
     ]
     detail = f"at {[int(i) for i in worst]} it gives {values[0]:.8g}, eager {values[1]:.8g}"
-    return Difference("wrong", detail + f", float64 {values[2]:.8g}" * has_exact, *errors)
+    return Difference("wrong", detail + f", float64 {values[2]:.8g}" * is_wider, *errors)
 
 
 def _compare_plain(ours: Any, eager: Any) -> Difference:

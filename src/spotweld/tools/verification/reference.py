@@ -13,13 +13,14 @@ from spotweld.driver.diagnostics.replaying import is_strided, relaid
 from spotweld.ir.graph import leaves, map_leaves
 
 # A cast to eight bits is meant to lose something, so it stays.
-_WIDENED = (torch.float16, torch.bfloat16, torch.float32)
-_CASTS = ("float", "half", "bfloat16")
+_WIDENED = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
+_WIDENED[torch.complex64] = torch.complex128
+_CASTS = {"float": "double", "half": "double", "bfloat16": "double", "cfloat": "cdouble"}
 _SUMS = ("sum", "mean", "var", "std", "mm", "mv", "dot", "matmul", "norm", "add", "put", "softmax")
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.dtype in _WIDENED else tensor.clone()
+    return tensor.to(_widened(tensor.dtype), copy=True)
 
 
 def example_of(node: fx.Node) -> Any:
@@ -71,20 +72,20 @@ class Exact(Eager):
         if name.endswith("view") and any(isinstance(arg, torch.dtype) for arg in args):
             args = (args[0].to(example_of(node.args[0]).dtype), *args[1:])  # it reads the bits
         else:
-            args = tuple(torch.float64 if _is_widened(arg) else arg for arg in args)
-            kwargs = {key: torch.float64 if _is_widened(v) else v for key, v in kwargs.items()}
-            target = "double" if target in _CASTS else target
+            args = tuple(map(_widened, args))
+            kwargs = {key: _widened(v) for key, v in kwargs.items()}
+            target = _CASTS.get(target, target)
         result = getattr(self, node.op)(target, self.operands(name, args), kwargs)
         if isinstance(result, Tensor) and result.dtype in _WIDENED:
-            return result.double()
+            return widen(result)
         return result
 
     def operands(self, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return args
 
 
-def _is_widened(value: Any) -> bool:
-    return isinstance(value, torch.dtype) and value in _WIDENED
+def _widened(value: Any) -> Any:
+    return _WIDENED.get(value, value) if isinstance(value, torch.dtype) else value
 
 
 class Jittered(Exact):

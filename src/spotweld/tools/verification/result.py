@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +22,8 @@ class Check:
     lines: tuple[str, ...]
     verdict: Verdict
     detail: str
-    # Root mean squares of the distance from float64, relative to the values' size.
+    # Root mean squares of the distance from float64, relative to the values' size. With no
+    # wider reference, the first is the distance from eager, and the second is NaN.
     error: float
     eager_error: float
 
@@ -31,7 +33,9 @@ class Check:
 
     def __str__(self) -> str:
         text = f"{self.title}, in {self.graph}: {self.verdict}"
-        if self.error:
+        if math.isnan(self.eager_error):
+            text += f" (off eager by {self.error:.1e}, with no wider reference)"
+        elif self.error:
             text += f" (off float64 by {self.error:.1e}, eager by {self.eager_error:.1e})"
         return f"{text}: {self.detail}" if self.detail else text
 

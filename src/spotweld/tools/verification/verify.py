@@ -28,6 +28,7 @@ from spotweld.tools.verification.comparing import Difference, compare
 from spotweld.tools.verification.reference import Eager, Exact, Jittered, widen
 from spotweld.tools.verification.result import Check, Verification
 from spotweld.tools.verification.steps import Fault, StepChecker, least_error
+from spotweld.tools.verification.ties import with_ties_in_order
 from spotweld.torch_shim import dynamo, graphs
 
 _TRIALS = 8
@@ -39,7 +40,7 @@ class _GraphChecker(Watcher):
 
     def __init__(self, module: fx.GraphModule, options: Options, failures: list[Any]) -> None:
         # Our rewrites must not reach the eager reference.
-        self.eager, self.options = graphs.copied(module), options
+        self.eager, self.options = with_ties_in_order(graphs.copied(module)), options
         self.name = dynamo.traced_function()
         self.failures = failures  # of all graphs, in the order in which they show
         self.parts: list[tuple[Compilation, StepChecker]] = []
