@@ -63,7 +63,7 @@ def transfer_seconds(
     return passes * (seconds / 1e9 + machine.latency * (count - 1).bit_length())
 
 
-def _arithmetic(invoke: Invoke) -> int:
+def arithmetic_of(invoke: Invoke) -> int:
     """Of a library call: a multiply and an add for each term of its sums."""
     target, matrices = invoke.call.target, [x for x in invoke.operands if len(x.shape) > 1]
     if len(matrices) < 2 or not invoke.results:
@@ -92,5 +92,5 @@ def compute_seconds(unit: Unit) -> float:
     seconds = sum(map(bytes_of, tensors)) / machine.memory
     if invoke.call.kind is CallKind.LIBRARY:
         rate = machine.narrow_flops if largest.dtype.is_narrow else machine.flops
-        seconds = max(seconds, _arithmetic(invoke) / rate)
+        seconds = max(seconds, arithmetic_of(invoke) / rate)
     return machine.launch + seconds
