@@ -32,7 +32,8 @@ def multiplied(monkeypatch):
 
 @pytest.mark.parametrize("simd", [128, 512])
 def test_every_edge_is_exact(cpu, multiplied, simd):
-    options, before = {"cpu.matmul": True, "cpu.simd": simd}, torch.get_num_threads()
+    options = {"cpu.matmul": True, "fusion.matmul": False, "cpu.simd": simd}
+    before = torch.get_num_threads()
     compiled = cpu.compile(lambda x, w, b: (F.linear(x, w, b), x @ w.t()), True, options)
     try:
         for (m, k, n), threads in itertools.product(SIZES, (1, 3, 4)):

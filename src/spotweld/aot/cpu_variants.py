@@ -22,15 +22,13 @@ from spotweld.autotune.kernels import recorded_choice, wants_tuning
 from spotweld.ir.index import ONE, ZERO, Expr, Symbol
 from spotweld.ir.kernel import Kernel, Level
 from spotweld.ir.plan import Launch
-from spotweld.ir.tiles import TileKernel
 from spotweld.native import toolchain
 from spotweld.targets.cpu import kernel_config as shares
 from spotweld.targets.cpu import prelude
 from spotweld.targets.cpu.emit import Source, emit
 from spotweld.targets.cpu.kernel_config import LoopNest
 from spotweld.targets.cpu.target import CpuTarget
-from spotweld.targets.cpu.tiles.plan import TilePlan, work_of
-from spotweld.targets.cpu.tiles.steps import emit_tiles
+from spotweld.targets.cpu.templates import Templated, instantiate
 from spotweld.targets.interface import Sizes
 from spotweld.targets.printer import dynamic_format
 
@@ -73,10 +71,10 @@ class CpuTabulator:
     def _variants(
         self, kernel: Kernel, when: list[Expr], ranges: Ranges, numbers: Numbering
     ) -> Iterator[Record]:
-        if isinstance(kernel, TileKernel):
-            plan = TilePlan(kernel, self.target.isa.vector_bytes)
-            sharing = _Sharing(when, {shares.WORKERS: self._workers(work_of(kernel))})
-            yield self._record(prelude.for_tiles(plan), emit_tiles(plan), sharing, numbers)
+        if isinstance(kernel, Templated):
+            made = instantiate(kernel, self.target.isa.vector_bytes)
+            sharing = _Sharing(when, {shares.WORKERS: self._workers(made.work)})
+            yield self._record(made.head, made.source, sharing, numbers)
             return
         nest = LoopNest(kernel, self.target.isa.vector_bytes)
         for sharing in self._ways(nest, ranges):

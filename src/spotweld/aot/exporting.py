@@ -37,7 +37,7 @@ from spotweld.torch_shim import exporting, running
 
 _ALLOWANCES = 7  # the bits of `matmul_precision` that cuBLASLt knows
 _ONLY_IN_PYTHON = (
-    "tune.", "cudagraphs.", "streams.", "debug.", "memory.pool", "cpu.matmul", "cpu.pool_mb",
+    "tune.", "cudagraphs.", "streams.", "debug.", "memory.pool", "cpu.pool_mb",
     "rewrite.pre_grad_passes", "trace.artifacts", "trace.profile",
 )  # fmt: skip
 

@@ -78,10 +78,24 @@ def _from_aten(
     return builder.derive(Dot, a, inputs=inputs, shape=like.shape, strides=like.strides, **fields)
 
 
-FROM_ATEN = {
+def _from_int8_weights(
+    builder: GraphBuilder, like: AtenCall, x: Placed, weights: Placed, scales: Placed
+) -> Node | None:
+    """The sums are scaled before they round. Bad arguments are left for eager to refuse."""
+    fits = x.shape[1] == weights.shape[1] and scales.shape == weights.shape[:1]
+    if x.device != "cpu" or not fits or scales.dtype is not x.dtype:
+        return None
+    a, b = (operands.placed(builder, builder.cast(y.value, DType.F32)) for y in (x, weights))
+    sums = matmul(builder, a, operands.viewed(builder, b, builder.transpose), name=like.name)
+    scale = Term(builder, builder.broadcast(scales.value, like.shape))
+    return (Term(builder, sums) * scale).rounded_lazily(like.dtype)
+
+
+FROM_ATEN: dict[Any, Any] = {
     getattr(aten, name).default: _from_aten
     for name in ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "addbmm")
 }
+FROM_ATEN[aten._weight_int8pack_mm.default] = _from_int8_weights
 
 
 # Generating
@@ -103,7 +117,7 @@ def is_generated(dot: Dot, options: Options) -> bool:
     m, n, k = map(_bound, dot.sizes)
     if 1 in (m, k, n) or (choice and min(m, n) <= _MOST_ROWS):
         return True
-    if _is_dequantised((b if m < n else a).value):  # a library would need it in memory first
+    if is_dequantised((b if m < n else a).value):  # a library would need it in memory first
         return min(m, n) <= (_ONE_TILE if is_half else _MOST_ROWS)
     if (b.memory.strides[-2] if m < n else a.memory.strides[-1]) != 1:
         return False
@@ -118,7 +132,7 @@ def _bound(size: Expr) -> float:
     return math.inf if size.constant is None else size.constant
 
 
-def _is_dequantised(value: Node, depth: int = 24) -> bool:
+def is_dequantised(value: Node, depth: int = 24) -> bool:
     """Whether the largest tensor that a few pointwise steps make it from has bytes."""
     sources = {value}
     for _ in range(depth):

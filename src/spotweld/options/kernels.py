@@ -33,7 +33,7 @@ class FusionOptions(Group):
     matmul: bool | None = option(
         None,
         "Generate [GEMVs and GEMMs with few rows](gemm.md), and fuse their neighbours"
-        " into them. `None` does so where it is known to be quicker: on a GPU",
+        " into them. `None` does so where it is known to be quicker",
     )
     attention: Literal["auto"] | bool = option(
         "auto",
@@ -91,8 +91,8 @@ class CpuOptions(Group):
     simd: Literal[128, 256, 512] = option(512, "The widest vectors to use, in bits")
     matmul: Literal["auto"] | bool = option(
         "auto",
-        "Use [our own](cpu.md#gemms) GEMM for float32 linear layers: where it beats"
-        " MKL, or always, or never",
+        "Use [our own](cpu.md#gemms) GEMMs, for few rows and for float32 linear layers: where"
+        " they beat the library, or always, or never",
     )
     pool_mb: int = option(
         256,

@@ -17,10 +17,10 @@ from spotweld.passes.fuse.kernel_dedup import dedup_kernels
 from spotweld.passes.fuse.stage import StageGraph
 from spotweld.passes.fuse.staging import make_stages
 from spotweld.passes.fuse.units import order_units
+from spotweld.passes.graph.called_kernels import launch_called_kernels
 from spotweld.passes.graph.concats import concats_as_views
 from spotweld.passes.graph.gemv_prologue import fuse_gemv_prologues
 from spotweld.passes.graph.lower_structured import lower_structured_ops
-from spotweld.passes.graph.lower_tiled import launch_tile_kernels
 from spotweld.passes.graph.reductions import (
     simplify_reductions,
     split_interleaved_reductions,
@@ -63,7 +63,7 @@ def plan_graph(
     finished("grouping", units)
     units = donate_to_collectives(staged, units)
     units = overlap_collectives(staged, units, options.comm)
-    plan = launch_tile_kernels(make_plan(staged, order_units(units, options.fusion)))
+    plan = launch_called_kernels(make_plan(staged, order_units(units, options.fusion)))
     if options.memory.reorder:
         plan = reorder_for_peak_memory(plan)
     finished("ordering", plan)

@@ -15,6 +15,10 @@ def has_onednn(dtype: torch.dtype) -> bool:
     return dtype is torch.float32
 
 
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
 def has_mkl() -> bool:
     return torch.backends.mkl.is_available() and has_onednn(torch.float32)
 

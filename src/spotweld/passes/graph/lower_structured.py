@@ -6,12 +6,13 @@ from functools import partial
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.graph import CallKind, Graph, Node, Result, Store, Update
-from spotweld.ir.structured import Structured
+from spotweld.ir.structured import Dot, Structured
 from spotweld.ir.tiled import Tiled
 from spotweld.ops import OPS, operands
 from spotweld.ops.context import Context, Setting
 from spotweld.passes.graph.batch_gemm import batch_sibling_gemms
 from spotweld.passes.graph.conv_rewrites import apply_im2col, fold_batch_norms, join_biases
+from spotweld.passes.graph.lower_skinny import call_skinny_kernel
 from spotweld.passes.graph.lower_tiled import call_tile_kernel
 from spotweld.passes.graph.pad_gemm import pad_gemms
 from spotweld.passes.graph.tile_epilogue import absorb_tile_epilogues
@@ -47,7 +48,7 @@ def _call_libraries(c: Context) -> Graph:
     for node in c.each(Structured):
         if isinstance(node, Tiled):
             call_tile_kernel(c, node)
-        else:
+        elif not (isinstance(node, Dot) and call_skinny_kernel(c, node)):
             modules[type(node)].call_library(c, node)
     return c.run(partial(_without_copy, c))
 

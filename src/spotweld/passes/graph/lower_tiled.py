@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from spotweld.ir import graph, tiled, tiles
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Call, CallKind, Node, Result, Shape, as_template
+from spotweld.ir.graph import Node, Result, Shape
 from spotweld.ir.index import ONE, ZERO, Axis, Expr
-from spotweld.ir.kernel import Access, Level, Reduction, Slot, Value, Write
-from spotweld.ir.plan import BoundKernel, Buffer, Invoke, Launch, Plan, Work, as_view, buffer_of
+from spotweld.ir.kernel import Level, Reduction, Value, Write
+from spotweld.ir.plan import Buffer
 from spotweld.ir.structured import Placed
 from spotweld.ir.tiled import Part, Tiled
 from spotweld.ir.tiles import TileKernel
-from spotweld.ops import operands
 from spotweld.ops.context import Context
-from spotweld.passes.fuse.body import BodyBuilder, Mask
+from spotweld.passes.fuse.body import Mask
 from spotweld.passes.fuse.stage import Home, Role, Stage
-from spotweld.passes.memory.liveness import with_lifetimes
+from spotweld.passes.graph.called_kernels import CalledBody
 
 _INLINED = (
     graph.Constant, graph.Iota, graph.Scalar, graph.Map, graph.Reindex, graph.Concat, tiled.Scores,
     tiled.Unmasked, tiled.BelowTop, tiled.OverKeys, tiled.Weighted,
 )  # fmt: skip
-
-
-@dataclass(frozen=True, eq=False)
-class TileCall:
-    """Numbers the kernel's buffers and arguments among the call's operands, then its results."""
-
-    kernel: TileKernel
-    buffers: tuple[int, ...]
-    arguments: tuple[int, ...]
 
 
 def call_tile_kernel(c: Context, node: Tiled) -> None:
@@ -50,34 +40,10 @@ def call_tile_kernel(c: Context, node: Tiled) -> None:
         c.plan(part, lambda part=part: result(part))  # type: ignore[misc]
 
 
-def launch_tile_kernels(plan: Plan) -> Plan:
-    work = list(map(_launched, plan.work))
-    is_same = all(new is old for new, old in zip(work, plan.work, strict=True))
-    return plan if is_same else with_lifetimes(plan, work)
-
-
-def _launched(step: Work) -> Work:
-    if not (isinstance(step, Invoke) and isinstance(target := step.call.target, TileCall)):
-        return step
-    results = sorted(step.results, key=lambda result: result.path)
-    given = [*step.operands, *(result.buffer for result in results)]
-    views = [as_view(given[at]) for at in target.buffers]
-    kernel = target.kernel.rewritten(
-        lambda v: replace(v, index=v.index + views[v.slot].offset) if isinstance(v, Access) else v
-    )
-    buffers = tuple(view.buffer for view in views)
-    kernel = replace(kernel, buffers=tuple(Slot(x.dtype, x.span) for x in buffers))
-    arguments = tuple(buffer_of(given[at]) for at in target.arguments)
-    return Launch(results[0].buffer.device, (BoundKernel(kernel, buffers, arguments),))
-
-
-class _TileBody(BodyBuilder):
-    """Whatever cannot be inlined is put into memory, and becomes an operand."""
-
+class _TileBody(CalledBody):
     def __init__(self, c: Context, node: Tiled) -> None:
-        self.known: dict[Node, Home] = {}
-        super().__init__(self.known)
-        self.c, self.node, self.memory = c, node, dict[Buffer, Node]()
+        super().__init__(c)
+        self.node = node
         batch, heads, *lengths = node.shape
         self.is_transposed = node.key_heads is not None
         group = heads // node.key_heads if node.key_heads else ONE
@@ -112,16 +78,7 @@ class _TileBody(BodyBuilder):
             depths=tuple(self.depths.values()), is_heavy_last=not self.is_transposed,
         )  # fmt: skip
         kernel = replace(kernel, body=tuple(kernel.needed([*visits, *writes])))
-        order = [*self.memory, *made]
-        target = TileCall(
-            kernel,
-            tuple(map(order.index, self.buffers)),
-            tuple(order.index(buffer) for buffer, _ in self.arguments),
-        )
-        sizes = (symbol.expr for symbol in kernel.symbols)  # so that it waits for them
-        args, _, inputs = as_template((*self.memory.values(), *sizes), {})
-        call: Any = {"target": target, "kind": CallKind.LIBRARY, "args": args, "inputs": inputs}
-        return self.c.builder.add(Call(**call, origin=node.origin))
+        return self.call_of(kernel, made)
 
     def _visit(self, nodes: tuple[Node, ...], rows: int, entry: Axis) -> Value:
         index = (*self.score[:2], self.row // rows, entry.expr)
@@ -144,20 +101,8 @@ class _TileBody(BodyBuilder):
     def _depth(self, width: Expr) -> Axis:
         return self.depths.setdefault(width, Axis(width))
 
-    def _home(self, node: Node) -> Home:
-        if node not in self.known:
-            is_there = isinstance(node, graph.External | graph.Store | graph.Strided)
-            memory: Any = node if is_there else operands.stored(self.c.builder, node)
-            buffer = Buffer(node.dtype, node.device, node.shape, memory.strides)
-            self.known[node], self.memory[buffer] = Home(buffer, memory.strides or ()), memory
-        return self.known[node]
-
-    def _inline(self, node: Node, index: Shape, mask: Mask) -> Value:
-        if not isinstance(node, _INLINED):
-            self._home(node)
-        elif isinstance(node, graph.Scalar):
-            self._home(node.inputs[0])
-        return super()._inline(node, index, mask)
+    def _inlines(self, node: Node) -> bool:
+        return isinstance(node, _INLINED)
 
     def _compute(self, node: Node, index: Shape, mask: Mask) -> Value:
         add, own = self._add, {"dtype": node.dtype}
@@ -178,9 +123,7 @@ class _TileBody(BodyBuilder):
                 matrix = self._matrix(node.inputs[1], not self.is_transposed)
                 args = *self._at_scores(node.inputs[:1]), matrix
                 return add(tiles.Accumulate, args=args, axis=self._depth(node.shape[3]), **own)
-        value = super()._compute(node, index, mask)
-        # The pass that decides where halves are rounded will not see these.
-        return self._cast(value, node.dtype) if isinstance(node, graph.Map) else value
+        return super()._compute(node, index, mask)
 
     def _at_scores(self, nodes: tuple[Node, ...]) -> tuple[Value, ...]:
         return tuple(self._inline(x, self.score, None) for x in nodes)

@@ -3,6 +3,7 @@
 from spotweld.ir.dtypes import DType
 from spotweld.ir.kernel import Op, Prefix, Random, Reduction, Value
 from spotweld.ir.ops import INTEGER_DIVISIONS
+from spotweld.targets.cpu import skinny
 from spotweld.targets.cpu.kernel_config import LoopNest
 from spotweld.targets.cpu.tiles.plan import TilePlan
 from spotweld.targets.printer import read_header
@@ -49,6 +50,13 @@ def for_tiles(plan: TilePlan) -> str:
     softmax = Op(op="exp2", dtype=DType.F32)
     text += _functions([*plan.vectors, softmax])
     return text + read_header("spotweld.targets.cpu.tiles", "tiles.h")
+
+
+def for_skinny(writer: skinny.SkinnyWriter) -> str:
+    names = "BLOCK_ROWS", "SMALL_BYTES", "LARGE_BYTES"
+    text = "".join(f"#define SW_{name} {getattr(skinny, name)}\n" for name in names)
+    text += _vectors(writer.lanes, 4 * writer.lanes) + _functions(writer.vectors)
+    return text + _own("skinny.h")
 
 
 def _functions(vectors: list[Value]) -> str:

@@ -8,15 +8,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from spotweld.ir.kernel import Kernel
-from spotweld.ir.tiles import TileKernel
 from spotweld.native import toolchain
 from spotweld.options import Options
 from spotweld.targets.cpu import prelude
 from spotweld.targets.cpu.emit import Source, emit
 from spotweld.targets.cpu.kernel_config import WORKERS, LoopNest, Shares
 from spotweld.targets.cpu.launch import Part, Schedule, openmp_functions
-from spotweld.targets.cpu.tiles.plan import TilePlan, work_of
-from spotweld.targets.cpu.tiles.steps import emit_tiles
+from spotweld.targets.cpu.templates import Instance, Templated, instantiate
 from spotweld.targets.debugging import located
 from spotweld.targets.interface import Build, Builder, Choice, Sizes
 from spotweld.targets.printer import evaluate_recipe
@@ -32,7 +30,7 @@ class CpuTarget:
         self.thread_count = thread_count if fixed is None else lambda: fixed
         self._nests: weakref.WeakKeyDictionary[Kernel, tuple[LoopNest, dict[bool, Source]]]
         self._nests = weakref.WeakKeyDictionary()
-        self._tiles = weakref.WeakKeyDictionary[Kernel, tuple[str, Source]]()
+        self._instances = weakref.WeakKeyDictionary[Kernel, Instance]()
 
     def specialize(
         self, kernels: Sequence[Kernel], sizes: Sizes, residues: Sequence[Sequence[int]]
@@ -42,7 +40,7 @@ class CpuTarget:
     def search_space(
         self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
     ) -> _SearchSpace | None:
-        if isinstance(kernel, TileKernel) or not kernel.columns:
+        if isinstance(kernel, Templated) or not kernel.columns:
             return None
         return _SearchSpace(self, kernel, sizes)
 
@@ -61,14 +59,14 @@ class CpuTarget:
         return self.build(key, partial(toolchain.compile_library, text, flags, compiler))
 
     def schedule(self, kernel: Kernel, sizes: Sizes, threads: int) -> Part:
-        if isinstance(kernel, TileKernel):
-            if kernel not in self._tiles:
-                plan = TilePlan(kernel, self.isa.vector_bytes)
-                self._tiles[kernel] = prelude.for_tiles(plan), emit_tiles(plan)
-            work = work_of(kernel).evaluate(sizes)
+        if isinstance(kernel, Templated):
+            if kernel not in self._instances:
+                self._instances[kernel] = instantiate(kernel, self.isa.vector_bytes)
+            made = self._instances[kernel]
+            work = made.work.evaluate(sizes)
             workers = max(min(threads, work // self.options.cpu.grain), 1)
             shares = Shares(work, {WORKERS: workers}, splits_rows=False)
-            return self._part(kernel, *self._tiles[kernel], sizes, shares)
+            return self._part(kernel, made.head, made.source, sizes, shares)
         if kernel not in self._nests:
             self._nests[kernel] = LoopNest(kernel, self.isa.vector_bytes), {}
         nest, sources = self._nests[kernel]
