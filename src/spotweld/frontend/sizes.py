@@ -37,6 +37,10 @@ class Sizes:
         expr = torch_shim.sympy_of(value)
         return expr in self._known or all(symbol in self._known for symbol in expr.free_symbols)
 
+    def define(self, value: torch.SymInt, size: Expr) -> None:
+        """Gives a formula for a size that torch only knows by name."""
+        self._known[torch_shim.sympy_of(value)] = size
+
     def prepare(self, values: Iterable[int | torch.SymInt]) -> None:
         """Have the host compute, from here on, whichever of these it already can."""
         for value in values:

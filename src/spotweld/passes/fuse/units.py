@@ -81,12 +81,14 @@ def make_units(staged: StageGraph) -> list[Unit]:
     readers: dict[Buffer, list[Unit]] = defaultdict(list)
     binders: dict[Symbol, Unit] = {}
     ordered: list[Unit] = []
+    checks: list[Unit] = []  # after whose failure the caller's tensors should be as they were
     units = []
     for order, work in enumerate(staged.work):
         if isinstance(work, Stage):
             unit, symbols = Unit(order, [work]), set(work.symbols)
             if work.overwrites:
                 unit.after.update(writers[work.target.buffer], readers[work.target.buffer])
+                unit.after.update(checks[-1:])
         else:
             unit = Unit(order, invoke=work)
             unit.after.update(*(readers[buffer] for buffer in work.overwrites))
@@ -97,6 +99,8 @@ def make_units(staged: StageGraph) -> list[Unit]:
             unit.after.update(late, ordered[-1:])
         if isinstance(work, Invoke):
             binders |= {binding.symbol: unit for r in work.results for binding in r.bindings}
+            if getattr(work.call.target, "checks_data", False):
+                checks.append(unit)
             if work.call.ordered:
                 unit.after.update(ordered[-1:])
                 if work.call.kind is not CallKind.WAIT:  # only what needs its result follows it
