@@ -158,3 +158,19 @@ def test_whispers_encoder_and_decoder_share_a_package(tmp_path):
     session = spotweld.load(spotweld.export(points, tmp_path / "package")).session()
     assert_close(session["encode"](features), both.encode(features), rtol=1e-3, atol=5e-3)
     assert_close(session["decode"](tokens), both.decode(tokens), rtol=1e-3, atol=5e-3)
+
+
+def test_a_mixture_of_experts_prefills_and_decodes(tmp_path):
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    model, length = small(hf.Qwen3MoeConfig(**SMALL, **experts)), Dim("length", min=2, max=7)
+    for weight in model.parameters():
+        weight.add_(0.2 * torch.randn_like(weight))  # or the experts would hardly matter
+    shapes = {"input_ids": {1: length}, "cache_position": {0: length}}
+    prefill = convert_and_export_with_cache(model, TOKENS[:, :3], torch.arange(3), shapes, False)
+    programs = {"prefill": prefill, "decode": convert_and_export_with_cache(model, strict=False)}
+    session = spotweld.load(spotweld.export(programs, tmp_path / "package")).session()
+    logits = [
+        session[entry](input_ids=TOKENS[:, start:end], cache_position=torch.arange(start, end))
+        for entry, start, end in (("prefill", 0, 6), ("decode", 6, 7), ("decode", 7, 8))
+    ]
+    assert_close(torch.cat(logits, 1), model(TOKENS).logits, rtol=1e-4, atol=1e-4)

@@ -1,5 +1,6 @@
 """Operations for which `torch.compile` has Python or ATen, and a package does not."""
 
+import ctypes.util
 import inspect
 
 import pytest
@@ -29,10 +30,20 @@ def masks(x):
     return chosen, chosen.softmax(0).sum(0), changed, *found, chosen.shape[0]
 
 
+def counts(x):
+    picks = (x.sigmoid() * 7).long()
+    bags = F.embedding_bag(picks, x.T.contiguous(), mode="mean")
+    totals = picks.flatten().bincount()
+    torch._check(totals.shape[0] <= 8)
+    return x.histc(5, -2, 2), totals, bags
+
+
 def numbers(x):
     count = (x[0] > 0).sum().item()
     torch._check(count >= 0), torch._check(count <= 8)
-    return x.narrow(1, 0, count) + 1, x * x.max().item(), x.long() + (x.min() * 2**40).long().item()
+    at = count - 3
+    parts = x.narrow(1, 0, count) + 1, x[:, at:] * 2, x[:, 1:at:2].sum(1), x[:, at]
+    return *parts, x * x.max().item(), x.long() + (x.min() * 2**40).long().item()
 
 
 def branches(x):
@@ -55,7 +66,7 @@ def integers(x):
     return torch._int_mm(a, a[:1].expand(8, 8).contiguous()), a.long() @ a.long().T
 
 
-FUNCTIONS = ranks, masks, numbers, branches, loops, integers
+FUNCTIONS = ranks, counts, masks, numbers, branches, loops, integers
 
 
 def samples():
@@ -84,6 +95,35 @@ def test_it_matches_eager_on_a_gpu(tmp_path, function):
     script = "results = " + " + ".join(f"package.run([{x}])" for x in arrays)
     wanted = tree_leaves(list(map(function, inputs)))
     assert_close(packages.run(path, script), list(map(torch.as_tensor, wanted)))
+
+
+def spectra(x):
+    frames = torch.stft(
+        x.flatten(), 8, 2, window=torch.hann_window(8, dtype=x.dtype), return_complex=True
+    )
+    mixed = torch.fft.ifft2(torch.fft.fft2(x, norm="ortho") * torch.complex(x, x.cos())).real
+    smoothed = (torch.fft.irfft(torch.fft.rfft(x, n) * 0.5j, n) for n in (11, 16))
+    return frames.abs() ** 2, mixed, *smoothed, torch.view_as_real(torch.fft.rfft2(x))
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("fftw3f"), reason="needs FFTW")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_ffts(tmp_path, dtype):
+    x, shapes = torch.randn(30, 8, dtype=dtype), ({0: Dim.AUTO},)
+    package = spotweld.load(spotweld.export(spectra, (x[:5],), tmp_path, dynamic_shapes=shapes))
+    for rows in (5, 30):
+        assert_close(package(x[:rows]), spectra(x[:rows]), rtol=1e-4, atol=1e-4)
+
+
+def test_ffts_on_a_gpu(tmp_path):
+    def smoothed(x):
+        return torch.fft.irfft(torch.fft.rfft(x) * x[:, :5])
+
+    x = samples()[0]
+    script = f"results = [package(array(np.array({x.tolist()}, np.float32)))]"
+    assert_close(
+        packages.run(packages.export(smoothed, (x,), tmp_path / "p"), script), [smoothed(x)]
+    )
 
 
 def sample(weights):
@@ -129,13 +169,15 @@ class Window(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("cache", torch.zeros(6))
+        self.register_buffer("calls", torch.tensor(0))
 
     def forward(self, x, position):
+        self.calls += 1
         start = position.item()
         torch._check(start >= 0), torch._check(start + x.shape[0] <= 6)
         torch._assert_async(x.isfinite().all(), "x must be finite")
         self.cache.narrow(0, start, x.shape[0]).copy_(x)
-        return self.cache.cumsum(0)
+        return self.cache.cumsum(0) + self.calls
 
 
 def test_assertions_on_data_hold_and_leave_the_state_intact(tmp_path):
@@ -147,6 +189,17 @@ def test_assertions_on_data_hold_and_leave_the_state_intact(tmp_path):
             session(given, torch.tensor(position))
     for position in map(torch.tensor, (3, 1)):
         assert_close(session(x, position), model(x, position))
+
+
+def test_a_branch_has_weights_and_attention(tmp_path):
+    layer, x = nn.Linear(4, 4).requires_grad_(False), torch.rand(1, 2, 3, 4)
+
+    def model(x):
+        attends = lambda: F.scaled_dot_product_attention(x, x, layer(x)) * 2  # noqa: E731
+        return torch.cond(x.sum() > 0, attends, lambda: x.softmax(-1), ())
+
+    package = spotweld.load(spotweld.export(model, (x,), tmp_path / "package"))
+    assert_close([package(x), package(-x)], [model(x), model(-x)])
 
 
 def grouped(a, b, ends):
@@ -219,13 +272,18 @@ def draws_in_a_branch(x):
     return torch.cond(x.sum() > 0, lambda: x + torch.rand_like(x), lambda: x + 1, ())
 
 
+def has_a_constant_in_a_branch(x):
+    return torch.cond(x.sum() > 0, lambda: x + torch.tensor([1, 2, 3, 4]), lambda: x + 1, ())
+
+
 @pytest.mark.parametrize(
     ("model", "op", "remedy"),
     [
         (inverts, "linalg_inv", "no kernel for it; use operators that"),
         (is_custom, "twice", "custom operator; write it with torch's own"),
-        (finds_distinct, "unique", "depends on data, as only those of a mask"),
+        (finds_distinct, "unique", "its size depends on data; use operators"),
         (drops_out, "attention", "pass dropout_p=0"),
+        (has_a_constant_in_a_branch, "cond", "do that before it"),
         (draws_in_a_branch, "rand_like", "draw outside"),
     ],
 )

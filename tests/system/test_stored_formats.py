@@ -4,12 +4,15 @@ The files in data/release_0.1.0/ were written by commit a9f9938. Never write the
 that fails here means that users lose what they hold. `tuning.json` has, for each case below, its
 records by file name, and what that release then ran. The records were made by the real tuners,
 with a rigged clock, so that no choice is the default.
+
+data/format_2.tar.xz is what `write_format_2` made when that format was new, and stays as it is too.
 """
 
 import contextlib
 import json
 import os
 import platform
+import subprocess
 import tarfile
 import tomllib
 from dataclasses import dataclass, field
@@ -26,6 +29,7 @@ from support import ROOT, agree
 from torch import nn
 
 import spotweld
+from spotweld.aot import folders, host_code
 from spotweld.driver import gemm_autotune
 from spotweld.driver.backend import Backend
 from spotweld.options import resolve
@@ -201,12 +205,8 @@ class Block(nn.Module):
         return self.out(F.gelu(tokens + mixed[:, 0])).mean(1)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the package is for x86-64")
 def test_the_package_runs_and_takes_new_weights(tmp_path):
-    if tuple(map(int, platform.libc_ver()[1].split("."))) < (2, 35):
-        pytest.skip("its library needs the C++ runtime of GCC 12")
-    with tarfile.open(DATA / "package.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpacked(DATA / "package.tar.xz", tmp_path, "own")
     blas = next(Path(np.__file__).parents[1].glob("numpy.libs/*openblas*"), None)
     model, loaded = Block(), spotweld.load(tmp_path, blas=blas)
     model.load_state_dict(load_file(tmp_path / "weights.safetensors"))
@@ -214,3 +214,79 @@ def test_the_package_runs_and_takes_new_weights(tmp_path):
         torch.testing.assert_close(loaded(image), model(image))
         model = Block()
         loaded.replace_weights(model.state_dict())
+
+
+class Tally(nn.Module):
+    """It has each kind of step that format 2 added, but for those that need a library."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor([0.5, -1.0, 2.0]), requires_grad=False)
+        self.register_buffer("rows", torch.zeros(6, 3))
+        self.register_buffer("count", torch.tensor(1))
+
+    def add(self, x):
+        self.rows.index_copy_(0, self.count + torch.arange(x.shape[0]), x * self.gain.exp())
+        return self.count.add_(x.shape[0]) + 0
+
+    def query(self, limit):
+        chosen = self.rows[self.rows[:, 0] > 0] * self.gain.exp()
+        start = self.rows.abs().sum() + 1
+        (grown,) = torch.while_loop(lambda x: x < limit, lambda x: (x * 2,), (start,))
+        return chosen, torch.cond(grown > 100, torch.neg, torch.sqrt, (grown,)), torch.rand(2)
+
+
+def write_format_2(path):
+    model, rows = Tally(), torch.export.Dim("rows", min=1, max=4)
+    points = {
+        "add": spotweld.EntryPoint(model.add, (torch.ones(2, 3),), dynamic_shapes=({0: rows},)),
+        "query": spotweld.EntryPoint(model.query, (torch.tensor(9.0),)),
+    }
+    spotweld.export(points, path, options={"cpu.simd": 128})
+
+
+def unpacked(archive, folder, library):
+    if platform.machine() != "x86_64":
+        pytest.skip("the package is for x86-64")
+    if library == "own" and tuple(map(int, platform.libc_ver()[1].split("."))) < (2, 35):
+        pytest.skip("its library needs the C++ runtime of GCC 12")
+    with tarfile.open(archive) as opened:
+        opened.extractall(folder, filter="data")
+    if library == "today's":
+        (folder / folders.LIBRARY).write_bytes(
+            host_code.start_building(spotweld.Options()).result()
+        )
+        folders.write_checksums(folder)
+    return folder
+
+
+@pytest.mark.parametrize("library", ["own", "today's"])
+def test_a_package_of_format_2_keeps_its_state_and_entry_points(tmp_path, library):
+    package = spotweld.load(unpacked(DATA.parent / "format_2.tar.xz", tmp_path, library))
+    model, session, x = Tally(), package.session(seed=1), torch.arange(-4.0, 5).view(3, 3)
+    assert session(x) == model.add(x)
+    with pytest.raises(spotweld.InputError, match="index 6 is out of range"):
+        session(x)
+    model.gain += 1
+    package.replace_weights(model.state_dict())
+    assert session(x[2:]) == model.add(x[2:])
+    draws = []
+    for limit in torch.tensor([1.0, 500.0]):
+        *results, drawn = session["query"](limit)
+        torch.testing.assert_close(results, model.query(limit)[:2])
+        draws += drawn.tolist()
+    assert draws == pytest.approx([0.7830393, 0.0822855, 0.0604107, 0.8303424], abs=1e-6)
+
+
+def test_a_c_program_with_the_released_header_runs_with_todays_library(tmp_path):
+    folder = unpacked(DATA / "package.tar.xz", tmp_path / "old", "own")
+    new = spotweld.export(lambda x: x * 2, (torch.ones(3),), tmp_path / "new")
+    flags = f"-I{folder}", f"-L{new}", "-lspotweld_model", f"-Wl,-rpath,{new}"
+    source, (program, given, got) = (
+        ROOT / "examples" / "call_package.c",
+        (tmp_path / x for x in "abc"),
+    )
+    subprocess.run(["cc", source, *flags, "-o", program], check=True)
+    np.arange(3, dtype=np.float32).tofile(given)
+    subprocess.run([program, new, "1", given, got], check=True)
+    assert np.fromfile(got, np.float32).tolist() == [0, 2, 4]

@@ -18,7 +18,7 @@ def register() -> None:
     """Teaches torch.export the class, if this process has it."""
     if _class():
         support = importlib.import_module("transformers.integrations.executorch")
-        support.register_dynamic_cache_export_support()
+        getattr(support, "register_dynamic_cache_export_support", list)()  # old versions need none
 
 
 def is_cache(value: Any) -> bool:

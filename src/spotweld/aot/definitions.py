@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
+from spotweld.aot import fourier
+
 aten = torch.ops.aten
 _MASKS = torch.bool, torch.uint8
 
@@ -83,4 +85,5 @@ def with_ours(table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., A
         aten.masked_select.default: _masked_select,
         aten._scaled_mm.default: _scaled_mm,
     }
+    own |= fourier.DEFINITIONS
     return table | own | {op: partial(wrapper, table[op]) for op, wrapper in wrappers.items()}

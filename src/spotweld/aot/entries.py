@@ -118,21 +118,16 @@ class Entry:
     def _at_most(self, output: str, size: Expr) -> Expr:
         """What the caller must make room for, before the data are known."""
         for symbol, limits in reversed(self.lowered.limits.items()):
-            if symbol not in size.symbols:
-                continue
-            if limits.high is None:
-                raise ExportError(
-                    f"a size of {output} depends on data, and has no bound for the caller's buffer:"
-                    " give the number from item() one, with torch._check(n <= limit)"
-                )
-            largest = bounds(size, self.ranges)[1]
-            if grows(size):
+            if symbol in size.symbols and limits.high is not None and grows(size):
                 size = with_values(size, {symbol: limits.high})
-            elif largest < _FAR:
-                return as_expr(int(largest))
-            else:
-                raise ExportError(f"a size of {output} has no bound: give each Dim a max")
-        return size
+        if size.symbols.isdisjoint(self.lowered.limits):
+            return size
+        if (largest := bounds(size, self.ranges)[1]) < _FAR:
+            return as_expr(int(largest))
+        raise ExportError(
+            f"a size of {output} depends on data, and has no bound for the caller's buffer: give"
+            " each Dim a max, and each number from data a torch._check(n <= limit)"
+        )
 
     def manifest(self) -> Record:
         traced = self.traced

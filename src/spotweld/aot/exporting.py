@@ -22,7 +22,7 @@ from spotweld.aot.entries import SEED, Entry, tensor_record
 from spotweld.aot.lowering import lower
 from spotweld.aot.machines import machine_for
 from spotweld.aot.records import Record
-from spotweld.aot.refusals import check_graph, check_plan, draws
+from spotweld.aot.refusals import check_bodies, check_graph, check_plan, draws
 from spotweld.aot.routines import Routine, Site, Source
 from spotweld.aot.shapes import Shapes
 from spotweld.aot.tracing import Traced, Weight, as_module, exported, trace
@@ -115,6 +115,7 @@ def _entry_points(given: EntryPoint) -> dict[str, EntryPoint]:
 def _traced(point: EntryPoint, around: autocast.State) -> tuple[Traced, Shapes]:
     with autocast.set_to(around):
         program = exported(point.module, point.args, point.kwargs, point.dynamic_shapes)
+    check_bodies(program.graph_module)
     program, autocasts = autocast.with_explicit_casts(program, around)
     traced, model = trace(program), None
     traced.autocasts = autocasts

@@ -27,6 +27,7 @@ _ERRORS = {1: PackageError, 2: PackageError, 3: InputError}
 # Where NVIDIA's wheels keep them, under a folder of `sys.path`.
 _WHEELS = {
     "cublasLt": ("nvidia/*/lib/libcublasLt.so.1[23]",),
+    "cufft": ("nvidia/*/lib/libcufft.so.1[12]",),
     "cudnn": ("nvidia/*/lib/libnvrtc.so.1[23]", "nvidia/*/lib/libcudnn.so.9"),
 }
 

@@ -147,6 +147,8 @@ def _finish_graph(traced: Traced, edit: Editor) -> None:
             else edit.call(aten.full.default, [], node, **integer)
             for node in traced.outputs.values()
         ]
+        if any(torch.is_tensor(x) and x.is_complex() for x in map(example, graph.nodes)):
+            results = [edit.copy(x, example(x).stride()) for x in results]  # no views of those
         end.args = (tuple(results),)
         if any(map(draws, graph.nodes)):
             with graph.inserting_before(next(iter(graph.nodes))):

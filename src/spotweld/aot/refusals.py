@@ -22,6 +22,7 @@ from spotweld.ops import library
 from spotweld.torch_shim import exporting, graphs
 
 Reasons = Mapping[tuple[str, str], str]  # why a lowering declined, by the operation and its line
+FLOW = "cond", "while_loop"
 _MOST_NAMED = 5
 _OUTSIDE = "compute it outside the package"
 _GENERATED = f"use operators that docs/operator-table.md lists as generated, or {_OUTSIDE}"
@@ -40,6 +41,15 @@ def draws(node: fx.Node) -> bool:
     if is_seeded and (node.target is ATTENTION or library.is_attention(node.target)):
         return bool(graphs.named_arguments(node)["dropout_p"])
     return is_seeded
+
+
+def check_bodies(module: fx.GraphModule) -> None:
+    """torch cannot decompose a body of control flow that makes a constant tensor."""
+    for call in (x for x in graphs.all_nodes(module) if getattr(x.target, "__name__", "") in FLOW):
+        names = (x.target for x in call.all_input_nodes if x.op == "get_attr")
+        for body in (getattr(call.graph.owning_module, name) for name in names):
+            if any(x.target is torch.ops.aten.lift_fresh_copy.default for x in body.graph.nodes):
+                raise refusal(origin_of(call), "a body calls torch.tensor; do that before it")
 
 
 def check_graph(module: fx.GraphModule) -> None:
@@ -108,4 +118,6 @@ def _reason(call: Call, cause: str) -> str:
         )
     if space not in ("aten", "prims", "spotweld"):
         return f"a package cannot call a custom operator; write it with torch's own, or {_OUTSIDE}"
+    if ";" in cause:  # it has its own remedy
+        return cause
     return f"{cause or 'spotweld has no kernel for it'}; {_GENERATED}"

@@ -115,6 +115,7 @@ class Routine:
         record = {
             "kind": type(target).__name__,
             "operands": list(map(self._place, step.operands)),
+            "results": list(map(self._place, tensors)),
             "text": getattr(target, "text", ""),
         }
         for binding in (binding for result in step.results for binding in result.bindings):
@@ -122,7 +123,10 @@ class Routine:
         if isinstance(target, steps.GroupedGemm):
             a, b, _ = map(as_view, step.operands)
             sizes = [as_expr(TYPES.index(a.buffer.dtype)), a.shape[0], *b.shape, *b.strides]
-            record["results"] = list(map(self._place, tensors))
+        elif isinstance(target, steps.Fourier):
+            *batch, length, _ = tensors[0].shape
+            flags = tensors[0].dtype is DType.F64, target.is_forward
+            sizes = [*(as_expr(int(flag)) for flag in flags), product(batch), length]
         if bodies := getattr(target, "bodies", ()):
             inputs = {at: (Source.INPUT, at) for at in range(len(step.operands))}
             record["bodies"] = [Routine(x, self.site).record(inputs, Source.OUTPUT) for x in bodies]

@@ -66,7 +66,7 @@ def _is_from_data(number: fx.Node) -> bool:
     sources = reachable(
         [number], lambda x: () if torch.is_tensor(example(x)) else x.all_input_nodes
     )
-    return any(x.target in _READS for x in sources)
+    return any(x.target in _READS or torch_shim.makes_sizes(x) for x in sources)
 
 
 class Shapes:

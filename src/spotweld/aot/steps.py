@@ -19,6 +19,7 @@ class Read(LibraryOp):
     """
 
     text: str = ""  # of the error
+    checks_data = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,7 @@ class Check(LibraryOp):
     """Fails if its one argument, a size, is negative."""
 
     text: str
+    checks_data = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +55,17 @@ class GroupedGemm(LibraryOp):
 
     def terms(self, operands: Sequence[Any]) -> int:
         return operands[0].shape[-1].hint
+
+
+@dataclass(frozen=True)
+class Fourier(LibraryOp):
+    """The FFT of each dense row of complex numbers, which are pairs along the last dimension."""
+
+    is_forward: bool
+    library: str = ""
+
+    def terms(self, operands: Sequence[Any]) -> int:
+        return 2 * operands[0].shape[-2].hint.bit_length()
 
 
 @dataclass(frozen=True)

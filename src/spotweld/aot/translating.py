@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import sympy
@@ -12,18 +13,21 @@ from torch import fx
 from spotweld import torch_shim
 from spotweld.aot import gemms, steps
 from spotweld.aot.formulas import least, most
+from spotweld.aot.refusals import FLOW
 from spotweld.aot.shapes import expression, margin
 from spotweld.frontend.lowering import Unsupported
+from spotweld.frontend.lowering.context import from_the_end
+from spotweld.frontend.lowering.views import slice_start
 from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.translate import Translator, origin_of
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import CallKind, Lookup, Node, Result, dense_strides, positions
-from spotweld.ir.index import ONE, ZERO, DataAxis, Expr, Symbol, as_expr
+from spotweld.ir.graph import Binding, CallKind, Lookup, Node, Result, dense_strides, positions
+from spotweld.ir.index import ONE, ZERO, DataAxis, Expr, Symbol, as_expr, maximum
 from spotweld.ir.plan import Plan
 from spotweld.ir.terms import Term, where
 from spotweld.ops import operands
 from spotweld.options import Options
-from spotweld.torch_shim import exporting
+from spotweld.torch_shim import exporting, graphs
 from spotweld.torch_shim.dtypes import dtype_of
 
 _ITEM = aten._local_scalar_dense.default
@@ -52,6 +56,7 @@ class PackageTranslator(Translator):
         self.limits: dict[Symbol, steps.Limits] = outer.limits if outer else {}
         self.reasons: dict[tuple[str, str], str] = outer.reasons if outer else {}  # by op and line
         self.sizes = outer.sizes if outer else self.sizes
+        self._result: Any = None  # of the operation at hand
 
     def next_seed(self, device: str) -> Node:
         if not self.seed:
@@ -59,14 +64,27 @@ class PackageTranslator(Translator):
         self.draws.setdefault(device, (self.values[self.seed], 0))
         return super().next_seed(device)
 
+    def item(self, tensor: Node, bindings: tuple[Binding, ...] = ()) -> Node:
+        """With bindings, it is the length of a result such as `bincount`'s."""
+        if not bindings:
+            return super().item(tensor)
+        self._read(tensor, self._result.shape[0], bindings=bindings)
+        return tensor
+
     def _call_node(self, node: fx.Node, kind: CallKind, reason: str = "") -> Any:
         if not reason and torch_shim.makes_sizes(node):
-            reason = "its size depends on data, as only those of a mask, nonzero and item() may"
+            reason = "its size depends on data"
+        if any(
+            torch.is_tensor(x) and x.is_complex()
+            for x in map(example, (node, *node.all_input_nodes))
+        ):
+            reason = "it needs complex numbers in memory; write it with real and imaginary parts"
         self.reasons.setdefault((str(node.target), origin_of(node).line), reason)
         return super()._call_node(node, kind, reason)
 
     def _operation(self, node: fx.Node) -> Any:
         target, result = node.target, example(node)
+        self._result = result
         name = getattr(target, "namespace", "") == "higher_order" and getattr(
             target, "__name__", ""
         )
@@ -81,9 +99,11 @@ class PackageTranslator(Translator):
             if target in (aten._assert_async.msg, aten._assert_async.default):
                 holds = self.builder.cast(self.values[node.args[0]], DType.BOOL)
                 return self._read(holds, 1, text=str([*node.args[1:], "an assertion failed"][0]))
+            if target in (aten.slice.Tensor, aten.select.int) and torch_shim.makes_sizes(node):
+                return self._view_by_data(node)
             if target in _RANGES:  # reading a number checks its range
                 return None
-            if name in ("cond", "while_loop"):
+            if name in FLOW:
                 return (self._branch if name == "cond" else self._loop)(result, *node.args)
             has_integers = isinstance(result, torch.Tensor) and not result.is_floating_point()
             if lowering := gemms.lowering_for(target, has_integers):
@@ -110,9 +130,16 @@ class PackageTranslator(Translator):
             raise Unsupported("it compares a Python float; compare tensors instead")
         return margin(relation, self.sizes, str)
 
-    def _read(self, x: Node, number: Any, limit: Expr | None = None, text: str = "") -> Expr:
+    def _read(
+        self,
+        x: Node,
+        number: Any,
+        limit: Expr | None = None,
+        text: str = "",
+        bindings: tuple[Binding, ...] = (),
+    ) -> Expr:
         """The number in a tensor. torch may take it to be another size, or to lie in a range."""
-        bindings, size = self.sizes.bind(number), self.sizes(number)
+        bindings, size = bindings or self.sizes.bind(number), self.sizes(number)
         low, high = exporting.range_of(number)
         ends = as_expr(-_FAR if low is None else low), as_expr(_FAR if high is None else high)
         call = self._step(steps.Read(text), self._integer_in_memory(x), size, *ends)
@@ -152,6 +179,35 @@ class PackageTranslator(Translator):
         if not columns:
             raise Unsupported("its argument has no dimensions")
         return builder.concat(columns, 1, (count, as_expr(len(columns))))
+
+    def _view_by_data(self, node: fx.Node) -> Node:
+        """torch gives its length and its offset new symbols, but they follow from its bounds."""
+        named: Any = fx.node.map_arg(graphs.named_arguments(node), self.values.__getitem__)
+        x, source, result = self.values[node.args[0]], example(node.args[0]), example(node)
+        dim, size = named["dim"], x.shape[named["dim"]]
+        if node.target is aten.select.int:
+            index = as_expr(named["index"])
+            self._step(steps.Check("index out of range"), least(index + size, size - 1 - index))
+            start = from_the_end(index, size)
+        else:
+            start, end, step = slice_start(named["start"], size), named["end"], named["step"]
+            end = size if end is None or end == _FAR else slice_start(end, size)
+            self._define(result.shape[dim], (maximum(end - start, ZERO) + step - 1) // step)
+        offset = self.sizes(source.storage_offset()) + start * self.sizes(source.stride(dim))
+        if isinstance(own := result.storage_offset(), torch.SymInt) and not self.sizes.knows(own):
+            self.sizes.define(own, offset)
+        del node.meta["unbacked_bindings"]
+        return super()._operation(node)
+
+    def _define(self, number: Any, size: Expr) -> None:
+        if isinstance(number, torch.SymInt) and not self.sizes.knows(number):
+            self.sizes.define(number, size)
+        low, high = exporting.range_of(number)
+        gap = size - self.sizes(number)
+        margins = gap, -gap, size - (low or 0), (_FAR if high is None else high) - size
+        self._step(
+            steps.Check("a slice has another length than the model needs"), reduce(least, margins)
+        )
 
     def _passed(self, values: Sequence[Any]) -> list[Node]:
         """Row-major. A body knows the sizes among its arguments anyway."""

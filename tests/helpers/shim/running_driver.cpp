@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 
+#include <complex>
 #include <fstream>
 #include <functional>
 #include <map>
@@ -94,6 +95,22 @@ int cuLaunchKernelEx(const Config* c, void* module, char** parameters) {
   const std::string words(parameters[0], ((int (*)())dlsym(module, "parameter_bytes"))());
   const auto work = [=, config = *c] { return run_kernel(module, config, cluster, words); };
   return capturing.count(c->stream) ? capturing[c->stream]->push_back(work), 0 : work();
+}
+
+// cuFFT, by the definition of the transform. The library is also installed under that name.
+std::vector<std::pair<int, int>> transforms;
+int cufftPlan1d(int* plan, int length, int type, int count) {
+  return *plan = transforms.size(), transforms.emplace_back(length, count), type != 0x29 || !depth;
+}
+SUCCEEDS(cufftSetStream) SUCCEEDS(cufftDestroy)
+int cufftExecC2C(int plan, const std::complex<float>* from, std::complex<float>* to, int sign) {
+  const auto [length, count] = transforms.at(plan);
+  for (int at = 0; at < length * count; ++at) {
+    to[at] = 0;
+    for (int n = 0; n < length; ++n)
+      to[at] += from[at - at % length + n] * std::polar(1.f, float(sign * 2 * M_PI * (n * at % length) / length));
+  }
+  return 0;
 }
 
 int cuStreamSynchronize(void* stream) { return capturing.count(stream) ? NOT_WHILE_CAPTURING : 0; }

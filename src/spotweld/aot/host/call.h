@@ -59,6 +59,7 @@ class Workspace::Call : public Run {
     else if (kind == "Branch") branch(step, operands);
     else if (kind == "Loop") loop(step, operands);
     else if (kind == "GroupedGemm") multiply_groups(step, operands);
+    else if (kind == "Fourier") transform(detail(step), operands.at(0));
     else call_cudnn(detail(step), operands);
   }
 
@@ -78,6 +79,13 @@ class Workspace::Call : public Run {
       const auto plan = workspace.kernels.plan(graph, tape->sizes, workspace.cudnn_handle());
       if (workspace.recording) workspace.recording->plans.push_back(plan);
       plan->launch(*this, workspace.cudnn_handle().get(), operands);
+    });
+  }
+
+  void transform(const Json& call, i64 from) {
+    const auto own = [&](size_t at) { return size(call["sizes"].at(at)); };
+    blaming(SPOTWELD_FAILED, call["origin"].text + ": ", [&] {
+      workspace.transforms.run({own(0), own(1), own(2), own(3)}, from, pointers(call["results"]).at(0), stream);
     });
   }
 

@@ -142,6 +142,7 @@ class Model {
       if (entry.index_checks) routines.push_back(&*entry.index_checks);
     }
     weights.emplace(device, folder.manifest, program, parameters, routines, *workspaces);
+    starting("fftw", [] { Transforms::fftw(false); }).get(), starting("cufft", [] { Transforms::cufft(); }).get();
     auto cublas = starting("cublasLt", [&] { CublasLt::get().handle_for(device.index); });
     auto cudnn = starting("cudnn", [&] { prepare_for_the_examples(); });
     const FileContents file = stored.get();

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "fourier.h"
 #include "kernels.h"
 
 namespace spotweld {
@@ -126,6 +127,7 @@ class Workspace {
   Room arena, scratch, staged, extremes, pooled;  // the last only counts the pool
   std::multimap<i64, Block> pool;
   Handle cudnn, capture_stream;
+  Transforms transforms{device};
   std::map<Words, Graph> graphs;
   Graph* recording = nullptr;
   i64 clock = 0;
