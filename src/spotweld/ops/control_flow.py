@@ -42,6 +42,13 @@ def scan(
     return _copies(initial) if carried is initial else carried
 
 
+def in_chunks(bodies: Bodies, rows: int, size: int, written: Tensors, fixed: Sequence[Any]) -> None:
+    """Each step fills up to `size` rows of every tensor in `written`."""
+    for start in range(0, rows, size):
+        slices = [x[start : start + size] for x in written]
+        bodies[0]([start, min(size, rows - start), *slices, *fixed])
+
+
 def associative_scan(
     bodies: Bodies, orders: Sequence[list[int]], xs: Tensors, fixed: Sequence[Any]
 ) -> Tensors:

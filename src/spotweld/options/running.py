@@ -14,6 +14,12 @@ class MemoryOptions(Group):
         True, "A kernel or a GEMM writes its result over a temporary that it reads last"
     )
     reorder: bool = option(True, "Move steps that free memory forward, where that lowers the peak")
+    chunk_mb: int = option(
+        512,
+        "A GEMM's result of four times this size, if it is reduced at once, is computed in"
+        " [chunks](rewrites.md#chunking) of this size. 0 never does",
+        low=0,
+    )
     pool: Literal["none", "small", "all"] = option(
         "small",
         "Which temporaries share one allocation, packed by liveness. Small is up to 1 MiB;"

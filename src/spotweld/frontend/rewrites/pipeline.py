@@ -17,6 +17,7 @@ from spotweld.frontend.rewrites.complexes import spell_out_complex_arithmetic
 from spotweld.frontend.rewrites.constants import choose_constant_branches, fold_constants
 from spotweld.frontend.rewrites.depthwise import spell_out_depthwise
 from spotweld.frontend.rewrites.editor import Editor
+from spotweld.frontend.rewrites.huge_results import recompute_huge_results
 from spotweld.frontend.rewrites.layout import use_channels_last
 from spotweld.frontend.rewrites.masks import simplify_masks
 from spotweld.frontend.rewrites.nested_regions import inline_regions, region_bodies
@@ -104,6 +105,7 @@ class Rewriter:
         edit = Editor(joint, self.options)
         with torch_shim.real_tensors():
             self._apply(_JOINT, edit)
+            recompute_huge_results(edit)
         self._applied += edit.applied
 
     def after_autograd(self, module: fx.GraphModule) -> Setting:

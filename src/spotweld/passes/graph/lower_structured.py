@@ -11,6 +11,7 @@ from spotweld.ir.tiled import Tiled
 from spotweld.ops import OPS, operands
 from spotweld.ops.context import Context, Setting
 from spotweld.passes.graph.batch_gemm import batch_sibling_gemms
+from spotweld.passes.graph.chunking import chunk_huge_gemms
 from spotweld.passes.graph.conv_rewrites import apply_im2col, fold_batch_norms, join_biases
 from spotweld.passes.graph.lower_skinny import call_skinny_kernel
 from spotweld.passes.graph.lower_tiled import call_tile_kernel
@@ -21,6 +22,7 @@ from spotweld.passes.graph.tile_epilogue import absorb_tile_epilogues
 def lower_structured_ops(graph: Graph, setting: Setting) -> Graph:
     if not any(isinstance(node, Structured) for node in graph.nodes):
         return graph
+    graph = chunk_huge_gemms(graph, setting)
     for rewrite in (apply_im2col, fold_batch_norms, join_biases):
         graph = rewrite(Context(graph, setting))
     # An expansion may hold further structured ops, as attention holds GEMMs.
