@@ -103,13 +103,13 @@ class _Bags:
         keys = where(values.is_nan(), where(is_first, values.like(math.inf), -math.inf), values)
         wins = keys.apply("eq", self.spread(self.fold("max", keys)))
         found = self.fold("min", where(wins, self.wide(place, values), DType.I64.highest))
-        found = found.apply("min", self.number(self.length - 1, found))
-        vector = self.builder.reshape(self.picks.node, (self.length,))
+        found = found.apply("min", self.number(self.length, found))  # an empty bag finds a zero
+        vector = _fitted(self.c, self.picks, (self.length + 1,))
         return Term(self.builder, index(self.c, vector, [found.node], wraps=False))
 
 
 def _fitted(c: Context, x: Term, shape: Shape) -> Node:
-    """torch gives the results that only gradients read various lengths, even none."""
+    """A column as a vector of this shape, cut short or padded with zeros."""
     (own,), length = positions(shape), x.node.shape[0]
     return c.builder.reindex(x.node, shape, [own, ZERO], [length - 1 - own])
 
@@ -134,6 +134,7 @@ def embedding_bag(
         result = bags.fold("sum", values)
     if mode == _MEAN:
         result /= bags.wide(sizes.apply("max", 1).to(c.dtype.compute), result)
+    # Only gradients read the other results, whose lengths vary with the device and the mode.
     numbers = bags.spread(bags.number(positions(sizes.node.shape)[0], sizes))
     return [
         result,
