@@ -152,6 +152,11 @@ def test_padding_aligns_every_row(device_platform, flipped):
         )
 
 
+def test_padding_a_single_element_with_gaps(cpu):
+    x = cpu.randn(3, 3).t()[:1, :1]
+    checked(cpu, F.linear, x, cpu.randn(9, 1), cpu.randn(9), on="pad_matmul")
+
+
 def test_padding_holds_back(cpu):
     def fn(a, w, whole, added):
         return a @ w, torch.addmm(added, whole, w[:, :9], beta=0.5)

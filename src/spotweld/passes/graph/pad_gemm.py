@@ -50,8 +50,8 @@ def _padded(c: Context, dot: Dot, more_m: int, more_n: int, more_k: int) -> Node
             return matrix
         if not _is_column_major(matrix):
             return operands.placed(builder, operands.padded(builder, matrix.value, extra))
-        flipped = widened(operands.viewed(builder, matrix, builder.transpose), *extra[::-1])
-        return operands.viewed(builder, flipped, builder.transpose)
+        flipped = operands.padded(builder, builder.transpose(matrix.value), extra[::-1])
+        return operands.viewed(builder, operands.placed(builder, flipped), builder.transpose)
 
     a, b, *_ = c.inputs(dot)
     shape, bias = (dot.shape[0] + more_m, dot.shape[1] + more_n), gemm.bias_of(c, dot)
