@@ -227,3 +227,15 @@ def test_a_call_that_takes_and_returns_dicts(platform):
     choose_target = getattr(platform.backend, "choose_target", target_for)
     run = Compilation(module, Options(), choose_target).build().run
     torch.testing.assert_close(run([x]), [x.sin() + x.t(), x.sin() * 3])
+
+
+def test_arguments_that_grow_into_each_other_are_noticed(cpu):
+    def fn(a, b):
+        a += 1
+        return b * 2
+
+    compiled, x = cpu.compile(fn, dynamic=True), torch.zeros(12)
+    compiled(torch.zeros(4), torch.zeros(5))
+    assert compiled(x[:6], x[6:11]).tolist() == [0] * 5
+    with pytest.raises(RuntimeError, match="overlap"):
+        compiled(x[:7], x[6:11])

@@ -5,14 +5,18 @@ Neither Dynamo nor AOTAutograd checks this, and the graph would silently miss th
 
 from __future__ import annotations
 
-import itertools
 import warnings
+from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch import fx
 
 from spotweld.errors import FallbackError
+from spotweld.frontend import nodes
+from spotweld.native.loading import engine
 from spotweld.options import Options
 from spotweld.torch_shim.running import span
 from spotweld.torch_shim.storages import storage_address
@@ -20,23 +24,36 @@ from spotweld.torch_shim.storages import storage_address
 Overlaps = set[tuple[int, int, int, bool]]
 
 
-def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    start = storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
-    return start, start + span(tensor) * tensor.element_size()
+def _start(tensor: torch.Tensor) -> int:
+    """`data_ptr` is quicker, but unfreezes a weight."""
+    return storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
 
 
-def _extents(tensors: list[torch.Tensor], keeps_marks: bool) -> tuple[list[int], list[int]]:
-    """Where each storage starts, and its bytes. `data_ptr` is quicker, but unfreezes a weight."""
-    storages = list(map(torch.Tensor.untyped_storage, tensors))
-    sizes = list(map(torch.UntypedStorage.nbytes, storages))
-    if keeps_marks or not all(sizes):
-        return [size and storage_address(x) for x, size in zip(tensors, sizes, strict=True)], sizes
-    return list(map(torch.UntypedStorage.data_ptr, storages)), sizes
+def _bytes(tensor: torch.Tensor) -> int:
+    return span(tensor) * tensor.element_size()
 
 
-def _are_apart(starts: list[int], sizes: list[int]) -> bool:
-    pairs = itertools.pairwise(sorted(zip(starts, sizes, strict=True)))
-    return all(start + size <= after for (start, size), (after, _) in pairs)
+def _quick_check(
+    module: fx.GraphModule, examples: Sequence[Any], tensors: list[int], written: set[int],
+    is_frozen: bool,
+) -> Callable[[Sequence[Any]], bool]:  # fmt: skip
+    """Makes a test of whether nothing overlaps what is written, which the engine runs."""
+    fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    table = array("q", [x for at in tensors for x in (at, _bytes(examples[at]), at in written)])
+    growing = [
+        (3 * row + 1, at)
+        for row, at in enumerate(tensors)
+        if fakes[at] is None or not nodes.are_fixed((*fakes[at].shape, *fakes[at].stride()))
+    ]
+    are_apart = partial(engine().are_apart, _start if is_frozen else torch.Tensor.data_ptr)
+
+    def check(args: Sequence[Any]) -> bool:
+        sizes = table[:]
+        for place, at in growing:
+            sizes[place] = _bytes(args[at])
+        return are_apart(args, sizes.tobytes())
+
+    return check
 
 
 def _overlaps(args: Sequence[Any], tensors: list[int], written: set[int]) -> Overlaps:
@@ -48,7 +65,8 @@ def _overlaps(args: Sequence[Any], tensors: list[int], written: set[int]) -> Ove
     tensors = [position for position in tensors if storages[position].nbytes()]
     found: Overlaps = set()
     earlier: list[tuple[int, int, int]] = []
-    for start, end, position in sorted((*_byte_range(args[p]), p) for p in tensors):
+    for start, size, position in sorted((_start(args[p]), _bytes(args[p]), p) for p in tensors):
+        end = start + size
         earlier = [entry for entry in earlier if entry[1] > start]
         for other_start, _, other in earlier:
             if end > start and (position in written or other in written):
@@ -70,7 +88,7 @@ def places(args: Sequence[Any], positions: Sequence[int]) -> list[tuple[int, int
 
 def guarded(
     compiled: Callable[..., Any],
-    eager: Callable[..., Any],
+    module: fx.GraphModule,
     examples: Sequence[Any],
     mutated: list[bool],
     options: Options,
@@ -89,14 +107,11 @@ def guarded(
     owners = [first for first, _ in places(examples, tensors)] if expected or not lines_up else []
     merged = [at for at, first in zip(tensors, owners, strict=False) if owners.count(first) > 1]
     traced = places(examples, merged)
-    is_frozen, apart = bool(options.rewrite.freeze), None
+    are_apart = _quick_check(module, examples, tensors, written, bool(options.rewrite.freeze))
+    eager = module.forward
 
     def run(*args: Any) -> Any:
-        nonlocal apart
-        extents = _extents(list(map(args.__getitem__, tensors)), is_frozen)
-        if is_apart := extents == apart or _are_apart(*extents):
-            apart = extents
-        found = set() if is_apart else _overlaps(args, tensors, written)
+        found = set() if are_apart(args) else _overlaps(args, tensors, written)
         if found == expected and (not merged or places(args, merged) == traced):
             return compiled(*args)
         first, second, *_ = min(found ^ expected, default=merged)

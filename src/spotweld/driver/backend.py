@@ -110,9 +110,7 @@ class Backend:
             )
         with torch_shim.real_tensors():
             if any(mutated):
-                compiled = alias_guard.guarded(
-                    compiled, module.forward, example_inputs, mutated, resolved
-                )
+                compiled = alias_guard.guarded(compiled, module, example_inputs, mutated, resolved)
             for watcher in watchers:
                 compiled = watcher.traced(compiled)
         return with_dimensions_put_back(compiled, orders)

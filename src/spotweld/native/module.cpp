@@ -1,6 +1,8 @@
-// The Python module of the engine: `program`, `cuda_kernel` and `cpu_kernel` each make a callable.
+// The Python module of the engine. `program`, `cuda_kernel` and `cpu_kernel` each make a callable.
 
 #include "torch_run.h"
+// Python's header must come first.
+#include <array>
 
 namespace spotweld {
 namespace {
@@ -126,11 +128,32 @@ PyObject* cpu_kernel(PyObject*, PyObject* arguments) {
   });
 }
 
+// Whether no tensor that is written shares a byte with another. For each tensor, `table` has its
+// position among `args`, its bytes, and whether it is written.
+PyObject* are_apart(PyObject*, PyObject* arguments) {
+  return guarded([&] {
+    const Object given = Object::share(arguments), address = given[0], args = given[1];
+    const Words table = given[2].words();
+    std::vector<std::array<i64, 3>> ranges;
+    for (size_t at = 0; at < table.size(); at += 3)
+      if (table[at + 1]) ranges.push_back({address(args[table[at]]).word(false), table[at + 1], table[at + 2]});
+    std::sort(ranges.begin(), ranges.end());
+    i64 end_of_any = 0, end_of_written = 0;
+    for (const auto& [start, bytes, is_written] : ranges) {
+      if (start < (is_written ? end_of_any : end_of_written)) return Object::share(Py_False);
+      end_of_any = std::max(end_of_any, start + bytes);
+      if (is_written) end_of_written = std::max(end_of_written, start + bytes);
+    }
+    return Object::share(Py_True);
+  });
+}
+
 PyMethodDef functions[] = {
     {"program", program, METH_O, "program(record)"},
     {"cuda_kernel", cuda_kernel, METH_VARARGS,
      "cuda_kernel(format, grids, workspace_bytes, context, starts_early, memory, without_clusters)"},
     {"cpu_kernel", cpu_kernel, METH_VARARGS, "cpu_kernel(format, entry, schedule, error)"},
+    {"are_apart", are_apart, METH_VARARGS, "are_apart(address, args, table)"},
     {},
 };
 // The loader looks for the digest in the file, to tell whether it was built from these sources.

@@ -26,7 +26,6 @@ from spotweld.ir.graph import (
     Reduce,
     Reindex,
     Scatter,
-    Shape,
     Store,
     Strided,
     as_template,
@@ -218,7 +217,7 @@ def _bytes(node: Node) -> int:
     return node.numel.hint * node.dtype.size
 
 
-def _in_memory(builder: GraphBuilder, node: Node, strides: Shape) -> Node:
+def _in_memory(builder: GraphBuilder, node: Node, strides: Any) -> Node:
     view = operands.in_place(builder, node)
     is_there = view and operands.same_strides(node.shape, view.strides, strides)
     return (
