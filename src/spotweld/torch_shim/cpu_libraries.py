@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ def has_onednn(dtype: torch.dtype) -> bool:
     return dtype is torch.float32
 
 
-def has_amx() -> bool:
-    return torch.cpu._is_amx_tile_supported()
+def may_use_matrix_units(dtype: torch.dtype) -> bool:
+    """Intel's AMX takes only halves. Arm's processors have several kinds."""
+    is_arm = platform.machine().lower() in ("aarch64", "arm64")
+    return is_arm or (dtype.itemsize == 2 and torch.cpu._is_amx_tile_supported())
 
 
 def has_mkl() -> bool:

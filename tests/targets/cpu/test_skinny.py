@@ -21,8 +21,8 @@ SIZES = [
 
 
 @pytest.fixture(autouse=True)
-def without_amx(monkeypatch):
-    monkeypatch.setattr(cpu_libraries, "has_amx", lambda: False)
+def without_matrix_units(monkeypatch):
+    monkeypatch.setattr(cpu_libraries, "may_use_matrix_units", lambda _: False)
 
 
 def skinny_kernels(plan):
@@ -114,6 +114,15 @@ def test_biases_vectors_and_gradients(cpu):
     assert len(skinny_kernels(plans[0])) == 3 and skinny_kernels(plans[1])
 
 
+def test_a_batch_that_shares_its_weights_reads_them_once(cpu):
+    def fn(x, w):
+        return F.linear(x[:, -2:], w.float()), torch.einsum("bk,nk->bn", x[0], w.float())
+
+    plans, w = cpu.plans(), cpu.randint(-9, 9, 256, 256, dtype=torch.int8)
+    cpu.check(fn, cpu.randint(-3, 3, 3, 5, 256, dtype=F32), w, tolerance=EXACT)
+    assert weights_read(plans[0]) == ["int8"] * 2
+
+
 @pytest.mark.parametrize(
     ("rows", "is_symbolic", "options", "expected"),
     [
@@ -134,6 +143,11 @@ def test_which_are_generated(cpu, rows, is_symbolic, options, expected):
     fn, args = lambda x, w, q: (F.linear(x, w), F.linear(x, q.float())), (x, *weights)
     assert all(map(torch.equal, cpu.compile(fn, None, options)(*args), fn(*args)))
     assert weights_read(plans[0]) == expected
+
+
+def test_matrix_units_keep_plain_weights_whose_rows_may_grow(cpu, monkeypatch):
+    monkeypatch.setattr(cpu_libraries, "may_use_matrix_units", lambda _: True)
+    test_which_are_generated(cpu, 4, True, {}, ["int8"])
 
 
 class Quantised(torch.nn.Module):
@@ -158,3 +172,15 @@ def test_int8_weights_stay_int8_compiled_and_exported(cpu, tmp_path):
     for rows in (0, 1, 2, 16, 100):
         torch.testing.assert_close(package(x[:rows]), model(x[:rows]), rtol=0, atol=0)
     assert not (path / "blas").exists()
+
+
+def test_a_package_multiplies_one_row_by_any_layout(tmp_path):
+    """Batches and float64 go to BLAS, whose GEMV has other conventions than its GEMM."""
+
+    def fn(x, w):
+        added = torch.baddbmm(w[:, :1], x, w, alpha=2, beta=3)
+        return added, x @ w[:, 1:].mT, w[..., :1].mT @ w, x[0].double() @ w[0, :, 2:].double()
+
+    x, w = (torch.randint(-9, 9, shape).float() for shape in ((3, 1, 7), (3, 7, 7)))
+    package = spotweld.load(spotweld.export(fn, (x, w), tmp_path / "package"))
+    torch.testing.assert_close(package(x, w), fn(x, w), rtol=0, atol=0)

@@ -10,6 +10,7 @@ namespace spotweld {
 
 struct Blas {
   void *single = nullptr, *twice = nullptr;  // sgemm and dgemm
+  void *single_vector = nullptr, *twice_vector = nullptr;  // sgemv and dgemv, if it has them
   bool has_wide_integers = false;
   // Our own copy works on our threads. A second pool would spin while ours works, and the reverse.
   bool is_sliced = false;
@@ -29,6 +30,7 @@ struct Blas {
       for (const std::string prefix : {"", "scipy_"}) {
         const auto find = [&](const char* name) { return dlsym(library, (prefix + name + suffix).c_str()); };
         if (!(single = find("cblas_sgemm")) || !(twice = find("cblas_dgemm"))) continue;
+        single_vector = find("cblas_sgemv"), twice_vector = find("cblas_dgemv");
         has_wide_integers = !suffix.empty();
         void* const set_threads = chosen || bundled.empty() ? nullptr : find("openblas_set_num_threads");
         if ((is_sliced = set_threads)) Library::Function<void>{set_threads}(1);
@@ -99,6 +101,16 @@ class BlasMatmul : public Kernel {
     }
     const auto call = [&](auto integer) {
       using I = decltype(integer);
+      // For one row, a GEMM would spend most of its time on packing the matrix.
+      void* const gemv = sizeof(Real) == 4 ? blas.single_vector : blas.twice_vector;
+      if (gemv && rows == 1) {
+        const bool by_rows = b.order == AS_IT_IS;
+        return Library::Function<void>{gemv}(
+            int(ROW_MAJOR), int(by_rows ? TRANSPOSED : AS_IT_IS), I(by_rows ? matmul.k : columns),
+            I(by_rows ? columns : matmul.k), Real(matmul.alpha), at(Matmul::B, 0, left), I(b.leading),
+            at(Matmul::A, top, 0), I(a.order == AS_IT_IS ? 1 : a.leading), Real(adds),
+            at(Matmul::RESULT, top, left), I(1));
+      }
       Library::Function<void>{sizeof(Real) == 4 ? blas.single : blas.twice}(
           int(ROW_MAJOR), a.order, b.order, I(rows), I(columns), I(matmul.k), Real(matmul.alpha),
           at(Matmul::A, top, 0), I(a.leading), at(Matmul::B, 0, left), I(b.leading), Real(adds),

@@ -31,8 +31,10 @@ SW_FN Pack<u32> encode_bf16(Vec<f32> x) {
 
 #ifdef __F16C__
 constexpr bool converts_f16 = W >= 8;
+#define SW_F16C(...) asm(__VA_ARGS__)
 #else
 constexpr bool converts_f16 = false;
+#define SW_F16C(...)  // on Arm, clang refuses x86's constraints even in a discarded branch
 #endif
 
 template <class T> SW_FN Vec<Compute<T>> widen_lanes(Pack<Bits<T>> bits) {
@@ -42,7 +44,7 @@ template <class T> SW_FN Vec<Compute<T>> widen_lanes(Pack<Bits<T>> bits) {
     return {(Pack<T>)bits};
   } else if constexpr (same<T, f16> && converts_f16) {
     Pack<Compute<T>> x;
-    asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(bits));
+    SW_F16C("vcvtph2ps %1, %0" : "=v"(x) : "v"(bits));
     return {x};
   } else {
     const Pack<u32> wide = convert<u32>(bits);
@@ -57,7 +59,7 @@ template <class T> SW_FN Vec<Compute<T>> widen_lanes(Pack<Bits<T>> bits) {
 template <class T> SW_FN Pack<Bits<T>> narrow_lanes(Vec<Compute<T>> x) {
   if constexpr (same<T, f16> && converts_f16) {
     Pack<Bits<T>> bits;
-    asm("vcvtps2ph $0, %1, %0" : "=v"(bits) : "v"(x.v));
+    SW_F16C("vcvtps2ph $0, %1, %0" : "=v"(bits) : "v"(x.v));
     return bits;
   }
   else if constexpr (same<T, bool>) return convert<u8>(-x.v);

@@ -1,6 +1,8 @@
 // GEMMs with few rows, which the reading of their weights bounds. skinny.py gives the operands as
 // functions, so weights are decoded in registers. Each is read once for a whole block of rows.
 
+#define SW_UNROLL_ALL _Pragma("GCC unroll 24")
+
 namespace sw {
 
 using V = Vec<f32>;
@@ -11,7 +13,7 @@ constexpr int LINES = 3, DEEP = 6, WIDE = 2;
 #endif
 constexpr int ROWS = 4;           // of a tile, which has a vector of sums for each row and line
 constexpr i64 STEPS = 512 / W;    // of a block of decoded lines, for the first cache
-constexpr i64 BYTES_AHEAD = 1024;
+constexpr i64 BYTES_AHEAD = 2048;
 constexpr i64 BLOCK = SW_BLOCK_ROWS, LARGE = SW_LARGE_BYTES / sizeof(V);
 
 SW_FN i64 ceiling(i64 total, i64 unit) { return (total + unit - 1) / unit; }
@@ -19,7 +21,8 @@ SW_FN V only(V x, Full) { return x; }
 SW_FN V only(V x, int count) { return where(first_lanes(count), x, V{}); }
 SW_FN int lanes_from(i64 vector, i64 total) { return max<i64>(min<i64>(total - vector * W, W), 0); }
 
-// A form of operands: how many numbers lie in a lane, and how their products are added.
+// A form of operands: how many numbers lie in a lane, and how their products are added. `along`
+// makes a vector from consecutive ones of a line, and `across` from one of each consecutive line.
 struct Singles {
   static constexpr int COUNT = 1;
   template <class F> static SW_FN V along(F part) { return part(0); }
@@ -80,6 +83,7 @@ template <int K = W / 2> SW_FN V fold_each(V (&x)[W]) {
 }
 
 struct Range { i64 begin, count; };
+struct Lines { i64 at[LINES]; };
 
 // An operand's `value(line, vector, count)` is a vector of one of its lines, which are contiguous
 // in memory. `address(line, vector)` is where most of its bytes come from. With `IsLoad`, that is all.
@@ -94,14 +98,16 @@ template <class Value, class Address, bool IsLoad, bool Rounds> struct Operand {
   }
   template <class Form> SW_FN V whole(i64 line, i64 step) const {
     if constexpr (IsLoad && Form::COUNT == 2) return load((const f32*)address(line, 2 * step), Full());
-    else return Form::along([&](int i) SW_INLINE { return at<Form>(line, step * Form::COUNT + i, Full()); });
+    const i64 first = step * Form::COUNT;
+    return Form::along([&](int i) SW_INLINE { return at<Form>(line, first + i, Full()); });
   }
   template <class Form> SW_APART V edge(i64 line, i64 vector, i64 length) const {
     const int count = lanes_from(vector, length);
     return count ? at<Form>(line, vector, count) : V{};
   }
   template <class Form> SW_FN V last(i64 line, i64 step, i64 length) const {
-    return Form::along([&](int i) SW_INLINE { return edge<Form>(line, step * Form::COUNT + i, length); });
+    const i64 first = step * Form::COUNT;
+    return Form::along([&](int i) SW_INLINE { return edge<Form>(line, first + i, length); });
   }
 };
 template <bool IsLoad, bool Rounds, class Value, class Address>
@@ -109,7 +115,8 @@ SW_FN Operand<Value, Address, IsLoad, Rounds> operand(Value value, Address addre
   return {value, address};
 }
 
-template <class Form, class X, class Weights> struct Skinny {
+// `IsVector` promises one row, so that there is less to build.
+template <class Form, bool IsVector, class X, class Weights> struct Skinny {
   static constexpr i64 STEP = Form::COUNT * W;  // along k
   X x;
   Weights weights;
@@ -125,80 +132,99 @@ template <class Form, class X, class Weights> struct Skinny {
 
   // Weights whose lines run along k: dot products, in tiles of rows by lines.
 
+  // `line(s, j)` is the vector of line s at step j.
+  template <int Rows, class Line>
+  static SW_FN void tile(V* sums, bool is_first, const V* rows, i64 steps, Line line) {
+    V total[Rows][LINES];
+    SW_UNROLL_ALL for (int i = 0; i < Rows * LINES; ++i) total[i / LINES][i % LINES] = V{};
+    if (!is_first)
+      SW_UNROLL_ALL for (int i = 0; i < Rows * LINES; ++i) total[i / LINES][i % LINES] = sums[i];
+    for (i64 j = 0; j < steps; ++j) {
+      SW_UNROLL for (int s = 0; s < LINES; ++s) {
+        const V own = line(s, j);
+        SW_UNROLL for (int r = 0; r < Rows; ++r)
+          total[r][s] = Form::add(total[r][s], rows[j * Rows + r], own);
+      }
+    }
+    SW_UNROLL_ALL for (int i = 0; i < Rows * LINES; ++i) sums[i] = total[i / LINES][i % LINES];
+  }
+
+  template <int Rows> SW_APART void only_tile(Range steps, Lines lines) const {
+    const Weights own = weights;
+    tile<Rows>(sums, true, packed, steps.count, [&](int s, i64 j) SW_INLINE {
+      prefetch((const char*)own.address(lines.at[s], (steps.begin + j) * Form::COUNT) + BYTES_AHEAD);
+      return own.template whole<Form>(lines.at[s], steps.begin + j);
+    });
+  }
+
+  // The tiles of a block take turns at asking for the next one, so that memory is never idle.
   struct Ahead {
     const char* lines[LINES];
     i64 pace;  // in 16ths of a byte for each step
+    SW_FN void ask(int s, i64 step) const { prefetch(lines[s] + (step * pace >> 4)); }
   };
 
-  template <int Rows, class Line> static SW_FN void tile(
-      V* sums, bool is_first, const V* rows, i64 steps, const Ahead& ahead, i64 asked, Line line) {
-    V total[Rows][LINES];
-    SW_UNROLL for (int r = 0; r < Rows; ++r)
-      SW_UNROLL for (int s = 0; s < LINES; ++s) total[r][s] = is_first ? V{} : sums[r * LINES + s];
-    for (i64 j = 0; j < steps; ++j, asked += ahead.pace) {
-      SW_UNROLL for (int s = 0; s < LINES; ++s) {
-        prefetch(ahead.lines[s] + (asked >> 4));
-        const V own = line(s, j);
-        SW_UNROLL for (int r = 0; r < Rows; ++r) total[r][s] = Form::add(total[r][s], rows[j * Rows + r], own);
-      }
-    }
-    SW_UNROLL for (int r = 0; r < Rows; ++r)
-      SW_UNROLL for (int s = 0; s < LINES; ++s) sums[r * LINES + s] = total[r][s];
-  }
-
-  template <int Rows> SW_APART void decoding_tile(
-      bool is_first, const V* rows, Range steps, const i64* lines, const Ahead& ahead, V* decoded) const {
+  SW_APART void first_tile(
+      bool is_first, const V* rows, Range steps, Lines lines, Ahead ahead, V* decoded) const {
     const Weights own = weights;
-    i64 from[LINES];
-    SW_UNROLL for (int s = 0; s < LINES; ++s) from[s] = lines[s];
-    tile<Rows>(sums, is_first, rows, steps.count, Ahead(ahead), 0, [&](int s, i64 j) SW_INLINE {
-      const V vector = own.template whole<Form>(from[s], steps.begin + j);
-      if constexpr (Rows == ROWS) decoded[j * LINES + s] = vector;
-      return vector;
+    tile<ROWS>(sums, is_first, rows, steps.count, [&](int s, i64 j) SW_INLINE {
+      ahead.ask(s, j);
+      return decoded[j * LINES + s] = own.template whole<Form>(lines.at[s], steps.begin + j);
     });
   }
 
   template <int Rows> static SW_APART void later_tile(
-      V* sums, bool is_first, const V* rows, i64 steps, const Ahead& ahead, i64 asked, const V* decoded) {
-    tile<Rows>(sums, is_first, rows, steps, Ahead(ahead), asked, [&](int s, i64 j) SW_INLINE {
+      V* sums, bool is_first, const V* rows, Range steps, Ahead ahead, const V* decoded) {
+    tile<Rows>(sums, is_first, rows, steps.count, [&](int s, i64 j) SW_INLINE {
+      ahead.ask(s, steps.begin + j);
       return decoded[j * LINES + s];
     });
   }
 
-  static SW_FN i64 tile_rows(i64 left) { return left > 2 ? ROWS : left; }
+  static SW_FN i64 tile_rows(i64 row, i64 rows) {
+    return IsVector || rows == 1 ? 1 : rows - row > 2 ? ROWS : 2;
+  }
 
-  // The first tile keeps what it decodes for the others. All share in asking for the next block.
-  void multiply_lines(i64 rows, Range chunk, const i64* lines, const i64* next) const {
-    constexpr i64 BYTES = STEP * sizeof(*weights.address(0, 0));
+  // The first tile keeps what it decodes for the others.
+  void multiply_blocks(i64 rows, Range chunk, i64 length, const Lines& lines, const Lines& next) const {
     V decoded[STEPS * LINES];
-    const i64 whole = min(k / STEP - chunk.begin, chunk.count), tiles = ceiling(rows, ROWS);
-    Ahead ahead{{}, 16 * BYTES / tiles};
-    for (i64 at = 0, steps; at < chunk.count; at += steps) {
-      steps = at == whole ? 1 : rows > 2 ? min(whole - at, STEPS) : whole;
-      const bool is_last = at + steps >= whole;
+    Ahead ahead;
+    ahead.pace = 16 * STEP * sizeof(*weights.address(0, 0)) / ceiling(rows, ROWS);
+    const i64 each = ceiling(chunk.count, ceiling(chunk.count, STEPS));
+    for (i64 at = 0; at < chunk.count; at += each) {
+      const i64 steps = min(chunk.count - at, each), after = at + each < chunk.count ? at + each : 0;
       SW_UNROLL for (int s = 0; s < LINES; ++s) {
-        const i64 step = chunk.begin + (is_last ? 0 : at + steps);
-        ahead.lines[s] = (const char*)weights.address(is_last && rows > 2 ? next[s] : lines[s], step * Form::COUNT);
-        ahead.lines[s] += rows > 2 ? 0 : BYTES_AHEAD;
+        const i64 line = (after ? lines : next).at[s];
+        ahead.lines[s] = (const char*)weights.address(line, (chunk.begin + after) * Form::COUNT);
       }
-      SW_ROLLED for (int s = 0; s < LINES && at == whole; ++s)
-        decoded[s] = weights.template last<Form>(lines[s], chunk.begin + at, k);
-      for (i64 row = 0; row < rows; row += ROWS) {
-        const i64 count = tile_rows(rows - row);
-        const V* const tiled = packed + row * chunk.count + at * count;
-        const Range own{chunk.begin + at, steps};
-        if (row || at == whole) {
-          const auto run = count == 1 ? later_tile<1> : count == 2 ? later_tile<2> : later_tile<ROWS>;
-          run(sums + row * LINES, !at, tiled, steps, ahead, row / ROWS * steps * ahead.pace, decoded);
-        }
-        else if (count == 1) decoding_tile<1>(!at, tiled, own, lines, ahead, decoded);
-        else if (count == 2) decoding_tile<2>(!at, tiled, own, lines, ahead, decoded);
-        else decoding_tile<ROWS>(!at, tiled, own, lines, ahead, decoded);
+      first_tile(!at, packed + at * ROWS, {chunk.begin + at, steps}, lines, ahead, decoded);
+      for (i64 row = ROWS; row < rows; row += ROWS) {
+        const i64 count = tile_rows(row, rows);
+        (count == ROWS ? later_tile<ROWS> : later_tile<2>)(
+            sums + row * LINES, !at, packed + row * length + at * count, {row / ROWS * steps, steps},
+            ahead, decoded);
       }
     }
   }
 
-  void deliver(Range rows, const i64* lines, int count, bool is_first) const {
+  void multiply_lines(i64 rows, Range chunk, const Lines& lines, const Lines& next) const {
+    const Range whole{chunk.begin, min(k / STEP - chunk.begin, chunk.count)};
+    if (!whole.count) __builtin_memset(sums, 0, rows * LINES * sizeof(V));
+    else if (IsVector || rows == 1) only_tile<1>(whole, lines);
+    else if constexpr (!IsVector) {
+      if (rows <= ROWS) rows == 2 ? only_tile<2>(whole, lines) : only_tile<ROWS>(whole, lines);
+      else multiply_blocks(rows, whole, chunk.count, lines, next);
+    }
+    SW_ROLLED for (int s = 0; s < LINES && whole.count < chunk.count; ++s) {
+      const V tail = weights.template last<Form>(lines.at[s], k / STEP, k);
+      for (i64 row = 0; row < rows; ++row) {
+        const i64 top = row / ROWS * ROWS, at = whole.count * tile_rows(top, rows) + row - top;
+        sums[row * LINES + s] = Form::add(sums[row * LINES + s], packed[top * chunk.count + at], tail);
+      }
+    }
+  }
+
+  void deliver(Range rows, const Lines& lines, int count, bool is_first) const {
     for (i64 at = 0; at < rows.count * LINES; at += W) {
       V block[W];
       SW_UNROLL for (int i = 0; i < W; ++i) block[i] = sums[at + i];
@@ -207,28 +233,30 @@ template <class Form, class X, class Weights> struct Skinny {
     const f32* totals = (const f32*)sums;
     for (i64 row = rows.begin; row < rows.begin + rows.count; ++row, totals += LINES)
       for (int s = 0; s < count; ++s) {
-        f32& to = result[row * n + lines[s]];
+        f32& to = result[row * n + lines.at[s]];
         to = is_first ? totals[s] : to + totals[s];
       }
   }
 
   void along_k(Range rows, Range columns) const {
     const i64 padded = ceiling(rows.count, ROWS) * ROWS, steps = ceiling(k, STEP);
-    const i64 chunks = ceiling(steps, LARGE / padded), groups = ceiling(columns.count, LINES);
+    const i64 chunks = max<i64>(ceiling(steps, LARGE / padded), 1);
+    const i64 groups = ceiling(columns.count, LINES);
     // A core reads memory faster at places that lie far apart. Many rows want their results together.
     const i64 apart = rows.count > ROWS ? 1 : groups, onward = rows.count > ROWS ? LINES : 1;
     for (i64 part = 0; part < chunks; ++part) {
       const i64 begin = SW_SHARE(steps, part, chunks);
       const Range chunk{begin, SW_SHARE(steps, part + 1, chunks) - begin};
       for (i64 row = 0; row < rows.count; row += ROWS)
-        for (i64 count = tile_rows(rows.count - row), r = 0; r < count; ++r)
+        for (i64 count = tile_rows(row, rows.count), r = 0; r < count; ++r)
           pack(packed + row * chunk.count + r, count, rows.begin + min(row + r, rows.count - 1), chunk);
       for (i64 group = 0; group < groups; ++group) {
-        i64 lines[LINES], next[LINES], count = 0;
+        Lines lines, next;
+        int count = 0;
         SW_UNROLL for (int s = 0; s < LINES; ++s) {  // past the end, the last line repeats
           const i64 own = group * onward + s * apart;
-          lines[s] = columns.begin + min(own, columns.count - 1);
-          next[s] = columns.begin + min(own + onward, columns.count - 1);
+          lines.at[s] = columns.begin + min(own, columns.count - 1);
+          next.at[s] = columns.begin + min(own + onward, columns.count - 1);
           count += own < columns.count;
         }
         multiply_lines(rows.count, chunk, lines, next);
@@ -239,8 +267,10 @@ template <class Form, class X, class Weights> struct Skinny {
 
   // Weights whose lines run along n: a tile of them stays in registers while each row meets it.
 
+  static constexpr i64 CHUNK = 2 * DEEP, PITCH = CHUNK + 1;  // vectors of a packed row
+
   template <bool IsEdge> SW_APART void add_strips(
-      V* sums, i64 rows, i64 pitch, const f32* numbers, i64 top, Range vectors) const {
+      V* sums, i64 rows, const f32* numbers, i64 top, Range vectors) const {
     const Weights own = weights;
     for (i64 at = vectors.begin; at < vectors.begin + vectors.count; at += WIDE) {
       V tile[DEEP][WIDE];
@@ -249,7 +279,8 @@ template <class Form, class X, class Weights> struct Skinny {
           tile[d][v] = Form::across([&](int i) SW_INLINE {
             const i64 line = top + d * Form::COUNT + i;
             if constexpr (IsEdge) return own.template edge<Form>(line, at + v, line < k ? n : 0);
-            if (v * W * sizeof(*own.address(0, 0)) % 64 == 0) prefetch(own.address(line + DEEP * Form::COUNT, at + v));
+            if (v * W * sizeof(*own.address(0, 0)) % 64 == 0)
+              prefetch(own.address(line + DEEP * Form::COUNT, at + v));
             return own.template at<Form>(line, at + v, Full());
           });
         }
@@ -257,7 +288,7 @@ template <class Form, class X, class Weights> struct Skinny {
       for (i64 row = 0; row < rows; ++row, sums += WIDE) {
         V total[WIDE] = {};
         SW_UNROLL for (int d = 0; d < DEEP; ++d) {
-          const V number = {(Native<f32>)splat<Vec<u32>>(((const u32*)numbers)[row * pitch + d]).v};
+          const V number = {(Native<f32>)splat<Vec<u32>>(((const u32*)numbers)[row * PITCH * W + d]).v};
           SW_UNROLL for (int v = 0; v < WIDE; ++v) total[v] = Form::add(total[v], number, tile[d][v]);
         }
         SW_UNROLL for (int v = 0; v < WIDE; ++v) sums[v].v += total[v].v;
@@ -266,8 +297,8 @@ template <class Form, class X, class Weights> struct Skinny {
   }
 
   void along_n(Range rows, Range columns) const {
-    constexpr i64 CHUNK = 2 * DEEP, PITCH = CHUNK + 1;  // vectors
-    const i64 strips = ceiling(columns.count, WIDE * W), parts = ceiling(strips, LARGE / WIDE / rows.count);
+    const i64 strips = ceiling(columns.count, WIDE * W);
+    const i64 parts = ceiling(strips, LARGE / WIDE / rows.count);
     for (i64 part = 0; part < parts; ++part) {
       const i64 skipped = SW_SHARE(strips, part, parts), first = columns.begin / W + skipped * WIDE;
       const i64 count = (SW_SHARE(strips, part + 1, parts) - skipped) * WIDE;
@@ -281,8 +312,9 @@ template <class Form, class X, class Weights> struct Skinny {
         }
         const f32* const numbers = (const f32*)packed + at;
         const i64 plain = top + DEEP * Form::COUNT <= k ? inner : 0;
-        add_strips<false>(sums, rows.count, PITCH * W, numbers, top, {first, plain});
-        add_strips<true>(sums + plain * rows.count, rows.count, PITCH * W, numbers, top, {first + plain, count - plain});
+        const Range edge{first + plain, count - plain};
+        add_strips<false>(sums, rows.count, numbers, top, {first, plain});
+        add_strips<true>(sums + plain * rows.count, rows.count, numbers, top, edge);
       }
       for (i64 row = 0; row < rows.count; ++row)
         for (i64 v = 0; v < count && (first + v) * W < n; ++v)
@@ -293,12 +325,13 @@ template <class Form, class X, class Weights> struct Skinny {
 };
 
 // One task's even share of all the columns of all the blocks of rows.
-template <class Form, bool AlongK, class X, class Weights> SW_APART void multiply_as(
+template <class Form, bool AlongK, bool IsVector, class X, class Weights> SW_APART void multiply_as(
     X x, Weights weights, f32* result, i64 m, i64 n, i64 k, char* room, i64 task, i64 tasks) {
   constexpr i64 UNIT = AlongK ? LINES : WIDE * W;
   V *const small = (V*)room, *const large = (V*)(room + SW_SMALL_BYTES);
   static_assert(BLOCK * (2 * DEEP + 1) * sizeof(V) <= SW_SMALL_BYTES);
-  const Skinny<Form, X, Weights> gemm{x, weights, result, n, k, AlongK ? small : large, AlongK ? large : small};
+  const Skinny<Form, IsVector, X, Weights> gemm{
+      x, weights, result, n, k, AlongK ? small : large, AlongK ? large : small};
   const i64 tiles = ceiling(m, ROWS), blocks = ceiling(m, BLOCK), units = ceiling(n, UNIT);
   const i64 end = SW_SHARE(blocks * units, task + 1, tasks);
   for (i64 at = SW_SHARE(blocks * units, task, tasks), count; at < end; at += count) {
@@ -311,12 +344,13 @@ template <class Form, bool AlongK, class X, class Weights> SW_APART void multipl
   }
 }
 
-template <bool AlongK, bool AreBfloats, class... Arguments> SW_FN void multiply(Arguments... arguments) {
+template <bool AlongK, bool AreBfloats, bool IsVector, class... Arguments>
+SW_FN void multiply(Arguments... arguments) {
 #ifdef SW_HAS_PAIRS
   if constexpr (AreBfloats)
-    if (Pairs::exist()) return multiply_as<Pairs, AlongK>(arguments...);
+    if (Pairs::exist()) return multiply_as<Pairs, AlongK, IsVector>(arguments...);
 #endif
-  multiply_as<Singles, AlongK>(arguments...);
+  multiply_as<Singles, AlongK, IsVector>(arguments...);
 }
 
 }  // namespace sw

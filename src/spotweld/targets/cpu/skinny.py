@@ -75,7 +75,7 @@ class SkinnyWriter:
         # Sizes are passed at launch, so one build serves them all.
         sizes = ", ".join(printer.word(axis.extent) for axis in (m, n, k))
         self.code(
-            f"sw::multiply<{self.given.is_along_k:d}, {are_bfloats:d}>(",
+            f"sw::multiply<{self.given.is_along_k:d}, {are_bfloats:d}, {m.extent == 1:d}>(",
             f"    x, weights, p{write.slot}, {sizes},",
             f"    workspace + task * {printer.word(room)}, task, {printer.word(WORKERS.expr)});",
         )
