@@ -202,3 +202,14 @@ def test_a_scan_is_captured_whole(queued):
         torch.testing.assert_close(compiled(*args), recurrent(*args), rtol=1e-4, atol=1e-4)
     (replayer,) = made[0].replayers
     assert replayer.replays and not any("runs apart" in note for note in made[0].notes)
+
+
+def test_explain_lists_what_the_bodies_run():
+    def fn(x):
+        return map_rows(lambda y: (y @ y).sin().matrix_exp(), x + 1)
+
+    report = spotweld.explain(fn, torch.randn(3, 40, 40))
+    assert [call.op for call in report.fallbacks] == ["aten.linalg_matrix_exp.default"]
+    assert len(report.library_calls) == 1
+    assert any("aten.sin" in kernel.ops for kernel in report.kernels)
+    assert "sin" in report.html()

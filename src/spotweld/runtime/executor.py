@@ -35,9 +35,13 @@ class Executable:
     """`run` takes a list of the inputs, and clears it. `notes` say how the plan is run."""
 
     def __init__(self, plan: Plan, options: Options, choose_target: TargetChooser) -> None:
-        plan = with_bodies_bound(
-            plan, options, lambda body, own: Executable(body, own, choose_target).run
-        )
+        self.bodies: list[Executable] = []  # of its control flow
+
+        def build(body: Plan, own: Options) -> Run:
+            self.bodies.append(Executable(body, own, choose_target))
+            return self.bodies[-1].run
+
+        plan = with_bodies_bound(plan, options, build)
         self.plan, self.options = plan, options
         self.notes: list[str] = []
         self.replayers: list[Replayer] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from spotweld.ir.index import Expr, product
 from spotweld.ir.plan import Buffer, Invoke, Launch, View, Work, buffer_of, buffers_written
 from spotweld.passes.fuse.stage import Stage
 from spotweld.passes.memory.memory_reorder import live_bytes
+from spotweld.runtime.executor import Executable
 from spotweld.runtime.nvtx import name_of
 from spotweld.targets.interface import Sizes
 from spotweld.torch_shim.graphs import size_hint
@@ -75,6 +77,7 @@ class GraphReport:
     unfused: list[Unfused]
     rewrites: list[CallReport]
     notes: list[str]
+    body_steps: list[StepReport]  # of its control flow, which is timed as a whole
     calls: int = 0
 
 
@@ -158,21 +161,38 @@ def describe(
     seconds: Mapping[int, float] | None = None,
 ) -> GraphReport:
     """`seconds` has times by place in `Compilation.work`."""
-    executable = compilation.executable
-    work, launchers = compilation.work, enumerate(executable.launchers, first_number)
-    writers: dict[Buffer, list[int]] = {}
-    plan, steps = executable.plan, []
+    executable, numbers = compilation.executable, itertools.count(first_number)
     homes, names = compilation.made["staging"].homes, compilation.made["simplifying"].names
     named = (
         (names.get(node.name), node.meta.get("val")) for node in compilation.module.graph.nodes
     )
     fakes = {homes[value].buffer: fake for value, fake in named if value in homes}
+    steps = _steps(executable, compilation.work, numbers, seconds or {}, fakes)
+    nested = [
+        x for body in _bodies(executable) for x in _steps(body, body.plan.work, numbers, {}, {})
+    ]
+    unfused = dict.fromkeys(_unfused(compilation))
+    notes = list(executable.notes)
+    rewrites = [CallReport(rewrite.op, rewrite.line) for rewrite in compilation.rewrites]
+    return GraphReport(compilation.name, steps, list(unfused), rewrites, notes, nested)
+
+
+def _bodies(executable: Executable) -> list[Executable]:
+    return [x for body in executable.bodies for x in (body, *_bodies(body))]
+
+
+def _steps(
+    executable: Executable, work: list[Work], numbers: Iterator[int], seconds: Mapping[int, float],
+    fakes: Mapping[Buffer, Any],
+) -> list[StepReport]:  # fmt: skip
+    plan, launchers, steps = executable.plan, iter(executable.launchers), []
+    writers: dict[Buffer, list[int]] = {}
     inputs = {received.buffer for received in plan.inputs}
     for at, live in enumerate(live_bytes(plan.work, inputs, inputs.union(plan.returned))):
-        step, time, kernel, number = work[at], (seconds or {}).get(at), None, None
+        step, time, kernel, number = work[at], seconds.get(at), None, None
         ops = operations_of(step)
         if isinstance(step, Launch):
-            (number, launcher), size = next(launchers), traffic_of(step)
+            number, launcher, size = next(numbers), next(launchers), traffic_of(step)
             kernel = KernelReport(
                 device=step.device,
                 schedule="+".join(_distinct(part.kernel.schedule for part in step.parts)),
@@ -193,7 +213,4 @@ def describe(
             writers.setdefault(buffer, []).append(at)
         kind = "kernel" if isinstance(step, Launch) else step.call.kind.value
         steps.append(StepReport(kind, ops, tuple(after), results, live, time, kernel, number))
-    unfused = dict.fromkeys(_unfused(compilation))
-    notes = list(executable.notes)
-    rewrites = [CallReport(rewrite.op, rewrite.line) for rewrite in compilation.rewrites]
-    return GraphReport(compilation.name, steps, list(unfused), rewrites, notes)
+    return steps

@@ -77,7 +77,7 @@ class Report:
     def by_line(self) -> dict[str, LineReport]:
         """In the order of the program's files and lines."""
         found: dict[str, LineReport] = {}
-        for step in (step for graph in self.graphs for step in graph.steps):
+        for step in (step for graph in self.graphs for step in graph.steps + graph.body_steps):
             for op in step.ops if step.kind not in ("host", "wait") else ():
                 line = found.setdefault(op.line, LineReport())
                 if step.number is None:
@@ -99,7 +99,7 @@ class Report:
             "fallback": self.fallbacks,
             "collective": self.collectives,
         }
-        for step in graph.steps:
+        for step in graph.steps + graph.body_steps:
             if step.kernel:
                 self.kernels.append(step.kernel)
             elif step.kind in lists:
