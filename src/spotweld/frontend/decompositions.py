@@ -84,7 +84,19 @@ def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
 def early_definitions(for_export: bool = False) -> AbstractContextManager[None]:
     """The context to trace in. Without it, torch takes these apart in its own way first."""
     parts = margin_losses.DEFINITIONS | {op: decompositions(for_export)[op] for op in _SHRINKS}
-    return composites.defined_as(parts, _WHOLE | checks.OUT_CHECKS, for_export)
+    on_cpu = {aten._pad_circular.default: _pad_circular}
+    return composites.defined_as(parts, _WHOLE | checks.OUT_CHECKS, on_cpu, for_export)
+
+
+def _pad_circular(x: Tensor, padding: list[int]) -> Tensor:
+    """One index that wraps around. torch's own copies into slices, and a CPU tests for each."""
+    if not all(statically_known_true(n >= 0) for n in padding):
+        return aten._pad_circular.default.decompose(x, padding)
+    for dim, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
+        size, repeats = x.shape[-dim], [1] * x.dim()
+        repeats[-dim] = 3
+        x = x.repeat(repeats).narrow(-dim, size - before, before + size + after)
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _unless_refused(op: Any, decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -12,15 +12,20 @@ Definitions = Mapping[Any, Callable[..., Any]]
 
 
 @contextmanager
-def defined_as(differentiated: Definitions, whole: Definitions, by_table: bool) -> Iterator[None]:
+def defined_as(
+    differentiated: Definitions, whole: Definitions, on_cpu: Definitions, by_table: bool
+) -> Iterator[None]:
     """Autograd sees the parts of the first, and takes its own formulas for the `whole` ones.
 
     Those are taken apart afterwards: at once, or `by_table`, which is the only way that export has.
+    Those `on_cpu` are like the first, for that device alone, and may replace a composite.
     """
-    saved = {op: dict(op.py_kernels) for op in (*differentiated, *whole)}
+    saved = {op: dict(op.py_kernels) for op in (*differentiated, *whole, *on_cpu)}
     try:
         for op, definition in differentiated.items():
             op.py_kernels[DispatchKey.Autograd] = definition
+        for op, definition in on_cpu.items():
+            op.py_kernels[DispatchKey.AutogradCPU] = definition
         for op, definition in whole.items():
             op.py_kernels.pop(DispatchKey.Autograd, None)
             if not by_table:

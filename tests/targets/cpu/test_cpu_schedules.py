@@ -285,3 +285,27 @@ def test_an_index_that_jumps_now_and_then(cpu, dynamic):
         return shifted[..., : width // 2 + 1].softmax(-1), scores.roll(5, -1), mirrored
 
     cpu.check(fn, cpu.leaf(2, 37, 73), dynamic=dynamic)
+
+
+@WIDTHS
+def test_an_index_that_wraps_is_loaded_in_runs(cpu, simd):
+    def fn(x):
+        twice = x.roll(3, 1)[:, 1:].roll(-2, 1)
+        return F.pad(x[None], (6, 2, 1, 2), "circular"), F.pad(twice, (5, 1)), x.repeat(1, 5) + 1
+
+    compiled = cpu.compile(fn, dynamic=True, options={"cpu.simd": simd})
+    for width in (37, 7, 16):
+        x = cpu.randn(3, width, dtype=torch.bfloat16)
+        torch.testing.assert_close(compiled(fenced(x)), fn(x), rtol=0, atol=0)
+
+
+def test_a_chain_of_rolls_is_cut_before_its_loads_multiply(cpu):
+    def fn(x):
+        for power in range(6):
+            x = x + x.roll(2**power, 1)
+        return x
+
+    plans = cpu.plans()
+    cpu.check(fn, cpu.randn(3, 100))
+    parts = [part for step in plans[0].steps for part in getattr(step, "parts", ())]
+    assert max(len(part.kernel.accesses) for part in parts) <= 9

@@ -28,6 +28,7 @@ from spotweld.passes.layouts import Grain
 _LONG_RUN = 256
 _COST_PER_VECTOR = 32  # that is lost among the work on its elements
 _COST_PER_STENCIL = 16  # that is cheaper to redo at each tap than to write and read
+_COST_TO_WRAP = 12  # of a load that must look for where its index wraps around
 _MAX_DEPTH = 64  # inlining recurses
 _LARGE = 1 << 16  # elements, from which repeated arithmetic costs more than a launch
 
@@ -175,6 +176,14 @@ def _narrows_a_total(node: Node, recipe: _Recipe) -> bool:
     return is_cast and [type(source) for source in recipe.reads] == [Reduce]
 
 
+def _wraps_on_cpu(node: Node) -> bool:
+    """As `roll` does. The modulo of a reshape has no shift, and staging removes it."""
+    if not isinstance(node, Reindex) or node.device != "cpu":
+        return False
+    atoms = (x for entry in node.index for x in entry.applications() if x.op == "mod")
+    return any(() in x.left.by_axes() for x in atoms)
+
+
 def _combined(node: Node, parts: list[_Recipe], is_steady: bool) -> _Recipe:
     reads = {source: size for part in parts for source, size in part.reads.items()}
     depth = 1 + max(part.depth for part in parts)
@@ -184,5 +193,6 @@ def _combined(node: Node, parts: list[_Recipe], is_steady: bool) -> _Recipe:
     # Behind a view or a concat, work is done at another position, and so shared with nothing.
     own = len(parts) - 1
     cost = own + sum(part.cost for part in parts) / (8 if is_steady else 1)
+    cost += _COST_TO_WRAP * _wraps_on_cpu(node)
     reads = {x: min(size, node.numel.hint * x.dtype.size) for x, size in reads.items()}
     return _Recipe({node: (cost, own + sum(part.size for part in parts))}, reads, depth)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from spotweld.ir.index import ONE, ZERO, Apply, Atom, Axis, Expr
 
+_SHORTEST_RUN = 6  # that is worth a masked load of its own
+
 
 @dataclass(frozen=True)
 class AffineRange:
@@ -13,18 +15,23 @@ class AffineRange:
 
     step: Expr
     steady: tuple[Expr, ...] = ()
+    # If the index only wraps around: for each of `steady`, how many more points it stays the same.
+    lengths: tuple[Expr, ...] | None = ()
 
 
 def affine_range(index: Expr, axis: Axis, lanes: int) -> AffineRange | None:
     """None if ranges of this many lanes are rare, or cannot be told from their ends."""
-    step, steady = ZERO, list[Expr]()
+    step, parts = ZERO, list[AffineRange]()
     for atoms, size in index.by_axes().items():
         if any(axis in atom.axes for atom in atoms):
             if len(atoms) > 1 or not (part := _of_atom(atoms[0], axis, lanes)):
                 return None
             step += size * part.step
-            steady += part.steady
-    return AffineRange(step, tuple(dict.fromkeys(steady)))
+            parts.append(part)
+    steady = dict.fromkeys(x for part in parts for x in part.steady)
+    lengths = dict.fromkeys(x for part in parts for x in part.lengths or ())
+    only_wraps = all(part.lengths is not None for part in parts)
+    return AffineRange(step, tuple(steady), tuple(lengths) if only_wraps else None)
 
 
 def _of_atom(atom: Atom, axis: Axis, lanes: int) -> AffineRange | None:
@@ -39,7 +46,11 @@ def _of_atom(atom: Atom, axis: Axis, lanes: int) -> AffineRange | None:
         # Of a clamp the side that moves mostly wins, and of a reflection the one that moves on.
         sides = (left.step, atom.left), (right.step, atom.right)
         step, winner = max(sides, key=lambda side: (side[0] != 0, side[0].hint))
-        return AffineRange(step, (*inner, atom.expr - winner))
-    if atom.right.axes or atom.right.hint < lanes * abs(left.step.hint):
+        return AffineRange(step, (*inner, atom.expr - winner), None)
+    lengths, shortest = None, lanes * abs(left.step.hint)
+    if atom.op == "mod" and left.step == 1 and left.lengths is not None:
+        lengths, shortest = (*left.lengths, atom.right - atom.expr), min(lanes, _SHORTEST_RUN)
+    if atom.right.axes or atom.right.hint < shortest:
         return None
-    return AffineRange(left.step if atom.op == "mod" else ZERO, (*inner, atom.left // atom.right))
+    step = left.step if atom.op == "mod" else ZERO
+    return AffineRange(step, (*inner, atom.left // atom.right), lengths)

@@ -108,6 +108,21 @@ template <class T, class Count> SW_FN void store(T* to, Vec<Compute<T>> x, Count
 SW_FN Mask among(Mask mask, Full) { return mask; }
 SW_FN Mask among(Mask mask, int count) { return bit_and(mask, first_lanes(count)); }
 
+// For an index that wraps around. From any lane on, `length(lane)` elements lie at `address(lane)`.
+template <class Address, class Length, class Lanes>
+SW_FN auto load_runs(Address address, Length length, int count, Lanes lanes) {
+  using T = decltype(value_of(*address(0)));
+  if (length(0) >= count) return load(address(0), lanes);
+  Pack<Bits<T>> bits{};
+  SW_ROLLED for (int lane = 0, end; lane < count; lane = end) {
+    end = lane + max<i64>(min<i64>(length(lane), count - lane), 1);  // an empty dimension gives less
+    Mask run = bit_and(first_lanes(end), bit_not(first_lanes(lane)));
+    if constexpr (same<Lanes, Mask>) run = bit_and(run, lanes);
+    bits |= load_bits((const Bits<T>*)address(lane) - lane, run);
+  }
+  return widen_lanes<T>(bits);
+}
+
 SW_ORDER(Backward, n - 1 - i)
 
 // Every Step-th element, from Step whole vectors. The last of them ends at the last one wanted.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -129,6 +130,12 @@ class ValueWriter:
         affine = self.nest.affine_range(value)
         if not affine or not (even := self._even(value, affine.step)):
             return each
+        if isinstance(value, Load) and affine.step == 1 and affine.lengths:
+            with self._one_lane(value):
+                length = functools.reduce("sw::min<I>({}, {})".format, map(index, affine.lengths))
+                parts = (self.address(value), length)
+            runs = ", ".join(f"[&](int lane) SW_INLINE {{ return {x}; }}" for x in parts)
+            return f"sw::load_runs({runs}, count, {self._wanted(value)})"
         with self._one_lane(value):
             ends = [f"[&](int lane) SW_INLINE {{ return {index(x)}; }}" for x in affine.steady]
         holds = " && ".join(f"sw::is_steady(count, {end})" for end in ends)
