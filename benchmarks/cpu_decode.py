@@ -35,7 +35,7 @@ def by_group(x: Tensor, w: Tensor, scales: Tensor) -> Tensor:
     return x @ (w.unflatten(1, (-1, GROUP)) * scales[..., None]).flatten(1).T
 
 
-# The activations' type, the linear layer, and how many scales a row of int8 weights has.
+# The type of the activations, the linear layer, and the shape of the scales of an int8 row.
 FORMATS: dict[str, tuple[torch.dtype, Callable[..., Tensor], Callable[[int], tuple] | None]] = {
     "float32": (torch.float32, plain, None),
     "bfloat16": (torch.bfloat16, plain, None),
@@ -87,7 +87,7 @@ def contestants(model: Mlp, x: Tensor, options: argparse.Namespace, folder: str)
     torch.compiler.reset()
     shapes = ({0: torch.export.Dim("rows", min=1)},) if options.symbolic else None
     path = spotweld.export(model, (x,), Path(folder, "mlp.spotweld"), dynamic_shapes=shapes)
-    made = {"eager": model, "exported": spotweld.load(path)}
+    made = {"eager": model, "exported": spotweld.load(path, threads=options.threads)}
     if options.symbolic:
         torch._dynamo.mark_dynamic(x, 0)
     for backend in options.backends.split(","):
@@ -106,7 +106,9 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=3072)
     parser.add_argument("--inner", type=int, default=8192)
     parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
+    torch.set_num_threads(options.threads)
     counts, large = list(map(int, options.rows.split(","))), torch.ones(1 << 26)
     names = ["eager", *options.backends.split(","), "exported"]
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; times in ms")

@@ -39,6 +39,11 @@ def prefetches(
         # The processor's own prefetcher stops at the end of each page.
         for access, _ in _streams(nest, sweep, (kernel.rows[-1:] or kernel.columns)[0]):
             yield access, as_expr(_BYTES_AHEAD // kernel.buffers[access.slot].dtype.size)
+        # Nor does it follow a load that wraps around or runs backward from one run to the next.
+        for load in (x for x in sweep.values if isinstance(x, Load) and not x.args):
+            affine = nest.affine_range(load) if nest.step(load) != 1 else None
+            if affine and affine.step in (1, -1):
+                yield load, as_expr(_BYTES_AHEAD // kernel.buffers[load.slot].dtype.size)
 
 
 def _streams(nest: LoopNest, sweep: Sweep, axis: Axis) -> Iterator[tuple[Access, Expr]]:
