@@ -15,7 +15,7 @@ from transformers.integrations.executorch import convert_and_export_with_cache
 import spotweld
 from spotweld import EntryPoint, ExportError, InputError
 
-SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 TOKENS = torch.tensor([[5, 9, 2, 61, 7, 7, 30, 12]])
 pytestmark = pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
@@ -38,7 +38,7 @@ def test_two_programs_with_a_static_cache_share_it(tmp_path):
     torch.export.save(convert_and_export_with_cache(model), tmp_path / "decode.pt2")
     programs = {"prefill": prefill, "decode": torch.export.load(tmp_path / "decode.pt2")}
     package = spotweld.load(spotweld.export(programs, tmp_path / "package"))
-    assert len(package.state) == 6
+    assert len(package.state) == 3
     session = package.session()
 
     def call(entry, start, end):
@@ -53,7 +53,8 @@ def test_two_programs_with_a_static_cache_share_it(tmp_path):
 
 
 def test_a_dynamic_cache_grows_as_in_eager(tmp_path):
-    model, new, past = small(hf.LlamaConfig(**SMALL)), Dim("new", min=1, max=8), Dim("past", max=8)
+    model = small(hf.LlamaConfig(**SMALL | {"num_hidden_layers": 2}))
+    new, past = Dim("new", min=1, max=8), Dim("past", max=8)
     filled = model(TOKENS[:, :3]).cache
     points = {
         name: EntryPoint(
@@ -82,7 +83,7 @@ def test_a_dynamic_cache_grows_as_in_eager(tmp_path):
 
 
 def test_a_cache_that_would_lose_something_is_refused(tmp_path):
-    model = small(hf.MistralConfig(**SMALL | {"num_hidden_layers": 1}, sliding_window=4))
+    model = small(hf.MistralConfig(**SMALL, sliding_window=4))
     with pytest.raises(ExportError, match=r"output.cache has sliding windows.*use_cache=False"):
         spotweld.export(model, (TOKENS,), tmp_path / "package")
 
@@ -93,19 +94,20 @@ def test_a_cache_that_would_lose_something_is_refused(tmp_path):
         spotweld.export(logits, (TOKENS, hf.DynamicCache()), tmp_path / "package")
 
 
-def test_the_command_names_the_module_to_import(tmp_path):
-    def export(*flags):
-        words = [sys.executable, "-m", "spotweld", "export", tmp_path / "model.pt2", *flags]
-        return subprocess.run(words, capture_output=True, text=True)
+class Answering(torch.nn.Module):
+    def forward(self, x):
+        return hf.modeling_outputs.CausalLMOutputWithPast(logits=x + 1)
 
-    model = small(hf.LlamaConfig(**SMALL))
-    program = torch.export.export(model, (TOKENS,), {"use_cache": False})
-    torch.export.save(program, tmp_path / "model.pt2")
-    said = export().stderr
+
+def test_the_command_names_the_module_to_import(command, tmp_path):
+    torch.export.save(torch.export.export(Answering(), (TOKENS,)), "model.pt2")
+    words = [sys.executable, "-m", "spotweld", "export", "model.pt2"]
+    said = subprocess.run(words, capture_output=True, text=True).stderr
     assert said.endswith("as in --import transformers.modeling_outputs\n") and said.count("\n") == 1
-    assert export("--import", "transformers.modeling_outputs").returncode == 0
-    package = spotweld.load(tmp_path / "model.spotweld")
-    assert_close(package(TOKENS, use_cache=False).logits, model(TOKENS).logits)
+    status, said = command("export", "model.pt2", "--import", "transformers.absent")
+    assert status == 1 and "cannot import 'transformers.absent'" in said
+    assert command("export", "model.pt2", "--import", "transformers.modeling_outputs")[0] == 0
+    assert_close(spotweld.load("model.spotweld")(TOKENS).logits, TOKENS + 1)
 
 
 def pretrained(kind, name):
