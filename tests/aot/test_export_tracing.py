@@ -252,3 +252,14 @@ def test_autocast_gives_eagers_types_and_values(tmp_path, inside, around, traced
     got = spotweld.load(tmp_path)(x)
     assert_close(got, wanted, rtol=2e-2, atol=2e-2)
     assert torch.equal(got[2], wanted[2]) and torch.equal(got[4], wanted[4])
+
+
+def test_a_size_at_which_eager_would_crash_is_left_out(tmp_path):
+    def fn(table, picks, offsets):
+        return F.embedding_bag(picks, table, offsets, mode="max")
+
+    args = torch.randn(9, 4), torch.arange(8), torch.tensor([0, 3, 5])
+    package = package_of(fn, args, tmp_path / "p", (None, None, {0: Dim("bags", min=0, max=8)}))
+    assert_close(package(*args), fn(*args))
+    with pytest.raises(InputError, match="no bags"):
+        package(*args[:2], args[2][:0])

@@ -214,8 +214,10 @@ class Trial:
         """Refuses a graph that is wrong at a size of 1, and has `shapes` exclude other failures."""
         excluded: list[Point] = []
         gpus = {x.device for x in map(example, self.traced.inputs.values()) if x.is_cuda}
-        checking: Any = exporting.CheckingOnTheCpu if gpus else nullcontext
         for small in self._points():
+            checking: Any = (
+                exporting.CheckingOnTheCpu if gpus or 0 in small.values() else nullcontext
+            )
             point = self.usual | small
             if not self.shapes.allows(point) or any(x.items() <= small.items() for x in excluded):
                 continue

@@ -207,6 +207,8 @@ class CheckingOnTheCpu(TorchDispatchMode):
                 return torch.empty(x.shape, dtype=x.dtype)
             return x.to("cpu", copy=True)
 
+        if op.__name__.startswith("_embedding_bag") and args[1].numel() and not args[2].numel():
+            raise IndexError("there are indices, but no bags")  # on which eager may crash
         if op.namespace == "aten" and (is_indexing or op.__name__.startswith(self._OTHERS)):
             own_args, own_kwargs = map_tensors(on_the_cpu, (args, kwargs or {}))
             with suppress(NotImplementedError):
