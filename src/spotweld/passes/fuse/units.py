@@ -116,17 +116,38 @@ def make_units(staged: StageGraph) -> list[Unit]:
 def order_units(units: list[Unit], options: FusionOptions) -> list[list[Unit]]:
     """The user's order as far as possible, with small independent kernels fused horizontally."""
     kinds = {unit: _pack_kind(unit) if options.horizontal else None for unit in units}
+    places = {unit: at for at, unit in enumerate(_on_demand(units))}
     sorter = TopologicalSorter({unit: unit.after for unit in units})
     sorter.prepare()
-    packs, ready, headroom = [], list[Unit](), _Headroom(units)
+    packs, ready, headroom = [], list[Unit](), _Headroom(places)
     while sorter.is_active():
-        first, *ready = sorted([*ready, *sorter.get_ready()], key=lambda unit: unit.order)
+        first, *ready = sorted([*ready, *sorter.get_ready()], key=places.__getitem__)
         packs.append(pack := [first])
         if kinds[first]:
             _fill_pack(pack, [unit for unit in ready if kinds[unit] == kinds[first]], headroom)
             ready = [unit for unit in ready if unit not in pack]
         sorter.done(*pack)
     return packs
+
+
+def _on_demand(units: list[Unit]) -> list[Unit]:
+    """The user's order, in which a unit brings forward what it needs.
+
+    A merged unit has the order of its last stage. If the readers of its first had to wait for
+    that, all that is independent of them would run first, and keep its results alive.
+    """
+    needs, due = {unit: unit.after for unit in units}, {unit: unit.order for unit in units}
+    for unit in reversed(list(TopologicalSorter(needs).static_order())):
+        due |= {earlier: due[unit] for earlier in unit.after if due[unit] < due[earlier]}
+    sorter = TopologicalSorter(needs)
+    sorter.prepare()
+    sequence, ready = [], list[Unit]()
+    while sorter.is_active():
+        for unit in sorter.get_ready():
+            bisect.insort(ready, unit, key=lambda unit: (-due[unit], -unit.order))
+        sequence.append(ready.pop())
+        sorter.done(sequence[-1])
+    return sequence
 
 
 def _pack_kind(unit: Unit) -> tuple[str, bool] | None:
@@ -137,10 +158,10 @@ def _pack_kind(unit: Unit) -> tuple[str, bool] | None:
 
 
 class _Headroom:
-    """How far each call stays under the peak of memory, with the units in the user's order."""
+    """How far each call stays under the peak of memory, with the units in their places."""
 
-    def __init__(self, units: list[Unit]) -> None:
-        units = sorted(units, key=lambda unit: unit.order)
+    def __init__(self, places: dict[Unit, int]) -> None:
+        self.places, units = places, list(places)
         first: dict[Buffer, int] = {}
         last: dict[Buffer, int] = {}
         for at, unit in enumerate(units):
@@ -153,12 +174,12 @@ class _Headroom:
             changes[max(start, last.get(buffer, len(units) - 1)) + 1] -= size
         held = list(itertools.accumulate(changes))
         limit = max(held) + _PACK_PEAK_GROWTH
-        self.orders = [unit.order for unit in units if unit.invoke]
-        self.room = [limit - size for unit, size in zip(units, held, strict=False) if unit.invoke]
+        self.calls = [at for at, unit in enumerate(units) if unit.invoke]
+        self.room = [limit - held[at] for at in self.calls]
 
     def take(self, unit: Unit, sooner: Unit) -> bool:
         """Whether the results of `unit` fit beside the calls that it would overtake."""
-        start, end = (bisect.bisect(self.orders, x.order) for x in (sooner, unit))
+        start, end = (bisect.bisect(self.calls, self.places[x]) for x in (sooner, unit))
         needed = unit.new_bytes
         left = [room - needed for room in self.room[start:end]]
         if min(left, default=0) < 0:
