@@ -81,8 +81,9 @@ class Values(Emitter):
         bindings = {node: self.sizes.bind(example_of(node)) for node in order}
         for position, node in enumerate(placeholders):
             self.externals[node] = self.external(
-                Input, example_of(node), position=position, bindings=bindings[node]
-            )
+                Input, example_of(node), position=position, bindings=bindings[node],
+                is_donated=torch_shim.is_donated(node),
+            )  # fmt: skip
             self.values[node] = self.as_value(self.externals[node], example_of(node))
         return placeholders
 

@@ -63,6 +63,7 @@ class Input(External):
     """An argument of the graph."""
 
     position: int
+    is_donated: bool = False  # the caller is likely to keep no reference to it
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

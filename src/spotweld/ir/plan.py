@@ -53,6 +53,7 @@ class Receive:
     buffer: Buffer
     path: tuple[int, ...]
     bindings: tuple[Binding, ...]
+    is_donated: bool = False  # as for an Input
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from spotweld.passes.graph.reductions import (
 from spotweld.passes.graph.replicate_scatters import replicate_scatters
 from spotweld.passes.graph.rounding import round_where_observed
 from spotweld.passes.graph.transpose_operands import transpose_operands
+from spotweld.passes.memory.donated import claim_donated, in_claimed_memory
 from spotweld.passes.memory.liveness import make_plan
 from spotweld.passes.memory.memory_reorder import reorder_for_peak_memory
 from spotweld.passes.memory.reuse import reuse_in_place
@@ -66,9 +67,10 @@ def plan_graph(
     plan = launch_called_kernels(make_plan(staged, order_units(units, options.fusion)))
     if options.memory.reorder:
         plan = reorder_for_peak_memory(plan)
+    plan = claim_donated(plan, options)
     finished("ordering", plan)
     if options.memory.reuse:
-        plan = reuse_in_place(plan)
+        plan = reuse_in_place(in_claimed_memory(plan))
     plan = dedup_kernels(plan)
     verify_plan(plan)
     finished("planning", plan)

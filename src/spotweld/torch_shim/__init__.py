@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -25,6 +26,7 @@ from torch._prims_common import (
     is_non_overlapping_and_dense_or_false,
     suggest_memory_format,
 )
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions, interp, reference
 
@@ -53,9 +55,12 @@ def through_autograd(
     is_cached: bool = False,
 ) -> Callable[..., Any]:
     """Trace to ATen, split into forward and backward, and give each graph to `compiler`."""
+    donated: list[int] = []
 
     def boxed(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        _decline_donated_buffers()
+        donated[:] = _take_donated_buffers() or donated
+        if gradient_positions(graph):
+            _mark_donated(graph, donated)
         with _disable_current_modes():
             run: Any = compiler(graph, inputs)
         if is_cached:
@@ -148,11 +153,28 @@ def _keeping_alphas() -> AbstractContextManager[Any]:
     return mock.patch.object(graph_compile, "tensorify_python_scalars", hiding)
 
 
-def _decline_donated_buffers() -> None:
-    """We never overwrite a saved tensor, so torch need not refuse `retain_graph`."""
+def _take_donated_buffers() -> list[int]:
+    """We check on each call who else holds them, so torch need not refuse `retain_graph`."""
     context = TracingContext.try_get()
-    if context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
-        context.fw_metadata.bw_donated_idxs.clear()
+    listed = (context and context.fw_metadata and context.fw_metadata.bw_donated_idxs) or []
+    taken = list(listed)
+    listed.clear()
+    return taken
+
+
+def _mark_donated(backward: torch.fx.GraphModule, positions: Collection[int]) -> None:
+    """Those that share their memory with no other input."""
+    sharers = defaultdict(list)
+    for at, node in enumerate(backward.graph.find_nodes(op="placeholder")):
+        if isinstance(value := node.meta.get("val"), FakeTensor) and value.layout is torch.strided:
+            sharers[value.untyped_storage()._cdata].append((at, node))
+    for (at, node), *others in sharers.values():
+        node.meta["is_donated"] = at in positions and not others
+
+
+def is_donated(placeholder: torch.fx.Node) -> bool:
+    """Whether it is a tensor that the forward pass made only for this backward pass."""
+    return placeholder.meta.get("is_donated", False)
 
 
 def _is_fixed_and_dense(tensor: torch.Tensor) -> bool:

@@ -90,7 +90,8 @@ class _Stager:
 
     def _receive(self, node: External, path: tuple[int, ...]) -> Receive:
         self.homes[node] = self._new_home(node, node.strides)
-        return Receive(self.homes[node].buffer, path, node.bindings)
+        is_donated = isinstance(node, Input) and node.is_donated
+        return Receive(self.homes[node].buffer, path, node.bindings, is_donated)
 
     def _operand(self, value: Any) -> Any:
         if not isinstance(value, Node):

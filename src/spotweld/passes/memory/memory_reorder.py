@@ -21,7 +21,7 @@ def reorder_for_peak_memory(plan: Plan) -> Plan:
     work, inputs = plan.work, {received.buffer for received in plan.inputs}
     if any(isinstance(step, Invoke) and step.call.kind is CallKind.COLLECTIVE for step in work):
         return plan  # its order already weighs memory against overlap
-    kept = set(plan.returned) | inputs
+    kept = kept_buffers(plan)
     uses = Counter(buffer for step in work for buffer in set(buffers_used(step)))
     exists, moved = set(inputs), list[Work]()
     for is_movable, run in itertools.groupby(work, is_pure):
@@ -33,8 +33,21 @@ def reorder_for_peak_memory(plan: Plan) -> Plan:
                 uses.subtract(set(buffers_used(step)))
                 exists.update(buffers_used(step))
             moved += steps
-    peaks = [max(live_bytes(order, inputs, kept), default=0) for order in (work, moved)]
-    return with_lifetimes(plan, moved) if peaks[1] < (1 - _LEAST_GAIN) * peaks[0] else plan
+    other = with_lifetimes(plan, moved)
+    peaks = [max(held_bytes(order), default=0) for order in (plan, other)]
+    return other if peaks[1] < (1 - _LEAST_GAIN) * peaks[0] else plan
+
+
+def kept_buffers(plan: Plan) -> set[Buffer]:
+    """Those that outlive a call."""
+    return {x.buffer for x in plan.inputs if not x.is_donated}.union(plan.returned)
+
+
+def held_bytes(plan: Plan) -> list[int]:
+    """While each step runs: what the plan has made or been donated, and has not yet freed."""
+    donated = sum(x.buffer.likely_bytes for x in plan.inputs if x.is_donated)
+    live = live_bytes(plan.work, {x.buffer for x in plan.inputs}, kept_buffers(plan))
+    return [donated + size for size in live]
 
 
 def live_bytes(work: Sequence[Work], inputs: set[Buffer], kept: set[Buffer]) -> Iterator[int]:

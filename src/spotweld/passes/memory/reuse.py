@@ -75,7 +75,7 @@ def _overwriting(
     part: BoundKernel, dying: set[Buffer], new: set[Buffer], homes: dict[Buffer, Buffer]
 ) -> BoundKernel:
     kernel, buffers, merged = part.kernel, part.buffers, dict[int, int]()
-    for write, slot in _candidates(kernel):
+    for write, slot in overwritable(kernel):
         result, operand = buffers[write.slot], buffers[slot]
         is_free = write.slot not in merged and slot not in merged.values()
         if is_free and result in new and operand in dying:
@@ -92,7 +92,7 @@ def _overwriting(
     return replace(part, kernel=kernel, buffers=buffers)
 
 
-def _candidates(kernel: Kernel) -> Iterator[tuple[Write, int]]:
+def overwritable(kernel: Kernel) -> Iterator[tuple[Write, int]]:
     """Writes, each with a slot that is read only at the very element that the write goes to."""
     # Schedules for column sums may run the kernel's parts in separate launches.
     if kernel.reductions(Level.COLUMN) or kernel.segment or isinstance(kernel, TileKernel):
