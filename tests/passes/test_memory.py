@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import spotweld
 from spotweld.ir.plan import Allocate, Launch
-from spotweld.passes.memory.memory_reorder import live_bytes
+from spotweld.passes.memory import donated
+from spotweld.passes.memory.memory_reorder import held_bytes, live_bytes
 from spotweld.runtime import nvtx
 
 
@@ -129,3 +131,118 @@ def test_a_call_keeps_nothing(platform):
         assert [tensor() for tensor in held] == [None, None]
     finally:
         gc.enable()
+
+
+MIB = 1 << 20
+UNPOOLED = {"cpu.pool_mb": 0}  # the pool keeps a reference to its tensors
+
+
+def test_a_skip_connection_does_not_pull_later_work_forward(cpu):
+    def fn(x, ws):
+        skip = x = (x @ ws[0]).tanh().softmax(-1)
+        for w in ws[1:]:
+            x = x @ w.sin()  # stands for a weight's copy in another type or layout
+        return x, skip.sum(-1), (skip * 2).cos()
+
+    plans, ws = cpu.plans(), [cpu.randn(512, 512) / 20 for _ in range(12)]
+    cpu.check(fn, cpu.randn(16, 512), ws, options={"fusion.matmul": False})
+    assert max(held_bytes(plans[0])) < 3.5 * MIB
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_residual_sum_does_not_keep_its_terms_alive(cpu, dtype):
+    def fn(x, gate, w, up):
+        x = x @ w
+        for _ in range(3):
+            x = (x.float() + (F.layer_norm(x, (128,)) @ w).float() * gate).to(dtype)
+            inner = F.layer_norm(x.float(), (128,)).to(dtype) @ up
+            x = (x.float() + (inner @ up.T).float() * gate).to(dtype)
+        return x
+
+    x, w, up = (cpu.randn(*shape).to(dtype) / 20 for shape in ((512, 128), (128, 128), (128, 512)))
+    plans, options = cpu.plans(), {"rewrite.epilogues": False}
+    cpu.check(fn, x, cpu.randn(128), w, up, options=options, tolerance=(5e-2, 5e-2))
+    assert max(held_bytes(plans[0])) == 6 * x.nbytes  # the sum, its norm and `inner`
+
+
+def loss(x, w, labels):
+    return F.cross_entropy(x @ w, labels)
+
+
+def loss_inputs(platform, rows=128):
+    x, w = (platform.randn(*shape).requires_grad_() for shape in ((rows, 32), (32, 2048)))
+    return x, w, torch.arange(rows, device=platform.device)
+
+
+@pytest.fixture
+def claims(monkeypatch):
+    """For each claim of a saved tensor, whether it needed no copy."""
+    claim, found = donated.claim_saved, []
+
+    def claim_saved(alias):
+        result = claim(alias)
+        found.append(result is alias)
+        return result
+
+    monkeypatch.setattr(donated, "claim_saved", claim_saved)
+    return found
+
+
+def test_a_gradient_overwrites_the_saved_logits(platform, claims):
+    plans, calls = platform.plans(), [loss_inputs(platform, rows) for rows in (128, 77)]
+    platform.check_calls(loss, calls, options=UNPOOLED)
+    assert claims == [True, True]
+    assert max(held_bytes(plans[1])) < 1.4 * MIB  # the logits take 1
+
+
+def test_a_saved_tensor_that_is_held_elsewhere_is_copied(cpu, claims):
+    cpu.plans()  # a cached Plan cannot name this test's function
+    compiled, args = cpu.compile(loss, options=UNPOOLED), loss_inputs(cpu)
+    wanted = torch.autograd.grad(loss(*args), args[:2])
+
+    def check(result, is_in_place, **settings):
+        got = torch.autograd.grad(result, args[:2], **settings)
+        torch.testing.assert_close(got, wanted)
+        assert claims.pop() == is_in_place
+
+    result = compiled(*args)
+    check(result, False, retain_graph=True)
+    check(result, True)
+    for hold in (None, lambda x: x, torch.detach, torch.Tensor.untyped_storage):
+        held = []
+
+        def pack(x, hold=hold, held=held):
+            if hold and x.nbytes == MIB:
+                held.extend((hold(x), x.clone()))
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            result = compiled(*args)
+        check(result, hold is None)
+        if hold:
+            assert torch.equal(torch.empty(0).set_(held[0]).flatten(), held[1].flatten())
+
+
+def test_memory_that_is_not_torchs_is_not_claimed():
+    array = torch.ones(4).numpy().copy()
+    donated.claim_saved(torch.from_numpy(array)).zero_()
+    assert array.tolist() == [1] * 4
+
+
+def test_a_saved_output_is_not_donated(cpu):
+    def fn(x, w):
+        logits = x @ w
+        return logits, logits.sin(), (x @ (w + 1)).sin()
+
+    plans = cpu.plans()
+    cpu.check(fn, *loss_inputs(cpu)[:2], options=UNPOOLED, tolerance=(1e-3, 1e-2))
+    large = [x for x in plans[1].inputs if x.is_donated and x.buffer.likely_bytes >= MIB // 2]
+    assert [x.buffer.likely_bytes for x in large] == [MIB]
+
+
+def test_a_claim_survives_the_cache_and_the_tools(cpu):
+    args = loss_inputs(cpu)
+    for _ in range(2):
+        torch.compiler.reset()
+        cpu.check(loss, *args, options=UNPOOLED)
+    assert spotweld.verify(loss, *args, options=UNPOOLED, script=False).ok

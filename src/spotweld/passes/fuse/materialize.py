@@ -1,13 +1,17 @@
 """Chooses the values to materialize, in a stage of their own. The rest are recomputed inline."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 from spotweld.ir.graph import (
+    Call,
     Concat,
     External,
     Graph,
+    Input,
     Map,
     Node,
     Reduce,
@@ -18,6 +22,7 @@ from spotweld.ir.graph import (
     Store,
     Strided,
     at,
+    leaves,
     positions,
 )
 from spotweld.ir.index import ZERO
@@ -48,6 +53,36 @@ class _Recipe:
     @property
     def size(self) -> int:
         return sum(size for _, size in self.work.values())
+
+
+class _Lifetimes:
+    """When each value is read, through views and wider casts. Time advances at each call."""
+
+    def __init__(self, graph: Graph, users: Mapping[Node, list[Node]]) -> None:
+        ticks = accumulate(int(isinstance(node, Call)) for node in graph.nodes)
+        self.now = dict(zip(graph.nodes, ticks, strict=True))
+        self.first: dict[Node, float] = {}
+        self.last: dict[Node, float] = {}
+        outputs = {x for x in leaves(graph.outputs) if isinstance(x, Node)}
+        for node in reversed(graph.nodes):
+            is_kept = node in outputs or (isinstance(node, Input) and not node.is_donated)
+            times = [math.inf] if is_kept else []
+            for user in users[node]:
+                widens = isinstance(user, Map) and user.op == "cast"
+                widens &= user.dtype.size > node.dtype.size
+                is_same = widens or isinstance(user, Reindex | Strided | Store)
+                times += (self.first[user], self.last[user]) if is_same else [self.now[user]]
+            self.first[node], self.last[node] = min(times, default=0), max(times, default=0)
+
+    def is_leaner_stored(self, node: Node, recipe: _Recipe) -> bool:
+        """As a residual sum is, which would keep each of its terms alive across a call.
+
+        The kernel that reads it first writes it, and a later one reads at least that much less.
+        """
+        now, size = self.now[node], node.numel.hint * node.dtype.size
+        dying = sum(read for source, read in recipe.reads.items() if self.last[source] <= now)
+        is_read_across = self.first[node] == now < self.last[node]
+        return is_read_across and node.numel.hint >= _LARGE and dying >= 2 * size
 
 
 def _interleaves(node: Node) -> bool:
@@ -111,6 +146,7 @@ def choose_staged(
         widest[node] = max([node.numel.hint, *(widest[view] for view in views)])
         widest_moving[node] = max([node.numel.hint, *(widest_moving[view] for view in moving)])
 
+    lifetimes = _Lifetimes(graph, users)
     staged: set[Node] = set()
     recipes: dict[Node, _Recipe] = {}
     for node in graph.nodes:
@@ -138,6 +174,7 @@ def choose_staged(
             or (isinstance(node, Concat) and len(node.inputs) > options.max_cat_inputs)
             or (computes and is_stored and not _interleaves(node))
             or (computes and (is_shared or is_repeated))
+            or (computes and lifetimes.is_leaner_stored(node, recipe))
             or (computes and 2 * recipe.size > options.max_size)
             or recipe.depth >= _MAX_DEPTH
         ):
