@@ -73,12 +73,14 @@ class Mlp(nn.Module):
 
 
 def best_times(calls: dict[str, Callable[[], object]], turns: int) -> dict[str, float]:
+    """One thread is timed by its CPU time, which leaves out what other processes take from it."""
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(turns):
         for name, call in calls.items():
-            began = time.perf_counter()
+            began = clock()
             call()
-            best[name] = min(best[name], time.perf_counter() - began)
+            best[name] = min(best[name], clock() - began)
     return best
 
 

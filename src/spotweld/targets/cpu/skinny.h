@@ -140,10 +140,19 @@ template <class Form, bool IsVector, class X, class Weights> struct Skinny {
     if (!is_first)
       SW_UNROLL_ALL for (int i = 0; i < Rows * LINES; ++i) total[i / LINES][i % LINES] = sums[i];
     for (i64 j = 0; j < steps; ++j) {
-      SW_UNROLL for (int s = 0; s < LINES; ++s) {
-        const V own = line(s, j);
+      // The shorter side stays in registers, beside the sums, while the other passes through one.
+      if constexpr (Rows > LINES) {
+        V own[LINES];
+        SW_UNROLL for (int s = 0; s < LINES; ++s) own[s] = line(s, j);
         SW_UNROLL for (int r = 0; r < Rows; ++r)
-          total[r][s] = Form::add(total[r][s], rows[j * Rows + r], own);
+          SW_UNROLL for (int s = 0; s < LINES; ++s)
+            total[r][s] = Form::add(total[r][s], rows[j * Rows + r], own[s]);
+      } else {
+        SW_UNROLL for (int s = 0; s < LINES; ++s) {
+          const V own = line(s, j);
+          SW_UNROLL for (int r = 0; r < Rows; ++r)
+            total[r][s] = Form::add(total[r][s], rows[j * Rows + r], own);
+        }
       }
     }
     SW_UNROLL_ALL for (int i = 0; i < Rows * LINES; ++i) sums[i] = total[i / LINES][i % LINES];
