@@ -25,7 +25,8 @@ class Greedy(torch.nn.Module):
                 self.register_buffer(f"{name}_{at}", getattr(layer, name))
 
     def forward(self, tokens):
-        return self.model(tokens, cache=self.cache, logits_to_keep=1).logits.argmax(-1)
+        mask = positions = None  # the cache gives both
+        return self.model(tokens, mask, positions, self.cache, logits_to_keep=1).logits.argmax(-1)
 
 
 parser = argparse.ArgumentParser()

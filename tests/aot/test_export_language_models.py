@@ -17,6 +17,10 @@ from spotweld import EntryPoint, ExportError, InputError
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+# transformers has renamed it.
+CACHE = (
+    "cache" if hasattr(hf.modeling_outputs.CausalLMOutputWithPast, "cache") else "past_key_values"
+)
 TOKENS = torch.tensor([[5, 9, 2, 61, 7, 7, 30, 12]])
 pytestmark = pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
 
@@ -55,40 +59,40 @@ def test_two_programs_with_a_static_cache_share_it(tmp_path):
 def test_a_dynamic_cache_grows_as_in_eager(tmp_path):
     model = small(hf.LlamaConfig(**SMALL | {"num_hidden_layers": 2}))
     new, past = Dim("new", min=1, max=8), Dim("past", max=8)
-    filled = model(TOKENS[:, :3]).cache
+    filled = model(TOKENS[:, :3])[CACHE]
     points = {
         name: EntryPoint(
-            model, (TOKENS[:, :2],), kwargs={"cache": cache},
-            dynamic_shapes={"input_ids": {1: new}, "cache": [[{2: past}] * count] * 2},
+            model, (TOKENS[:, :2],), kwargs={CACHE: cache},
+            dynamic_shapes={"input_ids": {1: new}, CACHE: [[{2: past}] * count] * 2},
         )
         for name, cache, count in (("first", hf.DynamicCache(), 0), ("next", filled, 2))
     }  # fmt: skip
     package = spotweld.load(spotweld.export(points, tmp_path / "package"))
     assert filled.get_seq_length() == 3
     cache, wanted = hf.DynamicCache(), model(TOKENS)
-    results = [package["first"](TOKENS[:, :1], cache=cache)]
+    results = [package["first"](TOKENS[:, :1], **{CACHE: cache})]
     results += [
-        package["next"](tokens, cache=cache) for tokens in TOKENS[:, 1:].split([4, 1, 2], 1)
+        package["next"](tokens, **{CACHE: cache}) for tokens in TOKENS[:, 1:].split([4, 1, 2], 1)
     ]
-    assert all(result.cache is cache for result in results)
+    assert all(getattr(result, CACHE) is cache for result in results)
     assert_close(torch.cat([result.logits for result in results], 1), wanted.logits)
-    assert_close(cache.layers[1].values, wanted.cache.layers[1].values)
+    assert_close(cache.layers[1].values, wanted[CACHE].layers[1].values)
     lists = {
         name: [np.zeros((1, 2, 0, 8), np.float32)] * 2 for name in ("key_cache", "value_cache")
     }
     for tokens in np.split(TOKENS.numpy(), 2, 1):
-        result = package["next"](tokens, cache=lists)
-        lists = result.cache
+        result = package["next"](tokens, **{CACHE: lists})
+        lists = getattr(result, CACHE)
     assert_close(torch.from_numpy(result.logits), wanted.logits[:, 4:])
 
 
 def test_a_cache_that_would_lose_something_is_refused(tmp_path):
     model = small(hf.MistralConfig(**SMALL, sliding_window=4))
-    with pytest.raises(ExportError, match=r"output.cache has sliding windows.*use_cache=False"):
+    with pytest.raises(ExportError, match=rf"output.{CACHE} has sliding windows.*use_cache=False"):
         spotweld.export(model, (TOKENS,), tmp_path / "package")
 
     def logits(tokens, cache):
-        return model(tokens, cache=cache).logits
+        return model(tokens, **{CACHE: cache}).logits
 
     with pytest.raises(ExportError, match="takes a DynamicCache, but does not return it"):
         spotweld.export(logits, (TOKENS, hf.DynamicCache()), tmp_path / "package")

@@ -229,7 +229,10 @@ def test_scaled_gemms(tmp_path):
     a, b = (torch.randn(n, 32).to(torch.float8_e4m3fn) for n in (16, 48))
     args = a, b.T, torch.rand(16, 1), torch.rand(1, 48)
     package = spotweld.load(spotweld.export(scaled, args, tmp_path / "package"))
-    assert_close(package(*args), scaled(*args))
+    product = a.float() @ b.T.float()  # torch 2.11 has no scales by row on a CPU
+    rows, columns = args[2:]
+    wanted = product * rows[0, 0] * columns[0, 0], (product * rows * columns).bfloat16()
+    assert_close(package(*args), wanted)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -401,6 +401,16 @@ def index_fill(x: Tensor, dim: int, picks: Tensor, value: Any) -> Tensor:
     return aten.copy(torch.empty_like(x), filled if x.dim() else filled.squeeze(0))
 
 
+@_decomposes(aten.bincount.default)
+def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    """Before torch 2.13, its fake result is of integers even where it has weights."""
+    if weights is None or torch.__version__ >= "2.13":
+        return NotImplemented
+    dtype = torch.float32 if weights.dtype is torch.float32 else torch.float64
+    zeros = torch.zeros_like(aten.bincount.default(x, None, minlength), dtype=dtype)
+    return zeros.index_add(0, x.long(), weights.to(dtype))
+
+
 @_decomposes(aten.view_copy.default)
 def view_copy(x: Tensor, shape: list[int]) -> Tensor:
     """torch's own refuses strides that no view fits."""
