@@ -58,7 +58,7 @@ def test_two_programs_with_a_static_cache_share_it(tmp_path):
 
 def test_a_dynamic_cache_grows_as_in_eager(tmp_path):
     model = small(hf.LlamaConfig(**SMALL | {"num_hidden_layers": 2}))
-    new, past = Dim("new", min=1, max=8), Dim("past", max=8)
+    new, past = Dim.DYNAMIC(min=1, max=8), Dim("past", max=8)  # torch 2.11 guards on the first
     filled = model(TOKENS[:, :3])[CACHE]
     points = {
         name: EntryPoint(

@@ -263,3 +263,12 @@ def test_a_size_at_which_eager_would_crash_is_left_out(tmp_path):
     assert_close(package(*args), fn(*args))
     with pytest.raises(InputError, match="no bags"):
         package(*args[:2], args[2][:0])
+
+
+def test_an_example_may_be_a_slice_of_one_row(tmp_path):
+    model, args = Calling(lambda x: x.cumsum(1)[0]), (torch.randn(1, 8)[:, :3],)
+    shapes, x = ({1: Dim.DYNAMIC(min=1, max=8)},), torch.randn(1, 5)
+    assert_close(package_of(model, args, tmp_path / "p", shapes)(x), x.cumsum(1)[0])
+    program = torch.export.export(model, args, dynamic_shapes=shapes)
+    with pytest.raises(ExportError, match="in place of a slice"):
+        package_of(program, args, tmp_path / "q")

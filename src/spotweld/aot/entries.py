@@ -61,7 +61,10 @@ class Entry:
             for binding in received.bindings:
                 node = self.lowered.placeholders[received.path[0]]
                 if binding.source != "size":
-                    raise ExportError(f"the strides of {node.name} do not follow from its sizes")
+                    raise ExportError(
+                        f"the strides of {node.name} do not follow from its sizes: give"
+                        " torch.export a new tensor as its example, in place of a slice"
+                    )
                 size = self.shapes.range_of(expression(example(node).shape[binding.dim]))
                 at, symbol, unit = inputs.index(node), binding.symbol, binding.divisor
                 low, high = -(-size.low // unit), size.high and size.high // unit

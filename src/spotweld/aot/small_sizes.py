@@ -380,7 +380,11 @@ class Trial:
                 value = torch.full(shape, int(not is_random or fake.dtype is torch.bool))
             else:
                 value = _resized(given.detach(), shape)
-            strides = [int(expression(step).xreplace(point)) for step in fake.stride()]
+            # A slice's dimension of size one may have a stride with a symbol of its own.
+            steps = zip(fake.shape, fake.stride(), strict=True)
+            strides = [
+                1 if expression(n) == 1 else int(expression(x).xreplace(point)) for n, x in steps
+            ]
             device = "cpu" if fake.is_meta else fake.device
             empty = torch.empty_strided(shape, strides, dtype=fake.dtype, device=device)
             made[node] = empty.copy_(value)

@@ -77,7 +77,7 @@ def exported(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a collection, which knows tensors by identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     # Each its own tensor, without gaps: tracing would tie the package to whatever they share.
-    args, kwargs = exporting.map_tensors(lambda x: x.detach().clone(), (args, kwargs))
+    args, kwargs = exporting.map_tensors(_dense_copy, (args, kwargs))
     declared = _declared_sizes(module, args, kwargs, dynamic_shapes)
     examples = exporting.tree_leaves((args, kwargs))
     args, kwargs = _with_ones_doubled((args, kwargs), declared)
@@ -85,6 +85,14 @@ def exported(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     _restore_lower_bounds(program, examples, declared)
     return program
+
+
+def _dense_copy(x: torch.Tensor) -> torch.Tensor:
+    """`clone` would keep the stride of a dimension of size one, as in a slice of one row."""
+    if x.layout is not torch.strided or x.is_nested:
+        return x.detach().clone()
+    like = {"dtype": x.dtype, "device": x.device}
+    return torch.empty_permuted(x.shape, x.dim_order(), **like).copy_(x.detach())
 
 
 def _declared_sizes(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> _Declared:

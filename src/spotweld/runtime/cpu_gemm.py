@@ -29,6 +29,14 @@ _GEMM = struct.Struct("15q")
 
 def own_gemm(step: Invoke, options: Options) -> Callable[..., Tensor] | None:
     """What to call in place of this step's GEMM, if anything."""
+    if step.call.target != Gemm():
+        return _multiplier(step, options)
+    # A plain product needs none of the step's own Python.
+    plain = torch.mm if len(step.operands[0].shape) == 2 else torch.bmm
+    return _multiplier(step, options) or plain
+
+
+def _multiplier(step: Invoke, options: Options) -> Callable[..., Tensor] | None:
     if step.call.target not in (Gemm(), Gemm(has_bias=True)) or not (choice := options.cpu.matmul):
         return None
     (a, b, *_), result = step.operands, step.results[0].buffer
