@@ -11,7 +11,12 @@ from spotweld.ir.plan import Invoke, Launch
 
 
 @pytest.fixture
-def as_in_a_package(monkeypatch):
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(sorting, "takes_first_of_ties", lambda _: True)
+
+
+@pytest.fixture
+def as_in_a_package(monkeypatch, as_on_a_gpu):
     monkeypatch.setattr(sorting, "is_quicker", lambda *_: True)
 
 
@@ -37,7 +42,7 @@ def steps_of(plan, kind):
     return [step for step in plan.steps if isinstance(step, kind)]
 
 
-def test_routing_is_generated_with_eagers_gradient(platform):
+def test_routing_is_generated_with_eagers_gradient(platform, as_on_a_gpu):
     def route(logits):
         weights, experts = logits.softmax(1).topk(4)
         return weights / weights.sum(1, keepdim=True), experts
@@ -46,6 +51,10 @@ def test_routing_is_generated_with_eagers_gradient(platform):
     platform.check(route, platform.randn(5, 60))
     assert len(steps_of(plans[0], Launch)) <= 3 and not steps_of(plans[0], Invoke)
     platform.check(route, platform.leaf(5, 8))
+
+
+def test_a_cpu_picks_among_ties_as_eager_does(cpu):
+    cpu.check(lambda x: tuple(x.topk(4)), cpu.randint(0, 3, 20, 60).bfloat16(), tolerance=EXACT)
 
 
 def test_long_rows_are_left_to_aten(cpu):

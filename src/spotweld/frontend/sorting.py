@@ -25,6 +25,11 @@ def is_quicker(x: Tensor, length: Any, count: Any) -> bool:
     return length <= (_SHORT_TOPK if has_few else _SHORT_SORT)
 
 
+def takes_first_of_ties(x: Tensor) -> bool:
+    """On the CPU, eager's `topk` picks among equal values as `std::nth_element` happens to."""
+    return not x.is_cpu
+
+
 def _first(always: bool, x: Tensor, count: Any, dim: int, descending: bool) -> Any:
     is_float8 = x.is_floating_point() and x.element_size() == 1
     if is_float8 or not is_plain(x) or not -max(x.dim(), 1) <= dim < max(x.dim(), 1):
@@ -48,7 +53,7 @@ def _sort(always: bool, x: Tensor, dim: int = -1, descending: bool = False, **_:
 
 
 def _topk(always: bool, x: Tensor, k: Any, dim: int = -1, largest: bool = True, *_: Any) -> Any:
-    if x.dtype is torch.bool or not (x.dim() or k == 1):
+    if x.dtype is torch.bool or not (x.dim() or k == 1) or not (always or takes_first_of_ties(x)):
         return NotImplemented
     return _first(always, x, k, dim, largest)
 

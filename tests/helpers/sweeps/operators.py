@@ -106,7 +106,8 @@ def _samples(name, variant, device, limit, seed):
     trains = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     trains = trains and dtype.is_floating_point
     given = list(op.sample_inputs(device, dtype, requires_grad=trains))
-    for sample in given if name == "topk" else ():  # eager leaves the order of ties open
+    # A GPU leaves the order of ties open.
+    for sample in given if name == "topk" and torch.device(device).type == "cuda" else ():
         ranks = sample.input.detach().flatten().argsort().argsort().view(sample.input.shape)
         sample.input = ranks.to(dtype).requires_grad_(trains)
     choose.shuffle(given)

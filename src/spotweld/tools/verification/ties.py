@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from spotweld.frontend.sorting import is_quicker
+from spotweld.frontend import sorting
 from spotweld.tools.verification.reference import example_of
 
 
@@ -28,7 +28,9 @@ _STABLE |= {getattr(torch, name): function for name, function in _STABLE.items()
 
 
 def _is_generated(x: Tensor, k: Any = None, dim: int = -1, *_: Any, **__: Any) -> bool:
-    return x.dim() > 0 and is_quicker(x, x.shape[dim], x.shape[dim] if k is None else k)
+    if k is not None and not sorting.takes_first_of_ties(x):
+        return False
+    return x.dim() > 0 and sorting.is_quicker(x, x.shape[dim], x.shape[dim] if k is None else k)
 
 
 def with_ties_in_order(module: fx.GraphModule) -> fx.GraphModule:
