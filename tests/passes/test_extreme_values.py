@@ -309,8 +309,9 @@ def test_a_norm_whose_variance_overflows_is_nan_where_eagers_is(cpu, dtype):
     def fn(x):
         return F.layer_norm(x, (64,)), F.group_norm(x, 2)
 
-    calls = [(cpu.randn(3, 4, 64, dtype=dtype) * scale,) for scale in (1, 1e17, 1e25, 1e37)]
-    cpu.check_calls(fn, [(x.requires_grad_(),) for (x,) in calls], False)
+    inputs = [cpu.randn(3, 4, 64, dtype=dtype) * scale for scale in (1, 1e17, 5e18, 1e25, 1e37)]
+    inputs += [inputs[0].index_fill(2, torch.tensor(0), outlier) for outlier in (3e19, 1e30)]
+    cpu.check_calls(fn, [(x.requires_grad_(),) for x in inputs], False)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)

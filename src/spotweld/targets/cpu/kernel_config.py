@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ONE, ZERO, Axis, DataAxis, Expr, Symbol, product, within
 from spotweld.ir.kernel import (
     Access,
+    Index,
     Kernel,
     Level,
+    Literal,
     Load,
     Op,
     Prefix,
@@ -50,13 +53,27 @@ class Shares:
 
 
 def _with_overflow_as_nan(kernel: Kernel) -> Kernel:
-    """As in eager's layer and group norms. An infinite variance would make every result 0."""
+    """Eager's layer and group norms give NaN where the square of a mean overflows.
+
+    Where only the variance does, they give 0, as the plain formula does.
+    """
+    sums: dict[tuple[Level, tuple[Value, ...]], Value] = {}
 
     def rule(value: Value) -> Value:
-        if not (isinstance(value, Reduction) and value.op == "m2"):
+        if not (isinstance(value, Reduction) and value.op in ("sum", "m2")):
             return value
-        nothing = Op(op="sub", args=(value, value), dtype=value.dtype)
-        return Op(op="add", args=(value, nothing), dtype=value.dtype)
+        total = sums.setdefault((value.level, value.args), replace(value, op="sum"))
+        if value.op == "sum":
+            return total
+
+        def op(name: str, *args: Value) -> Value:
+            return Op(op=name, args=args, dtype=value.dtype)
+
+        summed = {Level.ROW: kernel.columns, Level.COLUMN: kernel.rows}
+        count = product(axis.extent for axis in summed.get(value.level, kernel.columns[-1:]))
+        mean = op("div", total, op("cast", Index(index=count, dtype=DType.I64)))
+        zero = Literal(value=0.0, dtype=value.dtype)
+        return op("add", value, op("mul", op("mul", mean, mean), zero))
 
     is_norm = any("layer_norm" in x.op or "group_norm" in x.op for x in kernel.origins)
     return kernel.rewritten(rule) if is_norm else kernel
