@@ -8,12 +8,15 @@ INSTALLED := $(VENV)/.installed
 # The tests start many processes, and each would compile torch's source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test recipes lint
+.PHONY: demo test test-all recipes lint
 
 demo: $(INSTALLED)
 	$(VENV)/bin/python examples/demo.py
 
 test: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -n auto --dist worksteal --sample
+
+test-all: $(INSTALLED)
 	$(VENV)/bin/python -m pytest -n auto --dist worksteal
 
 # Their libraries would slow every other test down, so they get an environment of their own.

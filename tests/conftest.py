@@ -1,4 +1,6 @@
+import random
 import sys
+from collections import defaultdict
 
 import haste  # before torch
 import pytest
@@ -28,11 +30,27 @@ def pytest_addoption(parser):
         "--store-plans", action="store_true", help="use the cache of graphs throughout"
     )
     parser.addoption("--gemms-on-host", action="store_true", help="eager's, for racecheck")
+    parser.addoption("--sample", action="store_true", help="run a third of each sampled test")
 
 
 def pytest_configure(config):
     if config.getoption("--gemms-on-host"):
         support.around_eager = support.GemmsOnHost
+
+
+def pytest_collection_modifyitems(config, items):
+    groups = defaultdict(list)
+    for item in items:
+        if config.getoption("--sample") and item.get_closest_marker("sampled"):
+            places = [x for name, x in item.callspec.params.items() if name.endswith("platform")]
+            groups[f"{item.originalname} {places}"].append(item)
+    left_out = [
+        item
+        for name, cases in groups.items()
+        for item in random.Random(name).sample(cases, len(cases) * 2 // 3)
+    ]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

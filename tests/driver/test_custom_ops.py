@@ -224,6 +224,7 @@ STATEMENTS = (
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled
 def test_random_programs(cpu, seed):
     draw, names, lines = random.Random(seed), ["x", "y"], []
     for n in range(draw.randint(3, 10)):

@@ -38,6 +38,7 @@ def block_args(platform, rows):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled
 def test_a_moved_cache_needs_no_planning_or_building(
     platform, planned, tmp_path, monkeypatch, dynamic
 ):

@@ -105,6 +105,7 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled
 def test_autocast(platform, dynamic):
     block = Block().to(platform.device)
 

@@ -145,6 +145,7 @@ def _scatter(cache, position, new):
         (_scatter, False),
     ],
 )
+@pytest.mark.sampled
 def test_a_cache_is_written_in_place(platform, write, dynamic):
     def step(cache, position, new):
         write(cache, position, new * 2)

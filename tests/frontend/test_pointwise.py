@@ -56,6 +56,7 @@ def test_binary_functions_of_floats(platform, dtype):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=short_name)
+@pytest.mark.sampled
 def test_integers_wrap_between_operations(platform, dtype):
     def fn(a, b):
         divisor = torch.where((b == 0) | (b + 1 == 0), 5, b)  # eager traps on min // -1
@@ -161,6 +162,7 @@ ACTIVATIONS = (
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=short_name)
+@pytest.mark.sampled
 def test_activations_and_their_gradients(platform, dtype):
     def fn(x):
         return torch.stack([function(x[i]) for i, function in enumerate(ACTIVATIONS)])

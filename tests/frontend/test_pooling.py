@@ -23,6 +23,7 @@ IMAGES = {
 
 
 @pytest.mark.parametrize("name", IMAGES)
+@pytest.mark.sampled
 def test_images(platform, name):
     image = platform.randn(2, 4, 9, 11)
     if len(name) % 2:
@@ -34,6 +35,7 @@ def test_images(platform, name):
 
 
 @pytest.mark.parametrize("name", ["max", "average", "adaptive average", "nearest", "bilinear"])
+@pytest.mark.sampled
 def test_images_of_symbolic_size(platform, name):
     calls = [(platform.leaf(*shape),) for shape in ((2, 3, 9, 11), (3, 2, 14, 6))]
     platform.check_calls(IMAGES[name], calls)

@@ -9,6 +9,7 @@ DIMS = {"rows": 2, "columns": 0, "middle": 1, "outer": (0, 2), "all": (0, 1, 2)}
 
 
 @pytest.mark.parametrize("dims", DIMS.values(), ids=DIMS)
+@pytest.mark.sampled
 def test_reductions_and_their_gradients(platform, dims):
     def fn(x):
         names = ("sum", "mean", "amax", "amin", "var", "std", "logsumexp")
@@ -142,6 +143,7 @@ NORMS = {
 @pytest.mark.parametrize(
     ("name", "dynamic"), [*((name, False) for name in NORMS), ("layer", True), ("group", True)]
 )
+@pytest.mark.sampled
 def test_norms(platform, name, dynamic):
     x, weight, bias = platform.leaf(4, 12, 19), platform.leaf(12), platform.leaf(12)
     platform.check(NORMS[name], x, weight, bias, dynamic=dynamic)
@@ -160,6 +162,7 @@ def test_batch_norm_and_its_running_statistics(platform, training):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("order", [(0, 1, 3, 2), (1, 0, 2, 3), (0, 2, 3, 1)])
+@pytest.mark.sampled
 def test_batch_norm_of_a_permuted_tensor_has_eagers_layout(cpu, order, dynamic):
     def fn(x, mean, variance):
         return F.batch_norm(x, mean, variance), F.batch_norm(x, None, None, training=True)

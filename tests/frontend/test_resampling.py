@@ -30,6 +30,7 @@ def channels_last(x):
         ((2, 3, 9, 21), {"size": (5, 40), "mode": "nearest-exact"}),
     ],
 )
+@pytest.mark.sampled
 def test_interpolation_axis_by_axis(device_platform, shape, settings):
     def fn(*images):
         return [F.interpolate(x, **settings) for x in images]
@@ -72,6 +73,7 @@ def test_nearest_of_other_types_and_by_other_names(device_platform, dtype):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic", "area"])
+@pytest.mark.sampled
 def test_one_graph_follows_eager_as_its_shortcuts_come_and_go(device_platform, mode):
     def fn(x):
         return F.interpolate(x, scale_factor=1.1, mode=mode)
@@ -127,6 +129,7 @@ def test_interpolation_of_other_kinds(cpu, dtype, antialias):
         {"scale_factor": (1.05, 2)},
     ],
 )
+@pytest.mark.sampled
 def test_bytes_are_interpolated_exactly_as_in_eager(cpu, mode, settings):
     def fn(*images):
         return [F.interpolate(x, mode=mode, **settings) for x in images]
@@ -195,6 +198,7 @@ def test_a_large_image_is_stored_between_its_two_passes(cpu):
 
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.sampled
 def test_grid_sample(cpu, mode, padding):
     def fn(few, many, grid):
         cases = (few, True), (many, False), (many[:, :, :1], True)

@@ -37,6 +37,7 @@ def laid_out(rng, *shape):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sampled
 def test_random_definitions(seed):
     rng = random.Random(seed)
     with FusionDefinition() as fd:

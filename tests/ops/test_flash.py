@@ -70,6 +70,7 @@ def written_out(q, k, v):
 
 
 @pytest.mark.parametrize("seed", [3, 5, 9, 12, 14, 21])
+@pytest.mark.sampled
 def test_random_attention(platform, seed):
     record = fuzzer.check(seed, platform)
     assert not record["failures"], record["failures"][0]
@@ -171,6 +172,7 @@ def gated_by_its_scores(q, k, v, bias):
 @pytest.mark.parametrize(
     "fn", [with_sinks, capped_by_einsum, in_place_in_three_dimensions, gated_by_its_scores]
 )
+@pytest.mark.sampled
 def test_any_pointwise_function_is_matched(device_platform, fn, dynamic):
     p = device_platform
     args = *operands(p, dtype=F32), p.leaf(2, 1, 1)

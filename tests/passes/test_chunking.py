@@ -44,6 +44,7 @@ def largest_buffer(plans):
 @pytest.mark.option("memory.chunk_mb")
 @pytest.mark.parametrize("fn", [cross_entropy, capped, shifted_log_probabilities, distillation])
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled
 def test_neither_pass_holds_the_logits(device_platform, fn, dynamic):
     p = device_platform
     plans, calls = p.plans(), [arguments(p, length) for length in (101, 5)[: 1 + dynamic]]
@@ -51,6 +52,7 @@ def test_neither_pass_holds_the_logits(device_platform, fn, dynamic):
     assert len(plans) == 2 and largest_buffer(plans) < 1 << 20
 
 
+@pytest.mark.sampled
 def test_halves_are_summed_over_chunks_in_float32(platform):
     plans, args = platform.plans(), arguments(platform, 200, torch.bfloat16)
     platform.check(capped, *args, options=CHUNKED, tolerance=(5e-2, 5e-2))

@@ -87,6 +87,7 @@ def compare(p, make, training):
 
 
 @pytest.mark.parametrize("make", [flux, dit, vit, t5, whisper])
+@pytest.mark.sampled
 def test_inference_matches_eager(device_platform, make):
     compare(device_platform, make, training=False)
 

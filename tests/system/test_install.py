@@ -46,6 +46,7 @@ def as_git_url(source):
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.sampled
 def test_installed_package_runs_a_model(tmp_path, package):
     source, site = tmp_path / "source", tmp_path / "site"
     leftovers = shutil.ignore_patterns("__pycache__", "*.egg-info", "*.so")

@@ -15,6 +15,7 @@ from spotweld.passes.graph.rounding import round_where_observed
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sampled
 def test_kernels_agree_with_eager(platform, seed):
     record = fuzz.check(seed + (100 if platform.name == "cpu" else 200), platform)
     assert record["agree"], record

@@ -23,6 +23,7 @@ def operators():
 
 
 @pytest.mark.parametrize("number", range(SLICE))
+@pytest.mark.sampled
 def test_a_slice_of_the_operator_database(operators, platform, number):
     if platform.name == "shim":
         pytest.skip("the CPU's samples are too small to reach its schedules")
@@ -69,11 +70,13 @@ def test_the_fuzzer_finds_a_planted_fault_and_shrinks_it():
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sampled
 def test_a_slice_of_the_exported_programs(cpu, seed):
     assert exports.check(seed, cpu) == {"agree": 1, "failures": []}
 
 
 @pytest.mark.parametrize("case", ["sam_vision_model:training", "dinov3_convnext:frozen"])
+@pytest.mark.sampled
 def test_a_slice_of_the_architectures(cpu, case):
     pytest.importorskip("transformers")
     from sweeps import models

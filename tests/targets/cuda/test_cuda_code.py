@@ -31,6 +31,7 @@ class GpuSizes(Bench):
     "row", [row for row in fusions.SUITE if f"{row}_train" not in fusions.SUITE]
 )
 @pytest.mark.parametrize(("gpu", "dynamic"), [(H100, False), (A100, True)], ids=["sm_90", "sm_80"])
+@pytest.mark.sampled
 def test_the_fusion_suite_compiles_with_few_spills(row, gpu, dynamic):
     work = fusions.SUITE[row](GpuSizes(torch.device("cpu")))
     texts = set(sources(work.fn, work.args, gpu, dynamic, {"compile.fallback": False}))

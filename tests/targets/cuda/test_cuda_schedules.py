@@ -12,6 +12,7 @@ BF16, F32 = torch.bfloat16, torch.float32
 
 
 @pytest.mark.parametrize("seed", range(300, 304))
+@pytest.mark.sampled
 def test_random_programs_with_random_schedules(gpu_platform, seed):
     program, gambling = generate(seed, gpu_platform.device), Gambling(gpu_platform, seed)
     options = {"compile.fallback": True, "fusion.horizontal": False}
@@ -57,6 +58,7 @@ def offset_view(platform, rows, columns, dtype, offset):
     ("fn", "dtype", "dynamic"),
     [(softmax_and_more, BF16, True), (scans, F32, False), (update_in_place, F32, False)],
 )
+@pytest.mark.sampled
 def test_row_methods(gpu_platform, name, fn, dtype, dynamic):
     columns, choice = ROW_SCHEDULES[name]
     forcing = Forcing(gpu_platform, **choice)
@@ -137,6 +139,7 @@ def modulated_norm(x, scale, shift):
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled
 def test_rows_with_column_sums(gpu_platform, columns, choice, dynamic):
     forcing = Forcing(gpu_platform, "registers", **choice)
     shapes = (3, 29, columns), (3, 1, columns), (3, 1, columns)
@@ -146,6 +149,7 @@ def test_rows_with_column_sums(gpu_platform, columns, choice, dynamic):
 
 
 @pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.sampled
 def test_column_sums_of_row_results_at_any_length(gpu_platform, persistent):
     def fn(x):
         return (x / x.square().mean(-1, keepdim=True)).sum(1)
