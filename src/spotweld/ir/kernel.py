@@ -307,26 +307,3 @@ def at_points(kernel: Kernel, points: Sequence[dict[Axis, Expr]]) -> tuple[Value
                 copy = replace(copy, index=index)
             copies[value].append(body.setdefault((value, args, index), copy))
     return tuple(body.values())
-
-
-def with_two_pass_moments(kernel: Kernel) -> Kernel:
-    """Turn each row's `m2` into a mean and a second pass, which suits a row that stays near."""
-    sums = {r.args: r for r in kernel.reductions(Level.ROW) if r.op == "sum"}
-
-    def rule(value: Value) -> Value:
-        if not isinstance(value, Reduction) or value.level is not Level.ROW:
-            return value
-        if value.op not in ("sum", "m2"):
-            return value
-        total = sums.setdefault(value.args, replace(value, op="sum"))
-        if value.op == "sum":
-            return total
-
-        def op(name: str, *args: Value) -> Value:
-            return Op(op=name, args=args, dtype=value.dtype)
-
-        count = op("cast", Index(index=kernel.extents[2], dtype=DType.I64))
-        deviation = op("sub", value.args[0], op("div", total, count))
-        return replace(total, args=(op("mul", deviation, deviation),))
-
-    return kernel.rewritten(rule)

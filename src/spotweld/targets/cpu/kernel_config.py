@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ONE, ZERO, Axis, DataAxis, Expr, Symbol, product, within
 from spotweld.ir.kernel import (
     Access,
-    Index,
     Kernel,
     Level,
-    Literal,
     Load,
     Op,
     Prefix,
@@ -21,8 +18,8 @@ from spotweld.ir.kernel import (
     Value,
     Write,
     stride_along,
-    with_two_pass_moments,
 )
+from spotweld.ir.moments import with_overflow_as_nan, with_two_pass_moments
 from spotweld.ir.ops import PRIMITIVES
 from spotweld.options import Options
 from spotweld.targets.cpu.loop_interchange import RunningTotal, interchanged
@@ -52,33 +49,6 @@ class Shares:
     splits_rows: bool  # tasks share each row, and every pass over it is a step of its own
 
 
-def _with_overflow_as_nan(kernel: Kernel) -> Kernel:
-    """Eager's layer and group norms give NaN where the square of a mean overflows.
-
-    Where only the variance does, they give 0, as the plain formula does.
-    """
-    sums: dict[tuple[Level, tuple[Value, ...]], Value] = {}
-
-    def rule(value: Value) -> Value:
-        if not (isinstance(value, Reduction) and value.op in ("sum", "m2")):
-            return value
-        total = sums.setdefault((value.level, value.args), replace(value, op="sum"))
-        if value.op == "sum":
-            return total
-
-        def op(name: str, *args: Value) -> Value:
-            return Op(op=name, args=args, dtype=value.dtype)
-
-        summed = {Level.ROW: kernel.columns, Level.COLUMN: kernel.rows}
-        count = product(axis.extent for axis in summed.get(value.level, kernel.columns[-1:]))
-        mean = op("div", total, op("cast", Index(index=count, dtype=DType.I64)))
-        zero = Literal(value=0.0, dtype=value.dtype)
-        return op("add", value, op("mul", op("mul", mean, mean), zero))
-
-    is_norm = any("layer_norm" in x.op or "group_norm" in x.op for x in kernel.origins)
-    return kernel.rewritten(rule) if is_norm else kernel
-
-
 class LoopNest(Vectorization):
     """Vectors run along the last column axis. Each run of that axis has its own tail."""
 
@@ -88,7 +58,7 @@ class LoopNest(Vectorization):
             kernel = without_short_axis(kernel)
         elif not self.writes_may_meet:
             kernel = interchanged(kernel)
-        kernel = with_two_pass_moments(_with_overflow_as_nan(kernel))
+        kernel = with_two_pass_moments(with_overflow_as_nan(kernel))
         self.scans_down = any(isinstance(value, RunningTotal) for value in kernel.body)
         super().__init__(kernel, kernel.columns[-1] if kernel.columns else None, vector_bytes)
         held = [v for v in kernel.body if self.is_vector(v) or isinstance(v, Reduction)]

@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from spotweld.ir.kernel import Access, Kernel, Level, Load, stride_along, with_two_pass_moments
+from spotweld.ir.kernel import Access, Kernel, Level, Load, stride_along
+from spotweld.ir.moments import with_two_pass_moments
 from spotweld.options import FusionOptions, NumericsOptions
 from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
