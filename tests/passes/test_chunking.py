@@ -52,7 +52,6 @@ def test_neither_pass_holds_the_logits(device_platform, fn, dynamic):
     assert len(plans) == 2 and largest_buffer(plans) < 1 << 20
 
 
-@pytest.mark.sampled
 def test_halves_are_summed_over_chunks_in_float32(platform):
     plans, args = platform.plans(), arguments(platform, 200, torch.bfloat16)
     platform.check(capped, *args, options=CHUNKED, tolerance=(5e-2, 5e-2))
