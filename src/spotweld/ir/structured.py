@@ -53,6 +53,24 @@ class Dot(Structured):
         return *self.shape[-2:], self.inputs[0].shape[-1]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class QuantizedDot(Structured):
+    """A GEMM of Placed matrices of bytes. Those of float8 come with two scales, and maybe a bias.
+
+    The result is `a @ b * scale_a * scale_b + bias`, where the last three broadcast.
+    """
+
+    is_fast_accum: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class GroupedDot(Structured):
+    """A GEMM for each group, of Placed `a`, `b`, and where each group ends.
+
+    If `b` has a matrix for each group, the groups divide the rows of `a`. Otherwise they divide k.
+    """
+
+
 @dataclass(frozen=True)
 class Window:
     """How a filter moves over an image. Each tuple has an entry for each spatial dimension."""

@@ -10,7 +10,7 @@ A module in `OPS` has these names:
 
 from typing import Any
 
-from spotweld.ops import attention, conv, gemm
+from spotweld.ops import attention, conv, gemm, grouped_gemm, quantized_gemm
 
-OPS: tuple[Any, ...] = (gemm, conv, attention)
+OPS: tuple[Any, ...] = (gemm, quantized_gemm, grouped_gemm, conv, attention)
 FROM_ATEN = {target: build for op in OPS for target, build in op.FROM_ATEN.items()}

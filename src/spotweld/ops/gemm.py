@@ -17,7 +17,7 @@ from spotweld.ir.graph import Input, Map, Node, Reindex, Store, dense_strides, p
 from spotweld.ir.index import ONE, ZERO, Expr, nonnegative, product
 from spotweld.ir.structured import Dot, LibraryOp, Placed
 from spotweld.ir.terms import Term
-from spotweld.ops import operands, weight_prepack
+from spotweld.ops import hopper_gemm, operands, weight_prepack
 from spotweld.ops.context import AtenCall, Context
 from spotweld.ops.epilogue_match import Epilogue, is_along, match_epilogue, vector_of
 from spotweld.options import Options
@@ -30,6 +30,7 @@ ACTIVATIONS = {  # likewise
     "relu": torch.relu_,
     "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
 }
+_USUAL = Options()
 _FEW_ROWS = 2  # up to which a GEMV kernel beats the library
 _MOST_ROWS = 8  # that a team of threads takes at once
 _ONE_TILE = 16  # rows, up to which our tensor cores' kernel does
@@ -158,6 +159,8 @@ def expand(c: Context, dot: Dot) -> Node | None:
     is_empty = ZERO in dot.sizes  # no library of a package takes that
     if not (is_empty or is_generated(dot, c.options)):
         return None
+    if hopper_gemm.accepts(c, dot) and not is_generated(replace(dot, is_generated=False), _USUAL):
+        return None  # it was asked for, and gets the better kernel
     builder, (a, b, *added), (m, n, k) = c.builder, c.inputs(dot), map(_bound, dot.sizes)
     # An operand that many tiles of the result read is computed once, into memory.
     is_tiled = k != 1 and min(m, n) > _FEW_ROWS

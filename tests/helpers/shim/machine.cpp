@@ -63,7 +63,9 @@ struct Barrier {
 };
 struct Copy { void* to; const void* from; int bytes; long group; };
 // A wgmma runs only when it is waited for, so an operand that was released too early has changed.
-struct Wgmma { float* sums; int n; bool is_bf16, adds, is_shared; uint64_t a, b; uint32_t left[2][8]; long group; };
+enum Type { F16, BF16, E4M3, E5M2, I8 };
+struct Matrix { uint64_t descriptor; int type; bool is_turned; };
+struct Wgmma { float* sums; int n; bool adds, is_shared; Matrix a, b; uint32_t left[2][8]; long group; };
 struct Box { char* to; const int64_t* map; int place[4]; };
 // TMA spoils its target at once, and fills it only when a thread waits for that.
 struct Mbarrier { Barrier phases; int arrivals, pending; long bytes; std::vector<Box> boxes; };
@@ -92,7 +94,7 @@ struct Machine {
   std::vector<Warp> warps;
   std::vector<Barrier> blocks;
   std::vector<char*> shared;
-  Barrier whole_cluster, named[16];
+  Barrier whole_cluster, named[8 * 16];
   std::map<void*, Mbarrier> mbarriers;
   Context scheduler;
   Fibre* current;
@@ -120,7 +122,7 @@ void run_cluster(std::mt19937& random, char* stacks) {
   m->warps.assign(count / 32, {});
   m->blocks.assign(m->cluster, {});
   m->whole_cluster = {};
-  std::fill_n(m->named, 16, Barrier{});
+  std::fill_n(m->named, 8 * 16, Barrier{});
   m->mbarriers.clear();
   std::vector<Fibre*> alive;
   for (int i = 0; i < count; ++i) {
@@ -157,12 +159,32 @@ void run_cluster(std::mt19937& random, char* stacks) {
 
 char* swizzled(uint32_t offset) { return m->shared[m->current->rank] + (offset ^ (offset >> 3 & 0x70)); }
 
-float half_at(const void* at, bool is_bf16) {
-  const uint32_t wide = uint32_t(*(const uint16_t*)at) << 16;
+float element(const void* at, int type) {
+  const uint8_t byte = *(const uint8_t*)at;
+  if (type == I8) return int8_t(byte);
+  if (type == E4M3) {
+    const float size = byte & 0x78 ? (8 + (byte & 7)) * float(1 << (byte >> 3 & 15)) / 1024 : (byte & 7) / 512.0f;
+    return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : byte & 0x80 ? -size : size;
+  }
+  const uint16_t bits = type == E5M2 ? byte << 8 : *(const uint16_t*)at;
+  const uint32_t wide = uint32_t(bits) << 16;
   float value;
-  std::memcpy(&value, &wide, 4);
-  return is_bf16 ? value : float(*(const _Float16*)at);
+  _Float16 half;
+  std::memcpy(&value, &wide, 4), std::memcpy(&half, &bits, 2);
+  return type == BF16 ? value : float(half);
 }
+
+float element(const Matrix& x, int side, int k) {
+  const uint32_t start = x.descriptor, panel_bytes = x.descriptor >> 32;
+  const uint32_t at = x.is_turned ? side / 64 * panel_bytes + k * 128 + side % 64 * 2 : side * 128 + k * (x.type < E4M3 ? 2 : 1);
+  return element(swizzled(start + at), x.type);
+}
+
+void end_phase_if_complete(Mbarrier& barrier) {
+  if (!barrier.pending && !barrier.bytes) barrier.pending = barrier.arrivals, ++barrier.phases.generation;
+}
+
+char* in_block(const void* at, int rank) { return m->shared[rank] + ((const char*)at - m->shared[m->current->rank]); }
 
 // A tensor map is left as its description: see native/launches.h.
 void land(const Box& box) {
@@ -174,31 +196,37 @@ void land(const Box& box) {
       char* const to = swizzled(box.to - m->shared[m->current->rank] + line * 128 + column * 2);
       const char* const from = start + at[0] * 2 + at[1] * map[6] + at[2] * map[7] + at[3] * map[8];
       if (at[2] >= map[4] || at[3] >= map[5]) stop(OUT_OF_BOUNDS);
-      const auto holds = [&](Range r) { return r.begin <= uintptr_t(from) && uintptr_t(from) + 16 <= r.end; };
+      const size_t bytes = 2 * std::clamp<int64_t>(map[2] - at[0], 0, 8);
+      const auto holds = [&](Range r) { return r.begin <= uintptr_t(from) && uintptr_t(from) + bytes <= r.end; };
       const bool is_inside = at[0] < map[2] && at[1] < map[3];
       if (is_inside && uintptr_t(from) % 16) stop(MISALIGNED);
       if (is_inside && std::none_of(m->ranges, m->ranges + m->range_count, holds)) stop(OUT_OF_BOUNDS);
-      is_inside ? std::memcpy(to, from, 16) : std::memset(to, 0, 16);
+      std::memset(to, 0, 16);
+      if (is_inside) std::memcpy(to, from, bytes);
     }
   }
 }
 
 void run(const Wgmma& op) {
   const int thread = m->current->thread, top = thread % 128 / 32 * 16 + thread % 32 / 4;
-  const uint32_t a = op.a, b = op.b, panel_bytes = op.b >> 32;
-  float left[2][16];
-  for (int n = 0; n < 32; ++n) {
-    const int r = n / 16, k = n % 16;
-    left[r][k] = half_at(op.is_shared ? swizzled(a + (top + 8 * r) * 128 + 2 * k) : (char*)op.left[r] + 2 * k, op.is_bf16);
+  const int depth = op.a.type < E4M3 ? 16 : 32;
+  float left[2][32];
+  for (int r = 0; r < 2; ++r) {
+    for (int k = 0; k < depth; ++k)
+      left[r][k] = op.is_shared ? element(op.a, top + 8 * r, k) : element((char*)op.left[r] + 2 * k, op.a.type);
   }
-  for (int n = 0; n < op.n / 2; ++n) {
-    const int column = n / 4 * 8 + thread % 4 * 2 + n % 2;
-    float sum = op.adds ? op.sums[n] : 0.0f;
-    for (int k = 0; k < 16; ++k) {
-      const uint32_t at = op.is_shared ? column * 128 + 2 * k : column / 64 * panel_bytes + k * 128 + column % 64 * 2;
-      sum += left[n / 2 % 2][k] * half_at(swizzled(b + at), op.is_bf16);
+  for (int j = 0; j < op.n / 4; ++j) {
+    float right[32];
+    for (int k = 0; k < depth; ++k) right[k] = element(op.b, j / 2 * 8 + thread % 4 * 2 + j % 2, k);
+    for (int r = 0; r < 2; ++r) {
+      float* const to = op.sums + j / 2 * 4 + 2 * r + j % 2;
+      float sum = op.adds && op.a.type != I8 ? *to : 0.0f;
+      for (int k = 0; k < depth; ++k) sum += left[r][k] * right[k];
+      int whole = 0;
+      if (op.a.type == I8 && op.adds) std::memcpy(&whole, to, 4);
+      if (op.a.type == I8) whole += int(sum), std::memcpy(&sum, &whole, 4);
+      std::memcpy(to, &sum, 4);
     }
-    op.sums[n] = sum;
   }
 }
 
@@ -262,18 +290,24 @@ void land_copies(int pending_groups) {
 }
 void wait_for_copies() { end_copy_group(), land_copies(0); }
 
-void sync_named(int id, int threads) { wait(m->named[id], m->named[id].arrive(threads)); }
+void sync_named(int id, int threads) {
+  Barrier& barrier = m->named[16 * m->current->rank + id];
+  wait(barrier, barrier.arrive(threads));
+}
 void init_barrier(void* at, int arrivals) { m->mbarriers[at] = {{}, arrivals, arrivals}; }
 void arrive(void* at) {
   Mbarrier& barrier = m->mbarriers.at(at);
-  if (--barrier.pending) return;
-  if (barrier.bytes) stop(DEADLOCK);
-  barrier.pending = barrier.arrivals, ++barrier.phases.generation;
+  --barrier.pending, end_phase_if_complete(barrier);
+}
+void arrive_in_block(void* at, int rank) {
+  const auto block = m->fibres.begin() + rank * m->threads;
+  if (std::all_of(block, block + m->threads, [](const Fibre& fibre) { return fibre.done; })) stop(OUT_OF_BOUNDS);
+  arrive(in_block(at, rank));
 }
 void await_phase(void* at, uint32_t parity) {
   Mbarrier& barrier = m->mbarriers.at(at);
   while (barrier.phases.generation % 2 == parity) wait(barrier.phases, barrier.phases.generation);
-  if (barrier.pending == barrier.arrivals) for (const Box& box : std::exchange(barrier.boxes, {})) land(box);
+  if (barrier.pending == barrier.arrivals && !barrier.bytes) for (const Box& box : std::exchange(barrier.boxes, {})) land(box);
 }
 void expect_bytes(void* at, uint32_t bytes) { m->mbarriers.at(at).bytes += bytes; }
 void load_box(void* to, const void* map, void* at, int column, int line, int head, int batch) {
@@ -282,10 +316,17 @@ void load_box(void* to, const void* map, void* at, int column, int line, int hea
   std::memset(to, 0xff, bytes);
   m->mbarriers.at(at).bytes -= bytes;
   m->mbarriers.at(at).boxes.push_back({(char*)to, (const int64_t*)map, {column, line, head, batch}});
+  end_phase_if_complete(m->mbarriers.at(at));
+}
+void multicast_box(void* to, const void* map, void* at, int column, int line, int head, int batch) {
+  for (int rank = 0; rank < 2; ++rank) load_box(in_block(to, rank), map, in_block(at, rank), column, line, head, batch);
+}
+void queue_tile_wgmma(float* sums, int n, int a_type, int b_type, bool turned_a, bool turned_b, uint64_t a, uint64_t b, bool adds) {
+  m->current->wgmmas.push_back({sums, n, adds, true, {a, a_type, turned_a}, {b, b_type, turned_b}, {}, m->current->wgmma_groups});
 }
 // Without `registers`, the left operand is in shared memory.
 void queue_wgmma(float* sums, int n, bool is_bf16, const uint32_t* registers, uint64_t a, uint64_t b, bool adds) {
-  Wgmma op{sums, n, is_bf16, adds, !registers, a, b};
+  Wgmma op{sums, n, adds, !registers, {a, is_bf16, false}, {b, is_bf16, bool(registers)}};
   if (registers) {
     const auto lanes = exchange(registers, 4);
     for (int i = 0; i < 16; ++i) op.left[i / 8][i % 8] = lanes[thread_index() % 32 / 4 * 4 + i % 4][i / 8 + i % 8 / 4 * 2];

@@ -85,7 +85,7 @@ def _serve_parent() -> None:
 
 def _compile(source: str, flags: list[str]) -> tuple[bytes, bytes, str]:
     nvrtc = _bindings()
-    if "sw::show_to_warpgroups" in source:  # wgmma
+    if "sw::show_to_warpgroups" in source or "sw::hopper" in source:  # wgmma
         flags = [f"{flag}a" if flag.endswith(f"=sm_{WGMMA_ARCH}") else flag for flag in flags]
     status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     if status:

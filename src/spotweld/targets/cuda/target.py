@@ -8,10 +8,13 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+from spotweld.ir.gemm_kernel import GemmKernel
 from spotweld.ir.kernel import Kernel
 from spotweld.ir.tiles import TileKernel
 from spotweld.options import Options
 from spotweld.targets.cuda.arch import Gpu
+from spotweld.targets.cuda.hopper_gemm.launch import gemm_piece
+from spotweld.targets.cuda.hopper_gemm.problem import GemmProblem, gemm_problem
 from spotweld.targets.cuda.horizontal_fusion import Piece, fuse_launches
 from spotweld.targets.cuda.known_sizes import ExactSizes, KnownSizes
 from spotweld.targets.cuda.problem import Problem, Template
@@ -67,6 +70,11 @@ class CudaTarget:
             tiled = TileProblem(kernel, sizes, residues[0], self.device.gpu)
             piece = tile_piece(tiled, self.options.numerics)
             return Launches(self, dynamic_format(kernel), [piece], kernels)
+        gpu = self.device.gpu
+        if isinstance(kernel, GemmKernel) and (
+            gemm := gemm_problem(kernel, sizes, residues[0], gpu)
+        ):
+            return GemmLaunches(self, gemm)
         parts, words = [], ""
         for kernel, own in zip(kernels, residues, strict=True):
             problem = self.problem(kernel, ExactSizes(sizes, own), len(kernels) > 1)
@@ -77,7 +85,7 @@ class CudaTarget:
     def search_space(
         self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
     ) -> CudaSearchSpace[CudaVariant] | None:
-        if isinstance(kernel, TileKernel):
+        if isinstance(kernel, TileKernel | GemmKernel):
             return None
         return self.space_of(self.problem(kernel, ExactSizes(sizes, residues)))
 
@@ -113,6 +121,16 @@ class Launches:
 
     def load(self) -> Callable[..., None]:
         return self.device.load(self)
+
+
+class GemmLaunches(Launches):
+    def __init__(self, target: CudaTarget, problem: GemmProblem) -> None:
+        self.problem, piece = problem, gemm_piece(problem, target.options.numerics)
+        super().__init__(target, dynamic_format(problem.kernel), [piece], [problem.kernel])
+
+    def without_clusters(self) -> Launches:
+        gpu = replace(self.problem.gpu, allows_clusters=False)
+        return GemmLaunches(self.target, replace(self.problem, gpu=gpu))
 
 
 class CudaVariant(Launches):

@@ -7,6 +7,7 @@ namespace sw {
 
 SW_FN u32 shared_address(const void* at) { return u32(__cvta_generic_to_shared(at)); }
 SW_FN u32 ballot(bool x) { return __ballot_sync(~0u, x); }
+SW_FN void sync_warp() { __syncwarp(); }
 SW_FN int lowest_bit(u32 x) { return __ffs(x) - 1; }
 SW_FN int increment(int* counter) { return atomicAdd(counter, 1); }
 SW_FN void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
@@ -38,6 +39,23 @@ SW_FN void load_box(void* to, const Word* map, u64* barrier, int column, int lin
                :: "r"(shared_address(to)), "l"(map), "r"(shared_address(barrier)), "r"(column), "r"(line), "r"(head), "r"(batch)
                : "memory");
 }
+// The same into both blocks of a cluster of two, at the same places.
+SW_FN void multicast_box(void* to, const Word* map, u64* barrier, int column, int line, int head, int batch) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3,%4,%5,%6}], [%2], %7;"
+               :: "r"(shared_address(to)), "l"(map), "r"(shared_address(barrier)), "r"(column), "r"(line), "r"(head), "r"(batch), "h"(u16(3))
+               : "memory");
+}
+SW_FN void arrive_in_block(u64* barrier, int rank) {
+  asm volatile("{ .reg .u32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+               :: "r"(shared_address(barrier)), "r"(rank) : "memory");
+}
+// stmatrix: each lane names one line of four matrices of 8 by 8 halves.
+SW_FN void store_matrices(void* line, const u32* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+               :: "r"(shared_address(line)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+}
+// 64 by N sums over 32 bytes of k. A kernel's text defines the one form that it uses.
+template <class A, class B, int N, bool TurnedA, bool TurnedB, class Sum> SW_FN void wgmma_tiles(Sum* sums, u64 a, u64 b, u32 adds);
 template <int Count> SW_FN void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(Count)); }
 template <int Count> SW_FN void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(Count)); }
 template <int Pending> SW_FN void wait_for_wgmma_groups() {
@@ -45,6 +63,7 @@ template <int Pending> SW_FN void wait_for_wgmma_groups() {
 }
 SW_FN u64 moved(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + bytes / 16); }
 SW_FN void pin_register(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
+SW_FN void pin_register(i32& x) { asm volatile("" : "+r"(x) :: "memory"); }
 
 #define SW_SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define SW_SUMS_32 SW_SUMS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"

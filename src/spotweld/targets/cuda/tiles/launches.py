@@ -38,7 +38,7 @@ _PRODUCER_REGISTERS = 40
 
 
 @cache
-def _headers() -> str:
+def tile_headers() -> str:
     names = "intrinsics.h", "math.h", "pipeline.h"
     return "".join(read_header("spotweld.targets.cuda.tiles", name) for name in names)
 
@@ -124,7 +124,7 @@ def _pass(problem: TileProblem, numerics: NumericsOptions, turn: int) -> Pass:
     body = "\n".join([*s.printer.declarations(), *s.code.lines])
     return Pass(
         body, s.printer.recipe, blocks, as_expr(config.threads), as_expr(shared_bytes),
-        config.threads, each, header=_headers(), tensor_maps=tuple(maps),
+        config.threads, each, header=tile_headers(), tensor_maps=tuple(maps),
     )  # fmt: skip
 
 

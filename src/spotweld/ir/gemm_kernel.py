@@ -1,0 +1,51 @@
+"""A Kernel that is one large GEMM, or two that share their left operand, and an epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from spotweld.ir.index import Axis, Expr, as_expr, recombine
+from spotweld.ir.kernel import Kernel, Level, Load, Reduction, Value, stride_along
+
+LANES = 8  # the columns that an epilogue takes at once
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class GroupEnd(Value):
+    """In a grouped GEMM, each batch covers `axis` from the last batch's `args[0]` up to its own.
+
+    The sums are zero for rows that no batch covers.
+    """
+
+    axis: Axis
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GemmKernel(Kernel):
+    """Its axes are (batch,), (m, n) and (k,). Each sum is of the product of two plain Loads.
+
+    Without a GroupEnd it means what any Kernel with its body does, so a target need not know it.
+    """
+
+    is_fast_accum: bool = False  # float8 sums may stay in the tensor cores' narrower accumulators
+
+    @cached_property
+    def sums(self) -> list[Reduction]:
+        return self.reductions(Level.ROW)
+
+    @cached_property
+    def factors(self) -> list[Load]:
+        """The left operand, and then the right one of each sum."""
+        return [x for x in self.needed(self.sums) if isinstance(x, Load)]
+
+    @cached_property
+    def group_end(self) -> GroupEnd | None:
+        return next((value for value in self.body if isinstance(value, GroupEnd)), None)
+
+
+def vector_start(index: Expr, n: Axis) -> Expr | None:
+    """The index of each vector of columns, if the elements of each are neighbours in memory."""
+    vector, lane = Axis((n.extent + LANES - 1) // LANES), Axis(as_expr(LANES))
+    split = recombine(index).substitute({n: vector.expr * LANES + lane.expr})
+    return split - lane.expr if stride_along(split, lane) == 1 else None

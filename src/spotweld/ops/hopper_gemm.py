@@ -1,0 +1,42 @@
+"""Which GEMMs our Hopper kernel can run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from spotweld.ir.dtypes import HALVES
+from spotweld.ir.graph import Node
+from spotweld.ir.index import nonnegative
+from spotweld.ir.structured import Dot, GroupedDot, QuantizedDot
+from spotweld.ops import gemm_cost, operands
+from spotweld.ops.context import Context
+
+
+def accepts(c: Context, dot: Node) -> bool:
+    if not isinstance(dot, Dot | QuantizedDot | GroupedDot) or not c.has_torch or dot in c.frozen:
+        return False
+    if isinstance(dot, Dot) and not (dot.dtype in HALVES and dot.alpha):
+        return False
+    a, b, *_ = dot.inputs
+    is_filled = all(size != 1 and nonnegative(size - 1) for size in (*a.shape[-2:], b.shape[-1]))
+    is_filled &= all(nonnegative(size - 1) for size in dot.shape + b.shape)
+    is_wanted = c.options.fusion.matmul is not False and c.options.build.arch in (None, 90)
+    if not (is_filled and is_wanted and gemm_cost.hopper_multiprocessors(dot.device)):
+        return False
+    return is_loadable(dot, a.memory, -1) and is_loadable(dot, b.memory, -2)
+
+
+def is_loadable(dot: Any, memory: Any, k: int) -> bool:
+    """Whether TMA and wgmma can take an operand, whose dimension `k` is summed over."""
+    along_k, along_other = memory.strides[k], memory.strides[-3 - k]
+    if not operands.has_aligned_rows(memory) or 0 in (along_k, along_other):
+        return False
+    if (along_k == 1) == (along_other == 1) or (1 in memory.strides[:-2] and memory.shape[0] != 1):
+        return False
+    if isinstance(dot, QuantizedDot):  # wgmma cannot transpose bytes, and TMA takes them in pairs
+        return along_k == 1 and memory.shape[k] % 2 == 0
+    return along_k != 1 or not divides_k(dot)
+
+
+def divides_k(dot: Node) -> bool:
+    return isinstance(dot, GroupedDot) and len(dot.shape) == 3

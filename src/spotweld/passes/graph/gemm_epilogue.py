@@ -1,0 +1,240 @@
+"""Finds the pointwise work that a generated GEMM can take in, and how much of it pays.
+
+Each step is a reshape of a matrix with the GEMM's rows. The two halves of a result's columns, as
+in a fused gate and up projection, count as two GEMMs.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from spotweld.ir.dtypes import DType
+from spotweld.ir.gemm_kernel import vector_start
+from spotweld.ir.graph import (
+    Concat,
+    Constant,
+    External,
+    Iota,
+    Map,
+    Node,
+    Scalar,
+    Shape,
+    Store,
+    Strided,
+    at,
+    dense_strides,
+    positions,
+    reachable,
+)
+from spotweld.ir.index import ZERO, Axis, Expr, dot, product, recombine
+from spotweld.ir.ops import INTEGER_DIVISIONS, PRIMITIVES
+from spotweld.ir.structured import Placed, Structured
+from spotweld.ops import operands
+from spotweld.ops.context import Context
+from spotweld.ops.gemm_cost import BANDWIDTH, LAUNCH_SECONDS
+
+_KEPT_APART = ("random", "probability")  # a draw, and a check with an error of its own
+_MOST_STEPS, _MOST_INLINED = 48, 64
+_MOST_LOADED = 8  # bytes for each element, which wait in registers
+_HIDDEN = 0.3  # what traffic costs under a GEMM, against that of a kernel of its own
+_MOST_INSTRUCTIONS = 10  # of one primitive, in its form for results in 16 bits
+
+
+class _RefusedError(Exception):
+    pass
+
+
+@dataclass
+class _Operands:
+    """What a step needs besides other steps."""
+
+    inlined: set[Node] = field(default_factory=set)
+    loaded: set[Node] = field(default_factory=set)  # of the result's size
+    stored: set[Node] = field(default_factory=set)  # of those, for this alone
+
+
+def _bytes(nodes: Any) -> int:
+    return sum(x.numel.hint * x.dtype.size for x in nodes)
+
+
+def strides_in_memory(node: Node) -> Shape:
+    return getattr(node, "strides", None) or dense_strides(node.shape)
+
+
+class GemmEpilogue:
+    """With `is_halved`, the kernel's columns are half of the one GEMM's."""
+
+    def __init__(self, c: Context, dots: tuple[Node, ...], is_halved: bool = False) -> None:
+        self.c, self.dots = c, dots
+        self.rows, self.columns = product(dots[0].shape[:-1]), dots[0].shape[-1]
+        self.width = self.columns // 2 if is_halved else self.columns
+        self.starts: dict[Node, Expr] = {}  # of each view, among the columns of its source
+        self.steps = {x: _Operands() for x in dots}  # in order, without the views
+        self._grow()
+        self.taken = min(self._prefixes(), key=self.cost)
+        self.inlined = set[Node]().union(*(self.steps[x].inlined for x in self.taken))
+
+    def _split(self, shape: Shape) -> int | None:
+        return next((p for p in range(len(shape)) if product(shape[:p]) == self.rows), None)
+
+    def width_of(self, node: Node) -> Expr:
+        return product(node.shape[self._split(node.shape) :])
+
+    def place(self, shape: Shape, row: Expr, column: Expr) -> Shape:
+        split, index = self._split(shape), list[Expr]()
+        for part, flat in ((shape[:split], row), (shape[split:], column)):
+            digits = zip(part, dense_strides(part), strict=True)
+            index += [flat // step % n if d else flat // step for d, (n, step) in enumerate(digits)]
+        return tuple(ZERO if size == 1 else i for size, i in zip(shape, index, strict=True))
+
+    def holds(self, node: Node) -> bool:
+        return node in self.steps or node in self.starts
+
+    def _grow(self) -> None:
+        c, seen = self.c, set(self.dots)
+        waiting = [(c.order[x], x) for x in self.dots]
+        while waiting and len(self.steps) < _MOST_STEPS:
+            _, node = heapq.heappop(waiting)
+            if node in self.dots or (node not in c.claimed and self._joins(node)):
+                for user in set(c.users[node]) - seen:
+                    seen.add(user)
+                    heapq.heappush(waiting, (c.order[user], user))
+
+    def _joins(self, node: Node) -> bool:
+        if self._split(node.shape) is None:
+            return False
+        if operands.is_view(node):
+            return self._joins_as_view(node)
+        own = [x for x in node.inputs if self.holds(x)]
+        if any(self.width_of(x) not in (self.columns, self.width) for x in own):
+            return False  # nothing follows a concatenation
+        if isinstance(node, Concat):
+            is_pair = len(own) == len(node.inputs) == 2 and node.dim == len(node.shape) - 1
+            if is_pair := is_pair and all(
+                x.shape[-1] == self.width == self.width_of(x) for x in own
+            ):
+                self.steps[node] = _Operands()
+            return is_pair
+        others = [x for x in node.inputs if x not in own]
+        if not (_is_plain(node) and node.dtype.size <= 4 and self.c.can_move(others, self.dots[0])):
+            return False
+        found, axes = _Operands(), (Axis(self.rows), Axis(self.width_of(node)))
+        try:
+            for x in others:
+                self._read(x, self.place(node.shape, *(axis.expr for axis in axes)), axes, found)
+        except _RefusedError:
+            return False
+        loaded = found.loaded.union(*(x.loaded for x in self.steps.values()))
+        if sum(x.dtype.size for x in loaded) > _MOST_LOADED:
+            return False
+        self.steps[node] = found
+        return True
+
+    def _joins_as_view(self, view: Any) -> bool:
+        (source,), split, own = view.inputs, self._split(view.shape), positions(view.shape)
+        row, column = (
+            dot(own[part], dense_strides(view.shape[part]))
+            for part in (slice(split), slice(split, None))
+        )
+        before, after = self.width_of(source), self.width_of(view)
+        start = recombine(dot(view.index, dense_strides(source.shape))) - row * before - column
+        is_half = (before, after) == (self.columns, self.width) and start in (ZERO, self.width)
+        if joins := (before == after and start == 0) or (is_half and before != after):
+            self.starts[view] = start
+        return joins
+
+    def _read(self, node: Node, index: Shape, axes: tuple[Axis, Axis], found: _Operands) -> None:
+        is_full = all(any(axis in i.axes for i in index) for axis in axes)
+        if len(found.inlined) > _MOST_INLINED:
+            raise _RefusedError
+        if isinstance(node, Constant | Iota | Scalar):
+            found.inlined.add(node)
+        elif operands.is_view(node):
+            found.inlined.add(node)
+            self._read(node.inputs[0], tuple(at(i, index) for i in node.index), axes, found)  # type: ignore[attr-defined]
+        elif (
+            _is_plain(node)
+            and node not in self.c.claimed
+            and not (is_full and self._is_shared(node))
+        ):
+            found.inlined.add(node)
+            for source in node.inputs:
+                self._read(source, index, axes, found)
+        elif is_full:
+            if vector_start(dot(index, strides_in_memory(node)), axes[1]) is None:
+                raise _RefusedError
+            found.loaded.add(node)
+            is_there = (
+                isinstance(node, External | Store | Strided | Structured) or node in self.c.claimed
+            )
+            if not is_there and len(self.c.users[node]) == 1:
+                found.stored.add(node)
+
+    def _is_shared(self, node: Node) -> bool:
+        """Whether it will be in memory anyway, or is better put there than computed twice."""
+        if any(isinstance(x, Store) for x in self.c.users[node]):
+            return True
+
+        def inputs(x: Node) -> tuple[Node, ...]:
+            is_full = x.numel.hint >= node.numel.hint
+            return x.inputs if is_full and (_is_plain(x) or operands.is_view(x)) else ()
+
+        # A backward pass recomputes from what was saved, which a residual stream is not.
+        sources = (x for x in reachable([node], inputs) if x.inputs and not inputs(x))
+        is_recomputed = all(
+            isinstance(x, Strided) or x.numel.hint < node.numel.hint for x in sources
+        )
+        return len(self.c.users[node]) > 1 and not is_recomputed
+
+    def _prefixes(self) -> Iterator[list[Node]]:
+        steps = list(self.steps)
+        return (steps[:count] for count in range(len(self.dots), len(steps) + 1))
+
+    def _users(self, node: Node, is_whole: bool = True) -> Iterator[tuple[Node, bool]]:
+        """Past our views. With each, whether it takes the step's memory as it is."""
+        for user in self.c.users[node]:
+            if user in self.starts:
+                yield from self._users(user, is_whole and user.numel == node.numel)
+            elif isinstance(user, Store):
+                is_dense = operands.same_strides(
+                    user.shape, user.strides, dense_strides(user.shape)
+                )
+                yield user, is_whole and is_dense
+            else:
+                readers = self.c.readers(user) if operands.is_view(user) else [user]
+                yield user, all(isinstance(x, Placed) for x in readers)
+
+    def results(self, taken: list[Node]) -> list[Node]:
+        return [x for x in taken if any(user not in taken for user, _ in self._users(x))]
+
+    def traffic(self, taken: list[Node]) -> int:
+        """The bytes that the GEMM's kernel moves, besides its factors."""
+        loaded = set[Node]().union(*(self.steps[x].loaded for x in taken))
+        return _bytes(self.results(taken)) + _bytes(loaded)
+
+    def cost(self, taken: list[Node]) -> float:
+        """In seconds, of the memory traffic and the launches that all of the steps then need."""
+        left = [x for x in self.steps if x not in taken]
+        reread = [
+            x for x in taken if any(not (free or user in taken) for user, free in self._users(x))
+        ]
+        moved = _bytes(reread) + _bytes(set[Node]().union(*(self.steps[x].loaded for x in left)))
+        moved += _bytes(x for x in left if any(free for _, free in self._users(x)))
+        moved += _bytes(set[Node]().union(*(self.steps[x].stored for x in taken)))
+        return (moved + _HIDDEN * self.traffic(taken)) / BANDWIDTH + LAUNCH_SECONDS * bool(reread)
+
+    @property
+    def instructions(self) -> int:
+        """For each of the kernel's rows and columns."""
+        maps = (x for x in (*self.taken, *self.inlined) if isinstance(x, Map))
+        full = (x for x in maps if x.numel.hint >= (self.rows * self.width).hint)
+        return sum(min(PRIMITIVES[x.op].cost, _MOST_INSTRUCTIONS) for x in full)
+
+
+def _is_plain(node: Node) -> bool:
+    if not isinstance(node, Map) or node.op in _KEPT_APART or node.dtype is DType.F64:
+        return False
+    return not (node.op in INTEGER_DIVISIONS and node.dtype.is_integer)

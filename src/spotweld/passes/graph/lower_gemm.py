@@ -1,0 +1,211 @@
+"""Turns large GEMMs into GemmKernels, with their epilogues, where that beats the library."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+from spotweld.ir.dtypes import DType
+from spotweld.ir.gemm_kernel import GemmKernel, GroupEnd
+from spotweld.ir.graph import Concat, Map, Node, Result, Shape, at, dense_strides
+from spotweld.ir.index import ZERO, Axis, Expr, product, recombine
+from spotweld.ir.kernel import Level, Load, Reduction, Value, Write
+from spotweld.ir.plan import Buffer
+from spotweld.ir.structured import Dot, GroupedDot, Placed, QuantizedDot
+from spotweld.ops import gemm, gemm_cost, hopper_gemm, operands
+from spotweld.ops.context import Context
+from spotweld.ops.gemm_cost import GemmSize
+from spotweld.passes.fuse.body import Mask
+from spotweld.passes.fuse.stage import Home
+from spotweld.passes.graph.called_kernels import CalledBody
+from spotweld.passes.graph.gemm_epilogue import GemmEpilogue, strides_in_memory
+
+_FEWEST_ROWS = 65  # and columns. With fewer, the GEMM is bound by memory, and needs split-K.
+
+
+def call_gemm_kernels(c: Context) -> None:
+    dots = [x for x in c.graph.nodes if hopper_gemm.accepts(c, x)]
+    for dot in dots:
+        if dot in c.claimed or not (_is_asked_for(c, dot) or _may_gain(dot)):
+            continue
+        gain, best = max(_candidates(c, dot, dots), key=lambda pair: pair[0])
+        if gain > 0 or _is_asked_for(c, dot):
+            c.note("matmul generated", dot)
+            c.claimed.update(best.taken)
+            results = cache(partial(lambda e: _Body(c, e).results(), best))
+            for node in best.results(best.taken):
+                c.plan(node, partial(lambda results, x: results()[x], results, node), origin=dot)
+
+
+def _is_asked_for(c: Context, dot: Node) -> bool:
+    """torch's grouped GEMM is slower at every size, and keeps a graph out of CUDA graphs."""
+    is_tuned = isinstance(dot, Dot) and dot.is_generated
+    return bool(c.options.fusion.matmul) or is_tuned or isinstance(dot, GroupedDot)
+
+
+def _may_gain(dot: Node) -> bool:
+    adds_matrix = isinstance(dot, Dot) and dot.added and not gemm.has_bias(dot)
+    return not adds_matrix and min(size.hint for size in dot.shape[-2:]) >= _FEWEST_ROWS
+
+
+def _candidates(c: Context, dot: Node, dots: list[Node]) -> Iterator[tuple[float, GemmEpilogue]]:
+    """Each with the seconds that it saves."""
+    alone = GemmEpilogue(c, (dot,))
+    yield _gain(c, alone), alone
+    if dot.shape[-1] % 16 == 0 and not hopper_gemm.divides_k(dot):
+        halved = GemmEpilogue(c, (dot,), is_halved=True)
+        if any(halved.width_of(x) == halved.width for x in halved.taken):
+            yield _gain(c, halved), halved
+    for other in dots:
+        if (
+            other not in c.claimed
+            and c.order[other] > c.order[dot]
+            and _are_siblings(c, dot, other)
+        ):
+            pair, second = GemmEpilogue(c, (dot, other)), GemmEpilogue(c, (other,))
+            if any(x not in alone.steps and x in second.steps for x in pair.taken[2:]):  # they meet
+                yield _gain(c, pair), pair
+
+
+def _are_siblings(c: Context, first: Any, second: Any) -> bool:
+    def form(dot: Any) -> tuple[Any, ...]:
+        a, b, *rest = dot.inputs
+        ends = rest[0].value if isinstance(dot, GroupedDot) else None
+        is_fast = isinstance(dot, QuantizedDot) and dot.is_fast_accum
+        return type(dot), a.value, dot.shape, dot.dtype, b.dtype, b.memory.strides, ends, is_fast
+
+    return form(first) == form(second) and c.can_move(second.inputs[1:], first)
+
+
+def _gain(c: Context, e: GemmEpilogue) -> float:
+    dot, by_library = e.dots[0], list(e.dots)
+    a, b = dot.inputs[:2]
+    if len(e.dots) == 1 and isinstance(dot, Dot) and (own := gemm.epilogue_of(c, dot)):
+        by_library = [x for x in e.steps if c.order[x] <= c.order[own.last]]
+    size = GemmSize(
+        product(dot.shape[:-2]).hint, dot.shape[-2].hint, e.width.hint,
+        a.shape[-1].hint * a.dtype.size, len(e.dots) * e.columns.hint // e.width.hint,
+        gemm_cost.hopper_multiprocessors(dot.device),
+    )  # fmt: skip
+    factors = (a.numel.hint + b.numel.hint * len(e.dots)) * a.dtype.size
+    ours = size.our_seconds(factors + e.traffic(e.taken), e.instructions)
+    theirs = size.library_seconds(factors + e.traffic(by_library), dot.dtype is DType.I32)
+    return theirs + e.cost(by_library) - ours - e.cost(e.taken)
+
+
+class _Body(CalledBody):
+    """It walks old nodes, and reads the memory of new ones."""
+
+    def __init__(self, c: Context, epilogue: GemmEpilogue) -> None:
+        super().__init__(c)
+        self.e, dot = epilogue, epilogue.dots[0]
+        a = dot.inputs[0]
+        batches = dot.inputs[2].shape[0] if isinstance(dot, GroupedDot) else product(dot.shape[:-2])
+        self.axes = tuple(map(Axis, (batches, dot.shape[-2], epilogue.width, a.shape[-1])))
+        self.batch = self.axes[0].expr if batches != 1 else ZERO
+        self.m, self.n, self.k = (axis.expr for axis in self.axes[1:])
+        self.row = self.m + (self.batch * dot.shape[-2] if len(dot.shape) > 2 else ZERO)
+        self.left = self._factor(dot, c[a], (self.m, self.k), -1)
+        self._step = cache(self._computed_step)
+
+    def results(self) -> dict[Node, Node]:
+        e, dot, (batch, m, n, k) = self.e, self.e.dots[0], self.axes
+        nodes = e.results(e.taken)
+        made = [Buffer(x.dtype, x.device, x.shape, dense_strides(x.shape)) for x in nodes]
+        for node, buffer in zip(nodes, made, strict=True):
+            self._write(node, buffer)
+        if isinstance(dot, GroupedDot):
+            end = self._inline(dot.inputs[2].memory, (self.batch,), None)
+            self._add(GroupEnd, args=(end,), dtype=end.dtype, axis=k if len(dot.shape) > 2 else m)
+        origins = tuple(dict.fromkeys(x.origin for x in e.taken))
+        kernel = GemmKernel(
+            batch=(batch,), rows=(m, n), columns=(k,), body=tuple(self.values.values()), buffers=(),
+            arguments=tuple(dtype for _, dtype in self.arguments), origins=origins,
+            is_fast_accum=isinstance(dot, QuantizedDot) and dot.is_fast_accum,
+        )  # fmt: skip
+        call, derive = self.call_of(kernel, made), self.c.builder.derive
+        results = {
+            x: derive(Result, x, inputs=(call,), path=(place,), strides=made[place].strides)
+            for place, x in enumerate(nodes)
+        }
+        self.c.results.update(results.values())
+        return dict(results)
+
+    def _write(self, node: Node, buffer: Buffer) -> None:
+        width = self.e.width_of(node)
+        for half, start in enumerate([ZERO] if width == self.e.width else [ZERO, self.e.width]):
+            is_joined = isinstance(node, Concat)
+            value = self._step(node.inputs[half], ZERO) if is_joined else self._step(node, start)
+            place = {"slot": self._slot(buffer), "dtype": value.dtype, "level": Level.ROW}
+            self._indexed(Write, self.row * width + self.n + start, (value,), **place)
+
+    def _computed_step(self, node: Node, start: Expr) -> Value:
+        """At the kernel's row, and `start` columns past the kernel's."""
+        if node in self.e.starts:
+            return self._step(node.inputs[0], start + self.e.starts[node])
+        index = self.e.place(node.shape, self.row, self.n + start)
+        if not isinstance(node, Map):
+            return self._cast(self._product(node, index), node.dtype)
+        args = [
+            self._step(x, start) if self.e.holds(x) else self._inline(x, index, None)
+            for x in node.inputs
+        ]
+        return self._cast(self._map(node, args, None), node.dtype)
+
+    def _product(self, dot: Node, index: Shape) -> Value:
+        dtype, (_, b, *rest) = DType.F32 if dot.dtype.is_float else DType.I32, self.c.inputs(dot)
+        right = self._factor(dot, b, (self.k, index[-1]), -2)
+        terms = self._op("mul", dtype, self._cast(self.left, dtype), self._cast(right, dtype))
+        total: Value = self._add(Reduction, op="sum", args=(terms,), dtype=dtype, level=Level.ROW)
+
+        def times(x: Value, factor: float) -> Value:
+            return x if factor == 1 else self._op("mul", dtype, x, self._literal(factor, dtype))
+
+        if isinstance(dot, Dot):
+            total = times(total, dot.alpha)
+            for term in dot.inputs[2:]:
+                own = self._read(self.c[term], index)
+                total = self._op("add", dtype, total, times(own, dot.beta))
+        elif isinstance(dot, QuantizedDot):
+            for op, x in zip(("mul", "mul", "add"), rest, strict=False):
+                own = self._read(self.c.builder.broadcast(x.value, dot.shape), index)
+                total = self._op(op, dtype, total, own)
+        return total
+
+    def _read(self, new: Any, index: Shape) -> Value:
+        """What a view shows is read where it lies."""
+        source, place = (new.inputs[0], new.index) if operands.is_view(new) else (new, None)
+        home = super()._home(source)
+        offset = home.at(tuple(at(entry, index) for entry in place) if place is not None else index)
+        return self._load_at(home, offset)
+
+    def _load(self, node: Node, index: Shape, mask: Mask) -> Value:
+        return self._load_at(home := self.known[node], recombine(home.at(index)))
+
+    def _load_at(self, home: Home, offset: Expr) -> Value:
+        own = {"masked": False, "slot": self._slot(home.buffer), "dtype": home.buffer.dtype.compute}
+        return self._indexed(Load, offset, (), **own)
+
+    def _factor(self, dot: Node, x: Placed, index: Shape, k: int) -> Value:
+        is_loadable = partial(hopper_gemm.is_loadable, dot, k=k)
+
+        def may_differ(view: Any) -> bool:
+            """Siblings' operands lie the same way."""
+            return (view.strides[k] == 1) == (x.memory.strides[k] == 1) or len(self.e.dots) == 1
+
+        home = super()._home(self.c.operand(x, is_loadable, may_differ))
+        return self._load_at(home, home.at((self.batch, *index)[-len(x.shape) :]))
+
+    def _inlines(self, node: Node) -> bool:
+        return node in self.e.inlined
+
+    def _home(self, node: Node) -> Home:
+        if node not in self.known:
+            new = self.c[node]
+            if new.dtype is not DType.OPAQUE and getattr(new, "strides", ()) is not None:
+                new = operands.in_place(self.c.builder, new) or operands.stored(
+                    self.c.builder, new, strides_in_memory(node)
+                )
+            self.known[node] = super()._home(new)
+        return self.known[node]

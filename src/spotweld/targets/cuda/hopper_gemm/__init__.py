@@ -1,0 +1,1 @@
+"""The persistent, warp-specialised GEMM for sm_90."""

@@ -1,0 +1,236 @@
+"""Prints what follows a Hopper GEMM's sums.
+
+The consumers take each sum to its first rounding, in wgmma's layout, and hand it over through
+shared memory. The epilogue's three warps do the rest on vectors of eight columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from spotweld.ir.gemm_kernel import LANES, vector_start
+from spotweld.ir.kernel import Access, Literal, Load, Value, Write
+from spotweld.ops.gemm_cost import TILE_ROWS
+from spotweld.options import NumericsOptions
+from spotweld.targets.cuda.codegen.function import UNROLLED
+from spotweld.targets.cuda.codegen.precision import namespaces
+from spotweld.targets.cuda.hopper_gemm.problem import GemmConfig, GemmProblem
+from spotweld.targets.printer import Code, Printer
+
+_EACH_LANE = UNROLLED.format("lane", LANES)
+_THREADS = 96
+_WORKING_REGISTERS = 56  # that do not hold loads in flight
+
+
+class Epilogue:
+    def __init__(self, problem: GemmProblem, config: GemmConfig, numerics: NumericsOptions) -> None:
+        self.problem, self.config, self.kernel = problem, config, problem.kernel
+        self.printer, self.code = Printer(problem.kernel, problem.is_wide), Code()
+        self.names = {value: f"v{n}" for n, value in enumerate(self.kernel.body)}
+        self.namespaces = namespaces(self.kernel, numerics)
+        self.width = config.columns // len(self.kernel.sums)
+        self.m, self.n = self.kernel.rows
+        self.printer.atoms |= {self.kernel.batch[0]: "batch", self.m: "row", self.n: "column"}
+
+    @contextmanager
+    def each_tile(self) -> Iterator[None]:
+        with self.code.block("for (u32 done = 0;; ++done)"):
+            self.code("const Work work = pipeline.next(done);", "if (work.terms < 0) break;")
+            self.code("const I batch = work.batch;")
+            yield
+
+    def group_end(self) -> str:
+        assert self.kernel.group_end
+        return self._compute(self.kernel.group_end.args, {})[0]
+
+    def _compute(self, roots: Sequence[Value], given: Mapping[Value, str]) -> list[str]:
+        known = dict(given)
+        for value in self.kernel.needed(roots, given):
+            if isinstance(value, Load):
+                text = f"sw::load<1>({self._address(value)}, 1)[0]"
+            else:
+                operands = [known[arg] for arg in value.args]
+                text = self.printer.scalar(value, operands, self.namespaces.get(value, "sw"))
+            self.code(f"const {value.dtype} {self.names[value]} = {text};")
+            known[value] = self.names[value]
+        return [known[root] for root in roots]
+
+    def _address(self, access: Access) -> str:
+        return f"p{access.slot} + {self.printer.index(access.index)}"
+
+    def _clamped(self, name: str, offset: str) -> str:
+        """A position past the end repeats the last one, so that its loads stay in range."""
+        last = self.printer.size((self.m if name == "row" else self.n).extent - 1)
+        return f"const I {name} = sw::min(I(work.{name} + {offset}), I({last}));"
+
+    def _is_by_column(self, value: Value) -> bool:
+        return self.n in self.kernel.varies_with[value]
+
+    def hand_over(self) -> None:
+        """In a consumer warp."""
+        code, (values, dtype) = self.code, self.problem.handed_over
+        code("const int top = (warp - 4) * 16, lane = sw::thread_index() % 32;")
+        known: dict[Value, str] = {}
+        for value in self.problem.staged:
+            name = self.names[value]
+            known[value] = (
+                f"staged_{name}[place]" if self._is_by_column(value) else f"{name}[n / 2 % 2]"
+            )
+            if not self._is_by_column(value):
+                both = (f"staged_{name}[top + lane / 4 + {more}]" for more in (0, 8))
+                code(f"const {value.dtype} {name}[2] = {{{', '.join(both)}}};")
+        for at, (total, value) in enumerate(zip(self.kernel.sums, values, strict=True)):
+            with code.block(f"SW_UNROLL for (int first = 0; first < {self.width}; first += 16)"):
+                code(f"{dtype.compute} x[8];")
+                with code.block(UNROLLED.format("n", 8)):
+                    code("const int place = first + n / 4 * 8 + lane % 4 * 2 + n % 2;")
+                    code(self._clamped("row", "top + lane / 4 + n / 2 % 2 * 8"))
+                    code(self._clamped("column", "place"))
+                    known[total] = f"sums[({at * self.width} + first) / 2 + n]"
+                    unrounded = value.args[:1] if value is not total else [total]
+                    code(f"x[n] = {self._compute(unrounded, known)[0]};")
+                code(f"results.write(top, {at * self.width} + first, x);")
+
+    def emit(self, registers: int) -> None:
+        """The epilogue's warps. A thread keeps its columns, and goes down the rows."""
+        kernel, code, across = self.kernel, self.code, self.width // LANES
+        own = kernel.needed(kernel.writes, self.problem.handed_over[0])
+        by_row = [x for x in own if self.m in kernel.varies_with[x]]
+        loads = [x for x in by_row if isinstance(x, Load)]
+        read = {arg for x in by_row for arg in x.args}
+        hoisted = [x for x in own if x in read and x not in by_row and not isinstance(x, Literal)]
+        in_flight = sum(self._loaded_words(x) for x in loads)
+        spare = registers - _WORKING_REGISTERS - LANES * sum(map(self._is_by_column, hoisted))
+        unroll = next((n for n in (4, 2) if n * (2 * in_flight + 4) <= spare), 1)
+        step = _THREADS // across
+        code(
+            "const int thread = sw::thread_index() - 32;",
+            f"const int place = thread % {across} * {LANES}, top = thread / {across};",
+        )
+        with self.each_tile():
+            self._stage()
+            width = self.printer.size(self.n.extent)
+            code(
+                "sw::arrive(&pipeline.sums_empty);",
+                "const I first = work.column + place;",
+                f"const int lines = first >= {width} ? 0 : sw::min(work.row_end - work.row, {TILE_ROWS});",
+            )
+            known = self._hoist(hoisted)
+            self._fetcher(loads, step)
+            each = UNROLLED.format("u", unroll)
+            code(f"Loaded next[{unroll}];", f"{each} next[u] = fetch(top + u * {step});")
+            code("sw::await_phase(&pipeline.sums_full, done % 2);")
+            ahead = unroll * step
+            with code.block(f"SW_NO_UNROLL for (int at = top; at < lines; at += {ahead})"):
+                code(f"Loaded now[{unroll}];", f"{each} now[u] = next[u];")
+                code(f"{each} next[u] = fetch(at + {ahead} + u * {step});")
+                with code.block(each):
+                    code(f"const int line = at + u * {step};", "const I row = work.row + line;")
+                    self._vector(known, loads)
+
+    def _stage(self) -> None:
+        for name in ("row", "column"):
+            values = [x for x in self.problem.staged if self._is_by_column(x) == (name == "column")]
+            count = TILE_ROWS if name == "row" else self.width
+            if values:
+                with self.code.block(f"SW_UNROLL for (int at = thread; at < {count}; at += {_THREADS})"):
+                    self.code(self._clamped(name, "at"))
+                    for value, text in zip(values, self._compute(values, {}), strict=True):
+                        self.code(f"staged_{self.names[value]}[at] = {text};")
+
+    def _hoist(self, values: list[Value]) -> dict[Value, str]:
+        """What does not change from row to row."""
+        uniform = [x for x in values if not self._is_by_column(x)]
+        known = dict(zip(uniform, self._compute(uniform, {}), strict=True))
+        if by_column := [x for x in values if x not in known]:
+            self.code(*(f"{x.dtype} lanes_{self.names[x]}[{LANES}];" for x in by_column))
+            with self.code.block(_EACH_LANE):
+                self.code(self._clamped("column", "place + lane"))
+                for value, text in zip(by_column, self._compute(by_column, known), strict=True):
+                    known[value] = f"lanes_{self.names[value]}[lane]"
+                    self.code(f"{known[value]} = {text};")
+        return known
+
+    def _is_vector(self, access: Access) -> bool:
+        start = vector_start(access.index, self.n)
+        steps = [*start.by_axes().values(), self.n.extent] if start is not None else []
+        return bool(steps) and self.problem.is_aligned(access, steps, LANES)
+
+    def _loaded_words(self, load: Load) -> int:
+        size = self.kernel.buffers[load.slot].dtype.size
+        return 2 * size if self._is_vector(load) else LANES if self._is_by_column(load) else 1
+
+    def _pieces(self, load: Load) -> tuple[int, int]:
+        """How many loads a thread makes of a row, and how many elements each has."""
+        return (
+            (1, LANES) if self._is_vector(load) else (LANES if self._is_by_column(load) else 1, 1)
+        )
+
+    def _fetcher(self, loads: list[Load], step: int) -> None:
+        code, width = self.code, self.printer.size(self.n.extent)
+        with code.block("struct Loaded"):
+            for load in loads:
+                (count, lanes), dtype = self._pieces(load), self.kernel.buffers[load.slot].dtype
+                code(f"sw::Pack<{dtype}, {lanes}> {self.names[load]}[{count}];")
+        code(";")
+        with code.block("const auto fetch = [&](int line)"):
+            code("Loaded own;", "const I row = work.row + line;")
+            for load in loads:
+                count, lanes = self._pieces(load)
+                with code.block(UNROLLED.format("lane", count)):
+                    wanted = "line < lines" + f" && column < {width}" * (count > 1)
+                    loaded = f"sw::load<{lanes}>({self._address(load)}, {wanted})"
+                    code(
+                        "const I column = first + lane;",
+                        f"own.{self.names[load]}[lane] = {loaded};",
+                    )
+            code("return own;")
+        code(";")
+        # The sums take a while yet, in which the other operands can reach L2.
+        if vectors := list(filter(self._is_vector, loads)):
+            with code.block(f"SW_NO_UNROLL for (int line = top; line < lines; line += {step})"):
+                code("const I row = work.row + line, column = first;")
+                code(*(f"sw::prefetch({self._address(load)});" for load in vectors))
+
+    def _vector(self, hoisted: dict[Value, str], loads: list[Load]) -> None:
+        code, known, (values, dtype) = self.code, dict(hoisted), self.problem.handed_over
+        for at, value in enumerate(values):
+            place = f"sw::min(line, {TILE_ROWS - 1}), {at * self.width} + place"
+            code(f"const auto sum{at} = results.read({place});")
+            known[value] = f"sum{at}[lane]"
+        for load in loads:
+            count, lanes = self._pieces(load)
+            picks = "".join("[lane]" if n > 1 else "[0]" for n in (count, lanes))
+            known[load] = f"now[u].{self.names[load]}{picks}"
+        writes, buffers = self.kernel.writes, self.kernel.buffers
+        code(*(f"{buffers[x.slot].dtype.compute} {self.names[x]}[{LANES}];" for x in writes))
+        with code.block(_EACH_LANE):
+            code("const I column = first + lane;")
+            texts = self._compute([self._unrounded(x, known) for x in writes], known)
+            code(
+                *(f"{self.names[x]}[lane] = {text};" for x, text in zip(writes, texts, strict=True))
+            )
+        for write in writes:
+            name, address = self.names[write], self._address(write)
+            is_vector = self._is_vector(write)
+            with code.block("" if is_vector else _EACH_LANE):
+                code(f"const I column = first{'' if is_vector else ' + lane'};")
+                if not is_vector:
+                    wanted = f"line < lines && column < {self.printer.size(self.n.extent)}"
+                    code(f"sw::store_one({address}, {name}[lane], {wanted});")
+                elif (
+                    write.args[0] in values
+                    and buffers[write.slot].dtype is dtype
+                    and dtype.size == 2
+                ):
+                    words = f"sum{values.index(write.args[0])}.words"
+                    code(f"sw::store_words<16>({address}, {words}, line < lines);")
+                else:
+                    code(f"sw::store<{LANES}>({address}, {name}, line < lines);")
+
+    def _unrounded(self, write: Write, known: Mapping[Value, str]) -> Value:
+        """A store rounds."""
+        (value,), dtype = write.args, self.kernel.buffers[write.slot].dtype
+        rounds = getattr(value, "op", "") == "cast" and getattr(value, "narrow", None) is dtype
+        return value.args[0] if rounds and value not in known else value

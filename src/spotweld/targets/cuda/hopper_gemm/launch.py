@@ -1,0 +1,171 @@
+"""Puts the three roles of a Hopper GEMM into one function, and says how it is launched."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from spotweld.ir.dtypes import DType
+from spotweld.ir.index import ONE, ZERO, Expr, as_expr
+from spotweld.ops.gemm_cost import STAGE_BYTES, TILE_ROWS
+from spotweld.options import NumericsOptions
+from spotweld.targets.cuda.codegen.kernel_config import Emitted, Pass
+from spotweld.targets.cuda.hopper_gemm.epilogue import Epilogue
+from spotweld.targets.cuda.hopper_gemm.problem import (
+    BOX_LINES,
+    PIPELINE_BYTES,
+    GemmConfig,
+    GemmProblem,
+    Matrix,
+    stage_bytes,
+)
+from spotweld.targets.cuda.horizontal_fusion import Piece
+from spotweld.targets.cuda.tiles.launches import tile_headers
+from spotweld.targets.cuda.tiles.producer import BLOCKS, MAP_WORDS
+from spotweld.targets.printer import read_header
+
+_THREADS, _REGISTERS = 384, 168  # with which each thread starts
+_PTX_TYPES = {DType.I8: "s8", DType.I32: "s32"}
+
+
+@cache
+def _headers() -> str:
+    return tile_headers() + read_header("spotweld.targets.cuda.hopper_gemm", "pipeline.h")
+
+
+def gemm_piece(problem: GemmProblem, numerics: NumericsOptions) -> Piece:
+    config = problem.config()
+    e = Epilogue(problem, config, numerics)
+    part = config.columns // (1 + (problem.is_promoted and config.columns > 128))
+    # Promoted sums take more registers than the consumers start with.
+    own, others = (208, 88) if problem.is_promoted and config.columns > 128 else (_REGISTERS,) * 2
+    shared_bytes = _lay_out_shared_memory(e)
+    e.code("const int warp = sw::shuffle(sw::thread_index() / 32, 0);", "pipeline.start();")
+    with e.code.block("if (warp < 4)"):
+        e.code(*[f"sw::shrink_registers<{others}>();"] * (others != _REGISTERS))
+        with e.code.block("if (warp)"):
+            e.emit(others)
+        with e.code.block("else if (sw::thread_index() == 0)"):
+            _producer(e)
+    with e.code.block("else"):
+        e.code(*[f"sw::grow_registers<{own}>();"] * (own != _REGISTERS))
+        _consumers(e, part)
+    body = "\n".join([*e.printer.declarations(), *e.code.lines])
+    cluster = config.down * config.across
+    function = Pass(
+        body, e.printer.recipe, BLOCKS.expr, as_expr(_THREADS), as_expr(shared_bytes), _THREADS,
+        _REGISTERS, as_expr(cluster), _headers() + _wgmma(problem, part),
+        tuple(map(_tensor_map, problem.matrices)),
+    )  # fmt: skip
+    return Piece(Emitted((function,), ZERO), {**problem.sizes, BLOCKS: _blocks(problem, config)}, 0)
+
+
+def _blocks(problem: GemmProblem, config: GemmConfig) -> int:
+    size, cluster = problem.size, config.down * config.across
+    down = -(-size.m // (TILE_ROWS * config.down))
+    across = -(-size.n * size.sums // (config.columns * config.across))
+    return min(size.batches * down * across, problem.gpu.multiprocessors // cluster) * cluster
+
+
+def _lay_out_shared_memory(e: Epilogue) -> int:
+    problem, config = e.problem, e.config
+    size = config.stages * stage_bytes(config.columns)
+    results = f"sw::hopper::Results<{problem.handed_over[1]}, {config.columns}>"
+    e.code(f"const {results} results{{sw::shared_memory() + {size}}};")
+    size += problem.results_bytes(config.columns)
+    for value in problem.staged:
+        e.code(
+            f"auto* const staged_{e.names[value]} = ({value.dtype}*)(sw::shared_memory() + {size});"
+        )
+        size += problem.staged_count(value, config.columns) * value.dtype.size
+    boxes = (TILE_ROWS + config.columns) // BOX_LINES
+    shape = f"{config.stages}, {boxes}, {config.down}, {config.across}"
+    e.code(
+        f"using Pipeline = sw::hopper::Pipeline<{shape}>;",
+        "using sw::hopper::Work;",
+        f"Pipeline& pipeline = *(Pipeline*)(sw::shared_memory() + {size});",
+        f"static_assert(sizeof(Pipeline) <= {PIPELINE_BYTES});",
+    )
+    return size + PIPELINE_BYTES
+
+
+def _producer(e: Epilogue) -> None:
+    problem, config, end = e.problem, e.config, e.kernel.group_end
+    batches, m, n, k = (f"int({e.printer.size(axis.extent)})" for axis in e.kernel.axes)
+    with e.code.block("const auto bounds = [&](int batch, const Work& last) -> Work"):
+        if end is None:
+            e.code(f"return {{batch, 0, {m}, 0, 0, {k}}};")
+        elif end.axis in e.kernel.rows:
+            # A last batch has the rows that are left over. Its terms lie past the end, so are zero.
+            e.code(f"if (batch == {batches}) return {{batch - 1, last.row_end, {m}, 0, {k}, 0}};")
+            own = f"sw::min(sw::max(int({e.group_end()}), last.row_end), {m})"
+            e.code(f"return {{batch, last.row_end, {own}, 0, 0, {k}}};")
+        else:
+            e.code("const int first = last.first_term + last.terms;")
+            own = f"sw::min(sw::max(int({e.group_end()}), first), {k})"
+            e.code(f"return {{batch, 0, {m}, 0, first, {own} - first}};")
+    e.code(";")
+    head = "const auto load = [&](int box, char* to, u64* barrier, const Work& work, int term)"
+    with e.code.block(head):
+        box = 0
+        for at, matrix in enumerate(problem.matrices):
+            start, lines = ("work.column", e.width) if at else ("work.row", TILE_ROWS)
+            copy = "multicast_box" if (config.down if at else config.across) > 1 else "load_box"
+            batch = "0" if matrix.extents[2] == 1 else "work.batch"
+            for line in range(0, lines, BOX_LINES):
+                place = ["term" if matrix.dtype.size == 2 else "term / 2", f"{start} + {line}"]
+                inner, outer = place[::-1] if matrix.is_turned else place
+                given = f"to, maps + {MAP_WORDS * at}, barrier, {inner}, {outer}, {batch}, 0"
+                e.code(f"if (box == {box}) sw::{copy}({given});")
+                box += 1
+    depth = STAGE_BYTES // problem.matrices[0].dtype.size
+    batches += " + 1" * bool(end and end.axis in e.kernel.rows)
+    blocks = f"int({e.printer.size(BLOCKS.expr)})"
+    e.code(";", f"pipeline.produce<{e.width}, {depth}>({batches}, {n}, {blocks}, bounds, load);")
+
+
+def _consumers(e: Epilogue, part: int) -> None:
+    (a, b, *_), end = e.problem.matrices, e.kernel.group_end
+    clears = _flag(bool(end and end.axis in e.kernel.columns))
+    loop = f"sum_tile_promoted<O, {part}>" if e.problem.is_promoted else f"sum_tile<O, {clears}>"
+    forms = f"{a.dtype}, {b.dtype}, {_flag(a.is_turned)}, {_flag(b.is_turned)}"
+    e.code(f"using O = sw::hopper::Operands<{forms}>;", "Pipeline::At at;")
+    with e.each_tile():
+        e.code(
+            f"{e.kernel.sums[0].dtype} sums[{e.config.columns // 2}];",
+            f"sw::hopper::{loop}(sums, pipeline, at, warp / 4 - 1, work.terms);",
+            "sw::await_phase(&pipeline.sums_empty, done % 2);",
+        )
+        e.hand_over()
+        e.code("sw::arrive(&pipeline.sums_full);")
+
+
+def _flag(value: bool) -> str:
+    return str(value).lower()
+
+
+def _wgmma(problem: GemmProblem, n: int) -> str:
+    """The instruction names each of its sums, so no template can say it."""
+    (a, b, *_), kind, count = problem.matrices, problem.kernel.sums[0].dtype, n // 2
+    types = ".".join(_PTX_TYPES.get(x, str(x)) for x in (kind, a.dtype, b.dtype))
+    flags = ", 1, 1" * kind.is_float + f", {a.is_turned:d}, {b.is_turned:d}" * (a.dtype.size == 2)
+    sums = ",".join(f"%{at}" for at in range(count))
+    owned = ", ".join(f'"+{"f" if kind.is_float else "r"}"(sums[{at}])' for at in range(count))
+    forms = f"{a.dtype}, {b.dtype}, {n}, {_flag(a.is_turned)}, {_flag(b.is_turned)}"
+    return f"""#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+template <> SW_FN void sw::wgmma_tiles<{forms}>({kind}* sums, u64 a, u64 b, u32 adds) {{
+  asm volatile("{{ .reg .pred p; setp.ne.u32 p, %{count + 2}, 0;"
+               " wgmma.mma_async.sync.aligned.m64n{n}k{32 // a.dtype.size}.{types}"
+               " {{{sums}}}, %{count}, %{count + 1}, p{flags}; }}"
+               : {owned} : "l"(a), "l"(b), "r"(adds));
+}}
+#endif
+"""
+
+
+def _tensor_map(x: Matrix) -> tuple[Expr, ...]:
+    """As native/launches.h reads it. Bytes go as pairs."""
+    size, (along, lines, batches) = x.dtype.size, x.extents
+    # Even a dimension of size one needs a stride that is aligned.
+    steps = x.strides[0] * size, 16 if batches == 1 else x.strides[1] * size, 16
+    words = [x.load.slot, x.start * size, along * size // 2, lines, batches, ONE, *steps, BOX_LINES]
+    return *map(as_expr, words), *[ZERO] * (MAP_WORDS - len(words))  # type: ignore[arg-type]

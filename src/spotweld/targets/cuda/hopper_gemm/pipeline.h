@@ -1,0 +1,177 @@
+// A persistent GEMM with three roles. One thread walks the tiles and loads their operands by TMA.
+// Two consumer warpgroups multiply, 64 rows each, and leave the sums in shared memory. Three more
+// warps run the epilogue from there, while the consumers are at the next tile.
+//
+// Operands come in boxes of 64 lines of 128 bytes. A stage has A's two boxes, and then B's.
+
+namespace sw::hopper {
+
+constexpr int ROWS = 128, BOX = 64 * 128, WORKS = 4;
+
+// A tile, which sums `terms` elements of k from `first_term` on.
+struct alignas(16) Work { int batch, row, row_end, column, first_term, terms; };
+
+// A cluster has `Down` by `Across` blocks, which share the operand that they have in common.
+template <int Stages, int Boxes, int Down, int Across> struct Pipeline {
+  static constexpr int cluster = Down * Across, stage_bytes = Boxes * BOX;
+  using At = Cursor<Stages>;
+  Work works[WORKS];
+  u64 full[Stages], empty[Stages], work_full[WORKS], work_empty[WORKS], sums_full, sums_empty;
+
+  SW_FN void start() {
+    if (thread_index() == 0) {
+      SW_UNROLL for (int n = 0; n < Stages; ++n) init_barrier(full + n, 1), init_barrier(empty + n, 8 * cluster);
+      SW_UNROLL for (int n = 0; n < WORKS; ++n) init_barrier(work_full + n, 1), init_barrier(work_empty + n, 11);
+      init_barrier(&sums_full, 256), init_barrier(&sums_empty, 96);
+    }
+    show_to_warpgroups();
+    if constexpr (cluster > 1) cluster_arrive(), cluster_wait();
+    else sync_block();
+  }
+
+  // `bounds(batch, last)` gives the rows and terms of a batch, from those of the one before.
+  // `load(box, to, barrier, work, term)` starts one box.
+  template <int Columns, int Depth, class Bounds, class Load>
+  SW_FN void produce(int batches, int width, int blocks, Bounds bounds, Load load) {
+    const u32 rank = u32(block_index()) % cluster, across = u32(width + Columns * Across - 1) / (Columns * Across);
+    u32 tile = u32(block_index()) / cluster;
+    At at;
+    Cursor<WORKS> slot;
+    Work all{};
+    for (int batch = 0; batch < batches; ++batch) {
+      all = bounds(batch, all);
+      const u32 down = u32(all.row_end - all.row + ROWS * Down - 1) / (ROWS * Down);
+      for (; tile < down * across; tile += u32(blocks) / cluster) {
+        // Bands of 16 tiles' rows, so that a wave reads about as much of A as of B.
+        constexpr u32 band = 16 / Down;
+        const u32 first = tile / (band * across) * band, rest = tile - first * across;
+        const u32 height = min(band, down - first), column = rest / height;
+        Work work = all;
+        work.row += ((first + rest - column * height) * Down + rank % Down) * ROWS;
+        work.column = (column * Across + rank % Across) * Columns;
+        post(work, slot);
+        int term = 0;
+        do {
+          await_phase(empty + at.stage, at.parity ^ 1);
+          expect_bytes(full + at.stage, stage_bytes);
+          SW_UNROLL for (int box = 0; box < Boxes; ++box)
+            if (!is_shared(box) || box % 2 == rank)
+              load(box, shared_memory() + at.stage * stage_bytes + box * BOX, full + at.stage, work, work.first_term + term);
+          arrive(full + at.stage);
+          at.advance();
+        } while ((term += Depth) < work.terms);
+      }
+      tile -= down * across;
+    }
+    post({0, 0, 0, 0, 0, -1}, slot);
+    // The other block's consumers still arrive at our barriers.
+    for (int n = 0; cluster > 1 && n < Stages; ++n, at.advance()) await_phase(empty + at.stage, at.parity ^ 1);
+  }
+
+  static SW_FN bool is_shared(int box) { return box < 2 ? Across > 1 : Down > 1; }
+
+  SW_FN void post(const Work& work, Cursor<WORKS>& slot) {
+    await_phase(work_empty + slot.stage, slot.parity ^ 1);
+    works[slot.stage] = work;
+    arrive(work_full + slot.stage);
+    slot.advance();
+  }
+
+  // By whole warps. After the last tile, the number of terms is negative.
+  SW_FN Work next(u32 done) {
+    await_phase(work_full + done % WORKS, done / WORKS % 2);
+    Work work = works[done % WORKS];
+    work.terms = shuffle(work.terms, 0);  // the compiler then knows that loops over it are uniform
+    sync_warp();
+    if (thread_index() % 32 == 0) arrive(work_empty + done % WORKS);
+    return work;
+  }
+
+  SW_FN void release(int stage) {
+    const int lane = thread_index() % 32;
+    sync_warp();
+    if constexpr (cluster > 1) {
+      if (lane < cluster) arrive_in_block(empty + stage, lane);
+    } else if (lane == 0) arrive(empty + stage);
+  }
+
+  // Where a group ends inside a stage, its last lines hold the next group's terms.
+  SW_FN void clear_lines(int stage, int first) {
+    for (int at = first * 128 + thread_index() % 256 * 16; at < BOX; at += 256 * 16)
+      SW_UNROLL for (int box = 0; box < Boxes; ++box) *(Four*)(shared_memory() + stage * stage_bytes + box * BOX + at) = {};
+    show_to_warpgroups();
+    sync_named(1, 256);
+  }
+};
+
+// An operand is `Turned` if its lines run along m or n, and not along k.
+template <class A, class B, bool TurnedA, bool TurnedB> struct Operands {
+  static constexpr int depth = 128 / sizeof(A);
+
+  // One stage, into the sums of N columns from `column` on.
+  template <int N, class Sum> static SW_FN void multiply(Sum* sums, const char* stage, int group, int column, u32 adds) {
+    const u64 a = describe_swizzled(stage + group * BOX, TurnedA ? BOX : 16);
+    const u64 b = describe_swizzled(stage + 2 * BOX + column * 128, TurnedB ? BOX : 16);
+    begin_wgmma();
+    SW_UNROLL for (int k = 0; k < 4; ++k)
+      wgmma_tiles<A, B, N, TurnedA, TurnedB>(sums, moved(a, k * (TurnedA ? 2048 : 32)), moved(b, k * (TurnedB ? 2048 : 32)), adds | k);
+    end_wgmma();
+  }
+};
+
+template <class O, bool Clears, class P, class Sum, int Count>
+SW_FN void sum_tile(Sum (&sums)[Count], P& pipeline, typename P::At& at, int group, int terms) {
+  int term = 0, last = 0;
+  SW_NO_UNROLL do {
+    await_phase(pipeline.full + at.stage, at.parity);
+    if (Clears && terms - term < O::depth) pipeline.clear_lines(at.stage, terms - term);
+    O::template multiply<2 * Count>(sums, shared_memory() + at.stage * P::stage_bytes, group, 0, term);
+    wait_for_wgmma_groups<1>();
+    if (term) pipeline.release(last);
+    last = at.stage, at.advance();
+  } while ((term += O::depth) < terms);
+  wait_for_wgmma_groups<0>();
+  Gemms<Engine::WGMMA>::pin(sums);
+  pipeline.release(last);
+}
+
+// Tensor cores add float8 products in about 14 bits, so each stage's sums move into float32.
+// Meanwhile, the other warpgroup multiplies.
+template <class O, int Part, class P, int Count>
+SW_FN void sum_tile_promoted(f32 (&sums)[Count], P& pipeline, typename P::At& at, int group, int terms) {
+  SW_UNROLL for (int n = 0; n < Count; ++n) sums[n] = 0.0f;
+  int term = 0;
+  SW_NO_UNROLL do {
+    await_phase(pipeline.full + at.stage, at.parity);
+    SW_UNROLL for (int column = 0; column < 2 * Count; column += Part) {
+      f32 part[Part / 2];
+      O::template multiply<Part>(part, shared_memory() + at.stage * P::stage_bytes, group, column, 0);
+      wait_for_wgmma_groups<0>();
+      Gemms<Engine::WGMMA>::pin(part);
+      if (column + Part == 2 * Count) pipeline.release(at.stage);
+      SW_UNROLL for (int n = 0; n < Part / 2; ++n) sums[column / 2 + n] += part[n], pin_register(sums[column / 2 + n]);
+    }
+    at.advance();
+  } while ((term += O::depth) < terms);
+}
+
+// The tile's results, row by row. The padding spreads a warp's stores over all banks.
+template <class T, int Columns> struct Results {
+  static constexpr int pitch = (Columns + 8) * sizeof(T);
+  char* memory;
+
+  SW_FN Pack<T, 8> read(int line, int place) const { return *(Pack<T, 8>*)(memory + line * pitch + place * sizeof(T)); }
+
+  // A warp's 16 rows by 16 columns, in the order of wgmma's sums.
+  SW_FN void write(int line, int place, const Compute<T> (&x)[8]) const {
+    const int lane = thread_index() % 32;
+    if constexpr (sizeof(T) == 2) {
+      store_matrices(memory + (line + lane % 16) * pitch + (place + lane / 16 * 8) * 2, pack<T, 8>(x).words);
+    } else {
+      SW_UNROLL for (int n = 0; n < 4; ++n)
+        *(Two<T>*)(memory + (line + lane / 4 + n % 2 * 8) * pitch + (place + n / 2 * 8 + lane % 4 * 2) * 4) = {x[2 * n], x[2 * n + 1]};
+    }
+  }
+};
+
+}  // namespace sw::hopper

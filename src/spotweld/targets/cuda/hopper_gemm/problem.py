@@ -1,0 +1,165 @@
+"""A GemmKernel at given sizes and pointers, and the tiles that suit it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from spotweld.errors import BuildError
+from spotweld.ir.dtypes import HALVES, DType
+from spotweld.ir.gemm_kernel import GemmKernel
+from spotweld.ir.index import ONE, ZERO, Axis, Expr
+from spotweld.ir.kernel import Access, Literal, Load, Op, Value, stride_along
+from spotweld.ops.gemm_cost import TILE_ROWS, GemmSize
+from spotweld.targets.cuda.arch import Gpu
+from spotweld.targets.interface import Sizes
+
+BOX_LINES, BOX_BYTES = 64, 8192
+PIPELINE_BYTES = 384  # barriers, and the tiles that are under way
+_MOST_STAGES = 8
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An operand as TMA sees it, in elements."""
+
+    load: Load
+    dtype: DType
+    is_turned: bool  # its lines run along m or n, and not along k
+    extents: tuple[Expr, Expr, Expr]  # along a line, of lines, and of batches
+    strides: tuple[Expr, Expr]  # of the last two
+    start: Expr
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    columns: int  # of a tile, for all sums together
+    stages: int
+    down: int  # blocks of a cluster
+    across: int
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    kernel: GemmKernel
+    sizes: Sizes
+    residues: Sequence[int]
+    gpu: Gpu
+
+    @cached_property
+    def matrices(self) -> list[Matrix]:
+        (m, n), factors = self.kernel.rows, self.kernel.factors
+        return [self._matrix(load, n if at else m) for at, load in enumerate(factors)]
+
+    def _matrix(self, load: Load, side: Axis) -> Matrix:
+        (batch,), (k,) = self.kernel.batch, self.kernel.columns
+        steps = {axis: stride_along(load.index, axis) or ZERO for axis in (batch, side, k)}
+        along, lines = (k, side) if steps[k] == 1 else (side, k)
+        extents = along.extent, lines.extent, ONE if steps[batch] == 0 else batch.extent
+        start = load.index.substitute(dict.fromkeys(steps, ZERO))
+        dtype = self.kernel.buffers[load.slot].dtype
+        return Matrix(load, dtype, along is side, extents, (steps[lines], steps[batch]), start)
+
+    @property
+    def is_promoted(self) -> bool:
+        is_float8 = self.matrices[0].dtype in (DType.E4M3, DType.E5M2)
+        return is_float8 and not self.kernel.is_fast_accum
+
+    @cached_property
+    def is_wide(self) -> bool:
+        return any(slot.span.evaluate(self.sizes) >= 2**31 for slot in self.kernel.buffers)
+
+    def is_aligned(self, access: Access, steps: Sequence[Expr], count: int) -> bool:
+        """Whether `count` elements are one vector, at any sum of these steps."""
+        size = min(count * self.kernel.buffers[access.slot].dtype.size, 16)
+        is_whole = all(step.evaluate(self.sizes) % count == 0 for step in steps)
+        return is_whole and self.residues[access.slot] % size == 0
+
+    @cached_property
+    def handed_over(self) -> tuple[list[Value], DType]:
+        """What the consumers leave for the epilogue, for each sum, and in which type."""
+        found = [self._first_rounding(total) for total in self.kernel.sums]
+        types = {getattr(value, "narrow", None) for value in found}
+        if len(types) == 1 and (narrow := types.pop()):
+            return found, narrow
+        return list(self.kernel.sums), self.kernel.sums[0].dtype
+
+    def _first_rounding(self, total: Value) -> Value:
+        """To 16 bits, if nothing else reads the sum or a step on the way there."""
+        kernel, value = self.kernel, total
+        while not (isinstance(value, Op) and value.op == "cast" and value.narrow in HALVES):
+            value, *others = (x for x in kernel.body if value in x.args)
+            sums = set(kernel.sums).intersection(kernel.needed([value]))
+            if others or not isinstance(value, Op) or len(sums) > 1:
+                return total
+        return value
+
+    @cached_property
+    def staged(self) -> list[Value]:
+        """The consumers' operands that follow from the row or the column alone, such as a bias."""
+        kernel, sides = self.kernel, frozenset(self.kernel.rows)
+        own = kernel.needed(self.handed_over[0], kernel.sums)
+        read = (arg for value in own if kernel.varies_with[value] >= sides for arg in value.args)
+        found = (x for x in read if not kernel.varies_with[x] >= sides)
+        return list(dict.fromkeys(x for x in found if not isinstance(x, Literal)))
+
+    def staged_count(self, value: Value, columns: int) -> int:
+        is_by_column = self.kernel.rows[1] in self.kernel.varies_with[value]
+        return columns // len(self.kernel.sums) if is_by_column else TILE_ROWS
+
+    @cached_property
+    def size(self) -> GemmSize:
+        kernel, end = self.kernel, self.kernel.group_end
+        batches, m, n, k = (axis.extent.evaluate(self.sizes) for axis in kernel.axes)
+        if end:  # a group has about its share, and its last tile is half empty
+            m, k = (
+                (m // batches + TILE_ROWS // 2, k) if end.axis in kernel.rows else (m, k // batches)
+            )
+        k_bytes = k * self.matrices[0].dtype.size
+        return GemmSize(batches, m, n, k_bytes, len(kernel.sums), self.gpu.multiprocessors)
+
+    def config(self) -> GemmConfig:
+        size, end = self.size, self.kernel.group_end
+        columns = size.best_columns(512 // self.handed_over[1].size)
+        down, across = -(-size.m // TILE_ROWS), -(-size.n * size.sums // columns)
+
+        def waves(high: int, wide: int) -> float:
+            clusters = size.batches * -(-down // high) * -(-across // wide)
+            return -(-clusters // (self.gpu.multiprocessors // (high * wide)))
+
+        # Sharing B saves most. Pairs of tiles would double what the end of a group wastes.
+        shapes = [(2, 1), (1, 2), (1, 1)][bool(end and end.axis in self.kernel.rows) :]
+        shapes = [x for x in shapes if x[0] <= down and x[1] <= across]
+        shapes = shapes if self.gpu.max_cluster > 1 else [(1, 1)]
+        shape = min(shapes, key=lambda x: waves(*x) * (1.03 if x == (1, 1) else 1))
+        return self.configured(columns, *shape)
+
+    def configured(self, columns: int, down: int, across: int) -> GemmConfig:
+        fixed = self.results_bytes(columns) + PIPELINE_BYTES
+        fixed += sum(self.staged_count(x, columns) * x.dtype.size for x in self.staged)
+        stages = (self.gpu.shared_bytes - fixed) // stage_bytes(columns)
+        return GemmConfig(columns, min(stages, _MOST_STAGES), down, across)
+
+    def results_bytes(self, columns: int) -> int:
+        return TILE_ROWS * (columns + 8) * self.handed_over[1].size
+
+
+def stage_bytes(columns: int) -> int:
+    return (TILE_ROWS + columns) // BOX_LINES * BOX_BYTES
+
+
+def gemm_problem(
+    kernel: GemmKernel, sizes: Sizes, residues: Sequence[int], gpu: Gpu
+) -> GemmProblem | None:
+    """None if TMA cannot load its operands, so that it must run as an ordinary kernel."""
+    problem = GemmProblem(kernel, sizes, residues, gpu)
+    is_loadable = all(
+        problem.is_aligned(x.load, (x.start, *x.strides), 16 // x.dtype.size)
+        for x in problem.matrices
+    )
+    if gpu.has_wgmma and is_loadable:
+        return problem
+    if kernel.group_end:
+        raise BuildError("the operands of a grouped GEMM need rows that are aligned to 16 bytes")
+    return None

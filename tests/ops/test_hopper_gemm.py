@@ -1,0 +1,192 @@
+"""The persistent GEMM for sm_90, with its epilogues."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import EXACT, agree
+
+from spotweld.ir.gemm_kernel import GemmKernel
+from spotweld.ir.plan import Invoke, Launch
+from spotweld.ops import gemm_cost
+from spotweld.targets.cuda.hopper_gemm.problem import GemmProblem
+
+ALWAYS = {"fusion.matmul": True}
+BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def on(gpu_platform, monkeypatch):
+    if gpu_platform.name == "shim":
+        monkeypatch.setattr(gemm_cost, "hopper_multiprocessors", lambda device: 4)
+    elif not gemm_cost.hopper_multiprocessors("cuda"):
+        pytest.skip("needs sm_90")
+    return gpu_platform
+
+
+def kernels(plan):
+    """It must call no library."""
+    assert not any(isinstance(step, Invoke) for step in plan.steps)
+    return [part.kernel for step in plan.steps if isinstance(step, Launch) for part in step.parts]
+
+
+def sums(plan):
+    return [len(x.sums) if isinstance(x, GemmKernel) else 0 for x in kernels(plan)]
+
+
+def whole(on, *shape, dtype=BF16):
+    """Small integers, whose sums are exact in any order."""
+    return on.randint(-2, 3, *shape).to(dtype)
+
+
+def matrix(on, rows, columns, is_turned=False, dtype=BF16):
+    """With aligned lines, and NaNs between them."""
+    if is_turned:
+        return matrix(on, columns, rows, dtype=dtype).T
+    memory = on.randn(rows, columns // 8 * 8 + 8, dtype=dtype).fill_(torch.nan)
+    return memory[:, :columns].copy_(whole(on, rows, columns))
+
+
+@pytest.mark.parametrize(("turns_a", "turns_b"), [*itertools.product((False, True), repeat=2)])
+def test_each_layout_at_odd_sizes(on, turns_a, turns_b):
+    plans, dtype = on.plans(), torch.float16 if turns_a else BF16
+    a, b = matrix(on, 141, 75, turns_a, dtype), matrix(on, 75, 83, turns_b, dtype)
+    on.check(torch.mm, a, b, options=ALWAYS, tolerance=EXACT)
+    assert sums(plans[0]) == [1]
+
+
+@pytest.mark.parametrize("shape", [(256, 2, 1), (192, 1, 2), (128, 1, 1), (64, 2, 1)], ids=str)
+def test_each_tile_and_cluster(on, shape, monkeypatch):
+    """There are more tiles than blocks, and more steps than stages."""
+    monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(*shape))
+    args = whole(on, 300, 200), whole(on, 392, 200), whole(on, 392)
+    on.check(F.linear, *args, options=ALWAYS, tolerance=EXACT)
+
+
+def gated(x, w, v):
+    return F.silu(F.linear(x, w)) * F.linear(x, v)
+
+
+def halves(x, w, v):
+    gate, up = F.linear(x, w, v[:, 0]).chunk(2, -1)
+    return F.gelu(gate) * up
+
+
+def residual(x, w, v):
+    y = F.linear(x, w)
+    return y, (y * v[:, 1] + x[..., :1] + x[..., :48]).relu().float() > 1
+
+
+def by_heads(x, w, v):
+    return F.linear(x, w).unflatten(-1, (3, 16)) * v[0, :16] + x[0, :, None, :16]
+
+
+def joined(x, w, v):
+    y = F.linear(x, w)
+    return torch.cat([y * x[..., :48], y.sigmoid()], -1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "count"), [(gated, 2), (halves, 2), (residual, 1), (by_heads, 1), (joined, 1)]
+)
+def test_an_epilogue_is_part_of_the_kernel(on, fn, count):
+    plans = on.plans()
+    on.check(fn, whole(on, 2, 70, 64), whole(on, 48, 64) / 4, whole(on, 48, 64), options=ALWAYS)
+    assert sums(plans[0]) == [count]
+
+
+def test_gradients(on):
+    plans = on.plans()
+    args = whole(on, 72, 32), whole(on, 48, 32) / 4, whole(on, 48, 32), whole(on, 40, 48) / 8
+    args = [x.requires_grad_() for x in args]
+    fn = lambda x, w, v, down: F.linear(gated(x, w, v), down)  # noqa: E731
+    on.check(fn, *args, options=ALWAYS, tolerance=(0.03, 0.3))
+    assert sums(plans[0]) == [2, 1] and sum(sums(plans[1])) == 6
+
+
+def test_a_matrix_is_added_before_the_sum_rounds(on):
+    a, b = whole(on, 70, 72) * 8 + 1, whole(on, 72, 40) * 8 + 1
+    c = -(a @ b)
+    got = on.compile(lambda *x: torch.addmm(*x, alpha=2, beta=2), options=ALWAYS)(c, a, b)
+    assert got.any() and torch.equal(got, (2 * (a.double() @ b.double() + c)).to(BF16))
+
+
+def test_batches(on):
+    plans, a, b = on.plans(), whole(on, 3, 70, 40), whole(on, 3, 40, 24)
+    fn = lambda a, b: (a @ b + b[:, :1], a @ b[:1].expand(3, -1, -1))  # noqa: E731
+    on.check(fn, a, b, options=ALWAYS, tolerance=EXACT)
+    assert sums(plans[0]) == [1, 1]
+
+
+def test_symbolic_rows(on):
+    plans, w = on.plans(), whole(on, 40, 64)
+    torch._dynamo.mark_static(w)
+    compiled = on.compile(lambda x, w: F.linear(x, w).relu(), dynamic=True, options=ALWAYS)
+    for rows in (70, 3, 140):
+        x = whole(on, 2, rows, 64)
+        assert torch.equal(compiled(x, w), F.linear(x, w).relu())
+    assert list(map(sums, plans)) == [[1]]
+
+
+def test_a_misaligned_operand_takes_the_ordinary_kernel(on):
+    compiled, b = on.compile(torch.mm, options=ALWAYS), whole(on, 64, 40)
+    for start in (0, 1):
+        a = whole(on, 70 * 64 + 1)[start:][: 70 * 64].view(70, 64)
+        assert torch.equal(compiled(a, b), a @ b)
+
+
+@pytest.mark.parametrize("is_fast", [False, True])
+@pytest.mark.parametrize("by_row", [False, True])
+def test_float8(on, by_row, is_fast, monkeypatch):
+    monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(256, 1, 1))
+    plans, left = on.plans(), torch.float8_e4m3fn if by_row else torch.float8_e5m2
+    a, b = whole(on, 70, 272, dtype=left), whole(on, 144, 272, dtype=torch.float8_e4m3fn).T
+    scales = [2.0 ** whole(on, *shape * by_row).float() for shape in ((70, 1), (1, 144))]
+    bias = whole(on, 144)
+
+    def fn(a, b, sa, sb, bias):
+        return torch._scaled_mm(a, b, sa, sb, bias, out_dtype=BF16, use_fast_accum=is_fast).relu()
+
+    exact = (a.double() @ b.double() * scales[0] * scales[1] + bias).relu().to(BF16)
+    assert torch.equal(on.compile(fn, options=ALWAYS)(a, b, *scales, bias), exact)
+    assert sums(plans[0]) == [1]
+
+
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_int8(on, is_scaled):
+    plans = on.plans()
+    a, b = (on.randint(-128, 128, n, 272, dtype=torch.int8) for n in (70, 40))
+
+    def fn(a, b, by_row, by_column):
+        total = torch._int_mm(a, b.T)
+        return (total * by_row).to(BF16) * by_column if is_scaled else total
+
+    args = a, b, on.randn(70, 1), on.randn(40, dtype=BF16)
+    on.check(fn, *args, options=ALWAYS, tolerance=EXACT)
+    assert sums(plans[0]) == [1]
+
+
+@pytest.mark.parametrize("ends", [(0, 131, 131, 200), (7, 64, 128, 150)], ids=str)
+def test_grouped(on, ends):
+    """Groups may be empty, and rows may be left over. A NaN stays in its group."""
+    plans, offsets = on.plans(), on.tensor(ends, torch.int32)
+    x, w, dy = whole(on, 200, 72), whole(on, 4, 80, 72), whole(on, 200, 80)
+    x[140, 3] = dy[141, 5] = torch.nan
+
+    def fn(x, w, dy, offsets):
+        gate, up = torch._grouped_mm(x, w.mT, offsets).chunk(2, -1)
+        return (
+            gate.relu() * up,
+            torch._grouped_mm(dy, w, offsets),
+            torch._grouped_mm(dy.T, x, offsets),
+        )
+
+    def by_loops(x, w, dy, offsets):
+        y, dx, dw = torch.zeros_like(dy), torch.zeros_like(x), torch.zeros_like(w)
+        for n, own in enumerate(itertools.starmap(slice, itertools.pairwise((0, *ends)))):
+            y[own], dx[own], dw[n] = x[own] @ w[n].T, dy[own] @ w[n], dy[own].T @ x[own]
+        return y[:, :40].relu() * y[:, 40:], dx, dw
+
+    agree(on.compile(fn), by_loops, x, w, dy, offsets, tolerance=EXACT)
+    assert sums(plans[0]) == [2, 1, 1]
