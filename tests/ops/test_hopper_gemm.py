@@ -56,7 +56,7 @@ def test_each_layout_at_odd_sizes(on, turns_a, turns_b):
     assert sums(plans[0]) == [1]
 
 
-@pytest.mark.parametrize("shape", [(256, 2, 1), (192, 1, 2), (128, 1, 1), (64, 2, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(256, 2), (192, 2), (128, 1), (64, 2)], ids=str)
 def test_each_tile_and_cluster(on, shape, monkeypatch):
     """There are more tiles than blocks, and more steps than stages."""
     monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(*shape))
@@ -139,7 +139,7 @@ def test_a_misaligned_operand_takes_the_ordinary_kernel(on):
 @pytest.mark.parametrize("is_fast", [False, True])
 @pytest.mark.parametrize("by_row", [False, True])
 def test_float8(on, by_row, is_fast, monkeypatch):
-    monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(256, 1, 1))
+    monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(256, 1))
     plans, left = on.plans(), torch.float8_e4m3fn if by_row else torch.float8_e5m2
     a, b = whole(on, 70, 272, dtype=left), whole(on, 144, 272, dtype=torch.float8_e4m3fn).T
     scales = [2.0 ** whole(on, *shape * by_row).float() for shape in ((70, 1), (1, 144))]

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
+from spotweld.ir.ops import PRIMITIVES
+
 TILE_ROWS, STAGE_BYTES = 128, 128  # the latter of k
 # The share of the tensor cores' speed that tiles of each width reach.
-EFFICIENCY = {256: 1.0, 192: 0.97, 128: 0.88, 64: 0.55}
-_COLUMN_SECONDS = 2.8e-9  # for a stage, at full speed
-_INSTRUCTION_SECONDS = 1.0e-9  # of an epilogue, for one column of a tile
+_EFFICIENCY = {256: 1.0, 192: 0.985, 128: 0.94, 64: 0.6}
+_COLUMN_SECONDS = 2.65e-9  # for a stage, at full speed
 _TILE_SECONDS = 0.2e-6  # between two tiles
-_ENDS_SECONDS, _LIBRARY_ENDS_SECONDS = 5e-6, 3.5e-6  # to fill the pipeline, and to drain it
+_INSTRUCTION_SECONDS = {3: 2.4e-9, 7: 1.4e-9}  # of an epilogue with so many warps, for a column
+_MOST_INSTRUCTIONS = 9  # of one primitive, in its form for results in 16 bits
+_ENDS_SECONDS = 4e-6  # to fill the pipeline, and to drain it
 BANDWIDTH, LAUNCH_SECONDS = 3.3e12, 2e-6
+
+
+def instructions_of(primitives: Iterable[str]) -> int:
+    return sum(min(PRIMITIVES[op].cost, _MOST_INSTRUCTIONS) for op in primitives)
 
 
 @dataclass(frozen=True)
@@ -24,31 +32,41 @@ class GemmSize:
     k_bytes: int
     sums: int  # for each element
     multiprocessors: int
+    instructions: int  # of the epilogue, for each element
+    is_promoted: bool  # so that it needs a second set of accumulators
 
-    def seconds(self, columns: int) -> float:
-        """With tiles of so many columns, those of all sums together."""
-        tiles = self.batches * -(-self.m // TILE_ROWS) * -(-self.n * self.sums // columns)
-        stage = columns * _COLUMN_SECONDS / EFFICIENCY[columns]
-        tile = -(-self.k_bytes // STAGE_BYTES) * stage + _TILE_SECONDS
-        return -(-tiles // self.multiprocessors) * tile + _ENDS_SECONDS
+    def tiles(self, columns: int, cluster: int = 1) -> int:
+        """`columns` are those of all sums together. A cluster's tiles count as one."""
+        return self.batches * -(-self.m // (TILE_ROWS * cluster)) * -(-self.n * self.sums // columns)
+
+    def waves(self, columns: int, cluster: int = 1) -> int:
+        return -(-self.tiles(columns, cluster) // (self.multiprocessors // cluster))
+
+    def epilogue_warps(self, columns: int) -> int:
+        """A fourth warpgroup leaves each thread 128 registers."""
+        return 7 if columns <= (64 if self.is_promoted else 192) else 3
+
+    def _seconds(self, columns: int) -> float:
+        """Each epilogue but the last runs under the next tile's sums."""
+        stages = -(-self.k_bytes // STAGE_BYTES)
+        sums = stages * columns * _COLUMN_SECONDS / _EFFICIENCY[columns] + _TILE_SECONDS
+        rate = _INSTRUCTION_SECONDS[self.epilogue_warps(columns)]
+        epilogue = columns / self.sums * (self.instructions + 1) * rate
+        return (self.waves(columns) - 1) * max(sums, epilogue) + sums + epilogue
 
     def best_columns(self, most: int = 256) -> int:
-        fitting = (x for x in EFFICIENCY if x <= most and x % (64 * self.sums) == 0)
-        return min(fitting, key=self.seconds)
+        fitting = (x for x in _EFFICIENCY if x <= most and x % (64 * self.sums) == 0)
+        return min(fitting, key=self._seconds)
 
-    def our_seconds(self, moved_bytes: int, instructions: int) -> float:
-        """`instructions` are the epilogue's, for each element."""
-        lines = self.batches * -(-self.m // TILE_ROWS) * self.n / self.multiprocessors
-        epilogue = lines * (instructions + 4) * _INSTRUCTION_SECONDS
-        bound = max(epilogue, moved_bytes / BANDWIDTH) + _ENDS_SECONDS
-        return max(self.seconds(self.best_columns()), bound)
+    def our_seconds(self, moved_bytes: int) -> float:
+        return max(self._seconds(self.best_columns()), moved_bytes / BANDWIDTH) + _ENDS_SECONDS
 
     def library_seconds(self, moved_bytes: int, is_int8: bool) -> float:
         """It has enough shapes of tiles, and split-K, to lose little to the last wave."""
         columns = self.batches * self.m / TILE_ROWS * self.n * self.sums / self.multiprocessors
-        busy = columns * self.k_bytes / STAGE_BYTES * _COLUMN_SECONDS
-        busy *= 1.6 if is_int8 else 1.0  # torch runs a kernel for sm_80
-        return max(busy, moved_bytes / BANDWIDTH) + self.sums * _LIBRARY_ENDS_SECONDS
+        busy = 1.03 * columns * self.k_bytes / STAGE_BYTES * _COLUMN_SECONDS
+        busy *= 2 if is_int8 else 1  # torch runs a kernel for sm_80
+        return max(busy, moved_bytes / BANDWIDTH) + self.sums * _ENDS_SECONDS
 
 
 def hopper_multiprocessors(device: str) -> int:

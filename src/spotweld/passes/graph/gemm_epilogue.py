@@ -30,17 +30,16 @@ from spotweld.ir.graph import (
     reachable,
 )
 from spotweld.ir.index import ZERO, Axis, Expr, dot, product, recombine
-from spotweld.ir.ops import INTEGER_DIVISIONS, PRIMITIVES
+from spotweld.ir.ops import INTEGER_DIVISIONS
 from spotweld.ir.structured import Placed, Structured
 from spotweld.ops import operands
 from spotweld.ops.context import Context
-from spotweld.ops.gemm_cost import BANDWIDTH, LAUNCH_SECONDS
+from spotweld.ops.gemm_cost import BANDWIDTH, LAUNCH_SECONDS, instructions_of
 
 _KEPT_APART = ("random", "probability")  # a draw, and a check with an error of its own
 _MOST_STEPS, _MOST_INLINED = 48, 64
 _MOST_LOADED = 8  # bytes for each element, which wait in registers
 _HIDDEN = 0.3  # what traffic costs under a GEMM, against that of a kernel of its own
-_MOST_INSTRUCTIONS = 10  # of one primitive, in its form for results in 16 bits
 
 
 class _RefusedError(Exception):
@@ -231,7 +230,7 @@ class GemmEpilogue:
         """For each of the kernel's rows and columns."""
         maps = (x for x in (*self.taken, *self.inlined) if isinstance(x, Map))
         full = (x for x in maps if x.numel.hint >= (self.rows * self.width).hint)
-        return sum(min(PRIMITIVES[x.op].cost, _MOST_INSTRUCTIONS) for x in full)
+        return instructions_of(x.op for x in full)
 
 
 def _is_plain(node: Node) -> bool:

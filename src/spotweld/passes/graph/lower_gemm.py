@@ -86,10 +86,11 @@ def _gain(c: Context, e: GemmEpilogue) -> float:
     size = GemmSize(
         product(dot.shape[:-2]).hint, dot.shape[-2].hint, e.width.hint,
         a.shape[-1].hint * a.dtype.size, len(e.dots) * e.columns.hint // e.width.hint,
-        gemm_cost.hopper_multiprocessors(dot.device),
+        gemm_cost.hopper_multiprocessors(dot.device), e.instructions,
+        isinstance(dot, QuantizedDot) and dot.dtype.is_float and not dot.is_fast_accum,
     )  # fmt: skip
     factors = (a.numel.hint + b.numel.hint * len(e.dots)) * a.dtype.size
-    ours = size.our_seconds(factors + e.traffic(e.taken), e.instructions)
+    ours = size.our_seconds(factors + e.traffic(e.taken))
     theirs = size.library_seconds(factors + e.traffic(by_library), dot.dtype is DType.I32)
     return theirs + e.cost(by_library) - ours - e.cost(e.taken)
 

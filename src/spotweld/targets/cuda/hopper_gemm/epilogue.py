@@ -1,7 +1,7 @@
 """Prints what follows a Hopper GEMM's sums.
 
 The consumers take each sum to its first rounding, in wgmma's layout, and hand it over through
-shared memory. The epilogue's three warps do the rest on vectors of eight columns.
+shared memory. The epilogue's warps do the rest on vectors of eight columns.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from spotweld.targets.cuda.hopper_gemm.problem import GemmConfig, GemmProblem
 from spotweld.targets.printer import Code, Printer
 
 _EACH_LANE = UNROLLED.format("lane", LANES)
-_THREADS = 96
 _WORKING_REGISTERS = 56  # that do not hold loads in flight
 
 
@@ -30,6 +29,7 @@ class Epilogue:
         self.names = {value: f"v{n}" for n, value in enumerate(self.kernel.body)}
         self.namespaces = namespaces(self.kernel, numerics)
         self.width = config.columns // len(self.kernel.sums)
+        self.threads = 32 * config.epilogue_warps
         self.m, self.n = self.kernel.rows
         self.printer.atoms |= {self.kernel.batch[0]: "batch", self.m: "row", self.n: "column"}
 
@@ -70,7 +70,8 @@ class Epilogue:
     def hand_over(self) -> None:
         """In a consumer warp."""
         code, (values, dtype) = self.code, self.problem.handed_over
-        code("const int top = (warp - 4) * 16, lane = sw::thread_index() % 32;")
+        first = self.config.epilogue_warps + 1
+        code(f"const int top = (warp - {first}) * 16, lane = sw::thread_index() % 32;")
         known: dict[Value, str] = {}
         for value in self.problem.staged:
             name = self.names[value]
@@ -103,7 +104,7 @@ class Epilogue:
         in_flight = sum(self._loaded_words(x) for x in loads)
         spare = registers - _WORKING_REGISTERS - LANES * sum(map(self._is_by_column, hoisted))
         unroll = next((n for n in (4, 2) if n * (2 * in_flight + 4) <= spare), 1)
-        step = _THREADS // across
+        step = self.threads // across
         code(
             "const int thread = sw::thread_index() - 32;",
             f"const int place = thread % {across} * {LANES}, top = thread / {across};",
@@ -114,7 +115,8 @@ class Epilogue:
             code(
                 "sw::arrive(&pipeline.sums_empty);",
                 "const I first = work.column + place;",
-                f"const int lines = first >= {width} ? 0 : sw::min(work.row_end - work.row, {TILE_ROWS});",
+                f"const bool is_idle = top >= {step} || first >= {width};",
+                f"const int lines = is_idle ? 0 : sw::min(work.row_end - work.row, {TILE_ROWS});",
             )
             known = self._hoist(hoisted)
             self._fetcher(loads, step)
@@ -134,7 +136,7 @@ class Epilogue:
             values = [x for x in self.problem.staged if self._is_by_column(x) == (name == "column")]
             count = TILE_ROWS if name == "row" else self.width
             if values:
-                with self.code.block(f"SW_UNROLL for (int at = thread; at < {count}; at += {_THREADS})"):
+                with self.code.block(f"SW_UNROLL for (int at = thread; at < {count}; at += {self.threads})"):
                     self.code(self._clamped(name, "at"))
                     for value, text in zip(values, self._compute(values, {}), strict=True):
                         self.code(f"staged_{self.names[value]}[at] = {text};")

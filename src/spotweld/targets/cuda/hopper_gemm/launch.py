@@ -23,7 +23,6 @@ from spotweld.targets.cuda.tiles.launches import tile_headers
 from spotweld.targets.cuda.tiles.producer import BLOCKS, MAP_WORDS
 from spotweld.targets.printer import read_header
 
-_THREADS, _REGISTERS = 384, 168  # with which each thread starts
 _PTX_TYPES = {DType.I8: "s8", DType.I32: "s32"}
 
 
@@ -36,34 +35,30 @@ def gemm_piece(problem: GemmProblem, numerics: NumericsOptions) -> Piece:
     config = problem.config()
     e = Epilogue(problem, config, numerics)
     part = config.columns // (1 + (problem.is_promoted and config.columns > 128))
+    each = problem.gpu.registers // config.threads // 8 * 8
     # Promoted sums take more registers than the consumers start with.
-    own, others = (208, 88) if problem.is_promoted and config.columns > 128 else (_REGISTERS,) * 2
+    own, others = (208, 88) if problem.is_promoted and config.columns > 128 else (each, each)
     shared_bytes = _lay_out_shared_memory(e)
     e.code("const int warp = sw::shuffle(sw::thread_index() / 32, 0);", "pipeline.start();")
-    with e.code.block("if (warp < 4)"):
-        e.code(*[f"sw::shrink_registers<{others}>();"] * (others != _REGISTERS))
+    with e.code.block(f"if (warp <= {config.epilogue_warps})"):
+        e.code(*[f"sw::shrink_registers<{others}>();"] * (others != each))
         with e.code.block("if (warp)"):
             e.emit(others)
         with e.code.block("else if (sw::thread_index() == 0)"):
             _producer(e)
     with e.code.block("else"):
-        e.code(*[f"sw::grow_registers<{own}>();"] * (own != _REGISTERS))
+        e.code(*[f"sw::grow_registers<{own}>();"] * (own != each))
         _consumers(e, part)
     body = "\n".join([*e.printer.declarations(), *e.code.lines])
-    cluster = config.down * config.across
+    threads, cluster = as_expr(config.threads), config.cluster
     function = Pass(
-        body, e.printer.recipe, BLOCKS.expr, as_expr(_THREADS), as_expr(shared_bytes), _THREADS,
-        _REGISTERS, as_expr(cluster), _headers() + _wgmma(problem, part),
+        body, e.printer.recipe, BLOCKS.expr, threads, as_expr(shared_bytes), config.threads, each,
+        as_expr(cluster), _headers() + _wgmma(problem, part),
         tuple(map(_tensor_map, problem.matrices)),
     )  # fmt: skip
-    return Piece(Emitted((function,), ZERO), {**problem.sizes, BLOCKS: _blocks(problem, config)}, 0)
-
-
-def _blocks(problem: GemmProblem, config: GemmConfig) -> int:
-    size, cluster = problem.size, config.down * config.across
-    down = -(-size.m // (TILE_ROWS * config.down))
-    across = -(-size.n * size.sums // (config.columns * config.across))
-    return min(size.batches * down * across, problem.gpu.multiprocessors // cluster) * cluster
+    most = problem.gpu.multiprocessors // cluster
+    blocks = min(problem.size.tiles(config.columns, cluster), most) * cluster
+    return Piece(Emitted((function,), ZERO), {**problem.sizes, BLOCKS: blocks}, 0)
 
 
 def _lay_out_shared_memory(e: Epilogue) -> int:
@@ -78,7 +73,7 @@ def _lay_out_shared_memory(e: Epilogue) -> int:
         )
         size += problem.staged_count(value, config.columns) * value.dtype.size
     boxes = (TILE_ROWS + config.columns) // BOX_LINES
-    shape = f"{config.stages}, {boxes}, {config.down}, {config.across}"
+    shape = f"{config.stages}, {boxes}, {config.cluster}, {config.epilogue_warps}"
     e.code(
         f"using Pipeline = sw::hopper::Pipeline<{shape}>;",
         "using sw::hopper::Work;",
@@ -109,7 +104,7 @@ def _producer(e: Epilogue) -> None:
         box = 0
         for at, matrix in enumerate(problem.matrices):
             start, lines = ("work.column", e.width) if at else ("work.row", TILE_ROWS)
-            copy = "multicast_box" if (config.down if at else config.across) > 1 else "load_box"
+            copy = "multicast_box" if at and config.cluster > 1 else "load_box"
             batch = "0" if matrix.extents[2] == 1 else "work.batch"
             for line in range(0, lines, BOX_LINES):
                 place = ["term" if matrix.dtype.size == 2 else "term / 2", f"{start} + {line}"]
@@ -132,7 +127,7 @@ def _consumers(e: Epilogue, part: int) -> None:
     with e.each_tile():
         e.code(
             f"{e.kernel.sums[0].dtype} sums[{e.config.columns // 2}];",
-            f"sw::hopper::{loop}(sums, pipeline, at, warp / 4 - 1, work.terms);",
+            f"sw::hopper::{loop}(sums, pipeline, at, (warp - {e.config.epilogue_warps + 1}) / 4, work.terms);",
             "sw::await_phase(&pipeline.sums_empty, done % 2);",
         )
         e.hand_over()

@@ -1,5 +1,5 @@
 // A persistent GEMM with three roles. One thread walks the tiles and loads their operands by TMA.
-// Two consumer warpgroups multiply, 64 rows each, and leave the sums in shared memory. Three more
+// Two consumer warpgroups multiply, 64 rows each, and leave the sums in shared memory. The other
 // warps run the epilogue from there, while the consumers are at the next tile.
 //
 // Operands come in boxes of 64 lines of 128 bytes. A stage has A's two boxes, and then B's.
@@ -11,21 +11,21 @@ constexpr int ROWS = 128, BOX = 64 * 128, WORKS = 4;
 // A tile, which sums `terms` elements of k from `first_term` on.
 struct alignas(16) Work { int batch, row, row_end, column, first_term, terms; };
 
-// A cluster has `Down` by `Across` blocks, which share the operand that they have in common.
-template <int Stages, int Boxes, int Down, int Across> struct Pipeline {
-  static constexpr int cluster = Down * Across, stage_bytes = Boxes * BOX;
+// The blocks of a cluster have tiles below each other, and each loads half of B for both.
+template <int Stages, int Boxes, int Cluster, int EpilogueWarps> struct Pipeline {
+  static constexpr int stage_bytes = Boxes * BOX;
   using At = Cursor<Stages>;
   Work works[WORKS];
   u64 full[Stages], empty[Stages], work_full[WORKS], work_empty[WORKS], sums_full, sums_empty;
 
   SW_FN void start() {
     if (thread_index() == 0) {
-      SW_UNROLL for (int n = 0; n < Stages; ++n) init_barrier(full + n, 1), init_barrier(empty + n, 8 * cluster);
-      SW_UNROLL for (int n = 0; n < WORKS; ++n) init_barrier(work_full + n, 1), init_barrier(work_empty + n, 11);
-      init_barrier(&sums_full, 256), init_barrier(&sums_empty, 96);
+      SW_UNROLL for (int n = 0; n < Stages; ++n) init_barrier(full + n, 1), init_barrier(empty + n, 8 * Cluster);
+      SW_UNROLL for (int n = 0; n < WORKS; ++n) init_barrier(work_full + n, 1), init_barrier(work_empty + n, 8 + EpilogueWarps);
+      init_barrier(&sums_full, 256), init_barrier(&sums_empty, 32 * EpilogueWarps);
     }
     show_to_warpgroups();
-    if constexpr (cluster > 1) cluster_arrive(), cluster_wait();
+    if constexpr (Cluster > 1) cluster_arrive(), cluster_wait();
     else sync_block();
   }
 
@@ -33,29 +33,29 @@ template <int Stages, int Boxes, int Down, int Across> struct Pipeline {
   // `load(box, to, barrier, work, term)` starts one box.
   template <int Columns, int Depth, class Bounds, class Load>
   SW_FN void produce(int batches, int width, int blocks, Bounds bounds, Load load) {
-    const u32 rank = u32(block_index()) % cluster, across = u32(width + Columns * Across - 1) / (Columns * Across);
-    u32 tile = u32(block_index()) / cluster;
+    const u32 rank = u32(block_index()) % Cluster, across = u32(width + Columns - 1) / Columns;
+    u32 tile = u32(block_index()) / Cluster;
     At at;
     Cursor<WORKS> slot;
     Work all{};
     for (int batch = 0; batch < batches; ++batch) {
       all = bounds(batch, all);
-      const u32 down = u32(all.row_end - all.row + ROWS * Down - 1) / (ROWS * Down);
-      for (; tile < down * across; tile += u32(blocks) / cluster) {
+      const u32 down = u32(all.row_end - all.row + ROWS * Cluster - 1) / (ROWS * Cluster);
+      for (; tile < down * across; tile += u32(blocks) / Cluster) {
         // Bands of 16 tiles' rows, so that a wave reads about as much of A as of B.
-        constexpr u32 band = 16 / Down;
+        constexpr u32 band = 16 / Cluster;
         const u32 first = tile / (band * across) * band, rest = tile - first * across;
         const u32 height = min(band, down - first), column = rest / height;
         Work work = all;
-        work.row += ((first + rest - column * height) * Down + rank % Down) * ROWS;
-        work.column = (column * Across + rank % Across) * Columns;
+        work.row += ((first + rest - column * height) * Cluster + rank) * ROWS;
+        work.column = column * Columns;
         post(work, slot);
         int term = 0;
         do {
           await_phase(empty + at.stage, at.parity ^ 1);
           expect_bytes(full + at.stage, stage_bytes);
           SW_UNROLL for (int box = 0; box < Boxes; ++box)
-            if (!is_shared(box) || box % 2 == rank)
+            if (Cluster == 1 || box < 2 || box % 2 == rank)
               load(box, shared_memory() + at.stage * stage_bytes + box * BOX, full + at.stage, work, work.first_term + term);
           arrive(full + at.stage);
           at.advance();
@@ -65,10 +65,8 @@ template <int Stages, int Boxes, int Down, int Across> struct Pipeline {
     }
     post({0, 0, 0, 0, 0, -1}, slot);
     // The other block's consumers still arrive at our barriers.
-    for (int n = 0; cluster > 1 && n < Stages; ++n, at.advance()) await_phase(empty + at.stage, at.parity ^ 1);
+    for (int n = 0; Cluster > 1 && n < Stages; ++n, at.advance()) await_phase(empty + at.stage, at.parity ^ 1);
   }
-
-  static SW_FN bool is_shared(int box) { return box < 2 ? Across > 1 : Down > 1; }
 
   SW_FN void post(const Work& work, Cursor<WORKS>& slot) {
     await_phase(work_empty + slot.stage, slot.parity ^ 1);
@@ -90,8 +88,8 @@ template <int Stages, int Boxes, int Down, int Across> struct Pipeline {
   SW_FN void release(int stage) {
     const int lane = thread_index() % 32;
     sync_warp();
-    if constexpr (cluster > 1) {
-      if (lane < cluster) arrive_in_block(empty + stage, lane);
+    if constexpr (Cluster > 1) {
+      if (lane < Cluster) arrive_in_block(empty + stage, lane);
     } else if (lane == 0) arrive(empty + stage);
   }
 

@@ -11,7 +11,7 @@ from spotweld.ir.dtypes import HALVES, DType
 from spotweld.ir.gemm_kernel import GemmKernel
 from spotweld.ir.index import ONE, ZERO, Axis, Expr
 from spotweld.ir.kernel import Access, Literal, Load, Op, Value, stride_along
-from spotweld.ops.gemm_cost import TILE_ROWS, GemmSize
+from spotweld.ops.gemm_cost import TILE_ROWS, GemmSize, instructions_of
 from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.interface import Sizes
 
@@ -36,8 +36,12 @@ class Matrix:
 class GemmConfig:
     columns: int  # of a tile, for all sums together
     stages: int
-    down: int  # blocks of a cluster
-    across: int
+    cluster: int
+    epilogue_warps: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * (1 + self.epilogue_warps) + 256
 
 
 @dataclass(frozen=True)
@@ -117,29 +121,26 @@ class GemmProblem:
                 (m // batches + TILE_ROWS // 2, k) if end.axis in kernel.rows else (m, k // batches)
             )
         k_bytes = k * self.matrices[0].dtype.size
-        return GemmSize(batches, m, n, k_bytes, len(kernel.sums), self.gpu.multiprocessors)
+        own = kernel.needed(kernel.writes, kernel.sums)
+        by_element = (x for x in own if kernel.varies_with[x].issuperset(kernel.rows))
+        return GemmSize(
+            batches, m, n, k_bytes, len(kernel.sums), self.gpu.multiprocessors,
+            instructions_of(x.op for x in by_element if isinstance(x, Op)), self.is_promoted,
+        )  # fmt: skip
 
     def config(self) -> GemmConfig:
         size, end = self.size, self.kernel.group_end
         columns = size.best_columns(512 // self.handed_over[1].size)
-        down, across = -(-size.m // TILE_ROWS), -(-size.n * size.sums // columns)
+        # Pairs of tiles would double what the end of each group wastes.
+        may_pair = self.gpu.max_cluster > 1 and not (end and end.axis in self.kernel.rows)
+        is_paired = may_pair and size.m > TILE_ROWS and size.waves(columns, 2) <= size.waves(columns)
+        return self.configured(columns, 1 + is_paired)
 
-        def waves(high: int, wide: int) -> float:
-            clusters = size.batches * -(-down // high) * -(-across // wide)
-            return -(-clusters // (self.gpu.multiprocessors // (high * wide)))
-
-        # Sharing B saves most. Pairs of tiles would double what the end of a group wastes.
-        shapes = [(2, 1), (1, 2), (1, 1)][bool(end and end.axis in self.kernel.rows) :]
-        shapes = [x for x in shapes if x[0] <= down and x[1] <= across]
-        shapes = shapes if self.gpu.max_cluster > 1 else [(1, 1)]
-        shape = min(shapes, key=lambda x: waves(*x) * (1.03 if x == (1, 1) else 1))
-        return self.configured(columns, *shape)
-
-    def configured(self, columns: int, down: int, across: int) -> GemmConfig:
+    def configured(self, columns: int, cluster: int) -> GemmConfig:
         fixed = self.results_bytes(columns) + PIPELINE_BYTES
         fixed += sum(self.staged_count(x, columns) * x.dtype.size for x in self.staged)
-        stages = (self.gpu.shared_bytes - fixed) // stage_bytes(columns)
-        return GemmConfig(columns, min(stages, _MOST_STAGES), down, across)
+        stages = min((self.gpu.shared_bytes - fixed) // stage_bytes(columns), _MOST_STAGES)
+        return GemmConfig(columns, stages, cluster, self.size.epilogue_warps(columns))
 
     def results_bytes(self, columns: int) -> int:
         return TILE_ROWS * (columns + 8) * self.handed_over[1].size
