@@ -84,7 +84,7 @@ def by_heads(x, w, v):
 
 def joined(x, w, v):
     y = F.linear(x, w)
-    return torch.cat([y * x[..., :48], y.sigmoid()], -1)
+    return torch.cat([y * x[..., :48], y.sigmoid()], -1) * x[..., :1]
 
 
 @pytest.mark.parametrize(

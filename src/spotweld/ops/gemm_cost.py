@@ -37,7 +37,9 @@ class GemmSize:
 
     def tiles(self, columns: int, cluster: int = 1) -> int:
         """`columns` are those of all sums together. A cluster's tiles count as one."""
-        return self.batches * -(-self.m // (TILE_ROWS * cluster)) * -(-self.n * self.sums // columns)
+        return (
+            self.batches * -(-self.m // (TILE_ROWS * cluster)) * -(-self.n * self.sums // columns)
+        )
 
     def waves(self, columns: int, cluster: int = 1) -> int:
         return -(-self.tiles(columns, cluster) // (self.multiprocessors // cluster))
@@ -64,7 +66,7 @@ class GemmSize:
     def library_seconds(self, moved_bytes: int, is_int8: bool) -> float:
         """It has enough shapes of tiles, and split-K, to lose little to the last wave."""
         columns = self.batches * self.m / TILE_ROWS * self.n * self.sums / self.multiprocessors
-        busy = 1.03 * columns * self.k_bytes / STAGE_BYTES * _COLUMN_SECONDS
+        busy = 1.02 * columns * self.k_bytes / STAGE_BYTES * _COLUMN_SECONDS
         busy *= 2 if is_int8 else 1  # torch runs a kernel for sm_80
         return max(busy, moved_bytes / BANDWIDTH) + self.sums * _ENDS_SECONDS
 

@@ -18,6 +18,7 @@ from spotweld.passes.fuse.stage import StageGraph
 from spotweld.passes.fuse.staging import make_stages
 from spotweld.passes.fuse.units import order_units
 from spotweld.passes.graph.called_kernels import launch_called_kernels
+from spotweld.passes.graph.compact_scatters import compact_scatters
 from spotweld.passes.graph.concats import concats_as_views
 from spotweld.passes.graph.gemv_prologue import fuse_gemv_prologues
 from spotweld.passes.graph.lower_structured import lower_structured_ops
@@ -50,6 +51,7 @@ def plan_graph(
     graph = round_where_observed(graph, options.numerics.round_every_op)
     graph = concats_as_views(graph)
     graph = replicate_scatters(graph)
+    graph = compact_scatters(graph)
     graph = simplify_reductions(graph, options.fusion)
     graph = transpose_operands(graph) if may_add_copies else graph
     graph = sum_rows_first(graph)

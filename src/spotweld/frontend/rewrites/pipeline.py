@@ -21,6 +21,7 @@ from spotweld.frontend.rewrites.huge_results import recompute_huge_results
 from spotweld.frontend.rewrites.layout import use_channels_last
 from spotweld.frontend.rewrites.masks import simplify_masks
 from spotweld.frontend.rewrites.nested_regions import inline_regions, region_bodies
+from spotweld.frontend.rewrites.permutations import gather_by_inverse_permutation
 from spotweld.frontend.rewrites.pool_indices import narrow_pool_indices
 from spotweld.frontend.rewrites.simplify import cse, dce, drop_copies, drop_round_trips
 from spotweld.frontend.rewrites.splicing import may_choose_kernels
@@ -41,6 +42,7 @@ _JOINT: Rewrites = (
     (simplify_masks, "attention"),
     (spell_out_depthwise, "depthwise"),
     (narrow_pool_indices, "patterns"),
+    (gather_by_inverse_permutation, "patterns"),
     (use_channels_last, "layout"),
 )
 _SEPARATE: Rewrites = (

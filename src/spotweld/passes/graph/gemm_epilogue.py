@@ -108,8 +108,6 @@ class GemmEpilogue:
         if operands.is_view(node):
             return self._joins_as_view(node)
         own = [x for x in node.inputs if self.holds(x)]
-        if any(self.width_of(x) not in (self.columns, self.width) for x in own):
-            return False  # nothing follows a concatenation
         if isinstance(node, Concat):
             is_pair = len(own) == len(node.inputs) == 2 and node.dim == len(node.shape) - 1
             if is_pair := is_pair and all(

@@ -92,7 +92,9 @@ def _gain(c: Context, e: GemmEpilogue) -> float:
     factors = (a.numel.hint + b.numel.hint * len(e.dots)) * a.dtype.size
     ours = size.our_seconds(factors + e.traffic(e.taken))
     theirs = size.library_seconds(factors + e.traffic(by_library), dot.dtype is DType.I32)
-    return theirs + e.cost(by_library) - ours - e.cost(e.taken)
+    saved = e.cost(by_library) - e.cost(e.taken)
+    # Alone, the two are about as quick, and the library's kernel needs no build.
+    return theirs - ours + saved if len(e.taken) > len(e.dots) or dot.dtype is DType.I32 else 0
 
 
 class _Body(CalledBody):
@@ -135,9 +137,8 @@ class _Body(CalledBody):
 
     def _write(self, node: Node, buffer: Buffer) -> None:
         width = self.e.width_of(node)
-        for half, start in enumerate([ZERO] if width == self.e.width else [ZERO, self.e.width]):
-            is_joined = isinstance(node, Concat)
-            value = self._step(node.inputs[half], ZERO) if is_joined else self._step(node, start)
+        for start in [ZERO] if width == self.e.width else [ZERO, self.e.width]:
+            value = self._step(node, start)
             place = {"slot": self._slot(buffer), "dtype": value.dtype, "level": Level.ROW}
             self._indexed(Write, self.row * width + self.n + start, (value,), **place)
 
@@ -145,6 +146,8 @@ class _Body(CalledBody):
         """At the kernel's row, and `start` columns past the kernel's."""
         if node in self.e.starts:
             return self._step(node.inputs[0], start + self.e.starts[node])
+        if isinstance(node, Concat):
+            return self._step(node.inputs[start != 0], ZERO)
         index = self.e.place(node.shape, self.row, self.n + start)
         if not isinstance(node, Map):
             return self._cast(self._product(node, index), node.dtype)

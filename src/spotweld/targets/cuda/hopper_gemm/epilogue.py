@@ -136,7 +136,9 @@ class Epilogue:
             values = [x for x in self.problem.staged if self._is_by_column(x) == (name == "column")]
             count = TILE_ROWS if name == "row" else self.width
             if values:
-                with self.code.block(f"SW_UNROLL for (int at = thread; at < {count}; at += {self.threads})"):
+                with self.code.block(
+                    f"SW_UNROLL for (int at = thread; at < {count}; at += {self.threads})"
+                ):
                     self.code(self._clamped(name, "at"))
                     for value, text in zip(values, self._compute(values, {}), strict=True):
                         self.code(f"staged_{self.names[value]}[at] = {text};")

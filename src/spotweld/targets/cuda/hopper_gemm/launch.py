@@ -13,7 +13,6 @@ from spotweld.targets.cuda.hopper_gemm.epilogue import Epilogue
 from spotweld.targets.cuda.hopper_gemm.problem import (
     BOX_LINES,
     PIPELINE_BYTES,
-    GemmConfig,
     GemmProblem,
     Matrix,
     stage_bytes,

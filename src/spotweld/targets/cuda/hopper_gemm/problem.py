@@ -133,7 +133,9 @@ class GemmProblem:
         columns = size.best_columns(512 // self.handed_over[1].size)
         # Pairs of tiles would double what the end of each group wastes.
         may_pair = self.gpu.max_cluster > 1 and not (end and end.axis in self.kernel.rows)
-        is_paired = may_pair and size.m > TILE_ROWS and size.waves(columns, 2) <= size.waves(columns)
+        is_paired = (
+            may_pair and size.m > TILE_ROWS and size.waves(columns, 2) <= size.waves(columns)
+        )
         return self.configured(columns, 1 + is_paired)
 
     def configured(self, columns: int, cluster: int) -> GemmConfig:
