@@ -192,7 +192,7 @@ class GraphBuilder:
             return filled[0]
         return self.derive(Concat, filled[0], shape=shape, inputs=filled, dim=dim)
 
-    def reduce(self, op: str, x: Node, dims: Iterable[int]) -> Node:
+    def reduce(self, op: str, x: Node, dims: Iterable[int], vector: int = 0) -> Node:
         dims = tuple(sorted(dim for dim in dims if x.shape[dim] != 1))
         shape = tuple(ONE if dim in dims else size for dim, size in enumerate(x.shape))
         finds_position = op in ("argmax", "argmin")
@@ -201,7 +201,9 @@ class GraphBuilder:
             return self.constant(identity(op, dtype), dtype, x.device, shape)
         if not dims:
             return self.map("sub", x, x) if op == "m2" else x
-        return self.derive(Reduce, x, shape=shape, dtype=dtype, inputs=(x,), op=op, dims=dims)
+        return self.derive(
+            Reduce, x, shape=shape, dtype=dtype, inputs=(x,), op=op, dims=dims, vector=vector
+        )
 
     def count(self, x: Node, dims: Iterable[int], like: Node) -> Node:
         """How many elements a reduction of `x` takes in, with the shape and type of `like`."""

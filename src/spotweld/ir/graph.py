@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.index import ONE, ZERO, Axis, DataAxis, Expr, Symbol, product
+from spotweld.ir.index import ONE, ZERO, Axis, DataAxis, Expr, Symbol, dot, product
 
 Shape = tuple[Expr, ...]
 T = TypeVar("T")
@@ -216,6 +216,12 @@ class Reduce(Node):
 
     op: str
     dims: tuple[int, ...]
+    vector: int = 0  # for a CPU norm's statistics, the elements in eager's: see overflow.py
+
+    def place(self, index: Shape) -> Expr:
+        """The position of an element of the input, among those that are reduced with it."""
+        strides = dense_strides(tuple(self.inputs[0].shape[dim] for dim in self.dims))
+        return dot((index[dim] for dim in self.dims), strides)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

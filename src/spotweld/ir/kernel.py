@@ -144,6 +144,8 @@ class Reduction(Value):
 
     op: str
     level: Level
+    vector: int = 0  # as in a Graph's Reduce
+    place: Expr = ZERO  # with a vector above one, the position among the reduced elements
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -200,6 +202,11 @@ class Kernel:
 
     def reductions(self, level: Level) -> list[Reduction]:
         return [v for v in self.body if isinstance(v, Reduction) and v.level is level]
+
+    def count(self, level: Level) -> Expr:
+        """How many elements a reduction at this level takes in."""
+        spanned = {Level.ROW: self.columns, Level.COLUMN: self.rows}
+        return product(axis.extent for axis in spanned.get(level, self.columns[-1:]))
 
     @cached_property
     def schedule(self) -> str:

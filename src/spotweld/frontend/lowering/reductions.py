@@ -10,8 +10,11 @@ from typing import Any
 from spotweld.frontend.lowering.context import Context, Unsupported, aten, lowers, prims
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Node, Reindex, positions
+from spotweld.ir.index import minimum, product
+from spotweld.ir.overflow import EAGER_VECTOR_BYTES, LARGEST
 from spotweld.ir.terms import Term, where
 from spotweld.passes.graph.reductions import equal_values, is_upcast
+from spotweld.torch_shim.graphs import size_hint
 
 Dims = int | Sequence[int] | None
 
@@ -88,11 +91,11 @@ def mean(c: Context, x: Node, dim: Dims = None, *_: Any, **__: Any) -> Term:
     return _mean(c, c.builder.cast(x, c.dtype.compute), dim)
 
 
-def _mean(c: Context, x: Node, dim: Dims, is_scaled: bool = False) -> Term:
+def _mean(c: Context, x: Node, dim: Dims, is_scaled: bool = False, vector: int = 0) -> Term:
     """Scaling the terms by a power of two keeps their sum finite, as Welford's mean is."""
     dims = _dims(x, dim)
     scale = 0.5 ** math.prod(x.shape[d].hint for d in dims).bit_length() if is_scaled else 1
-    total = c.builder.reduce("sum", (Term(c.builder, x) * scale).node, dims)
+    total = c.builder.reduce("sum", (Term(c.builder, x) * scale).node, dims, vector)
     return Term(c.builder, total) / (Term(c.builder, c.builder.count(x, dims, total)) * scale)
 
 
@@ -103,11 +106,37 @@ def _for_moments(c: Context, x: Node) -> Node:
     return c.builder.cast(x, DType.F64 if is_wide else c.dtype.compute)
 
 
+def _eager_vector(c: Context, x: Node) -> int:
+    """For the statistics of a CPU's layer or group norm. Eager's channels-last kernel has none."""
+    op = c.builder.origin.op
+    if c.device != "cpu" or not ("layer_norm" in op or "group_norm" in op):
+        return 0
+    example = c.node.args[0].meta["val"]
+    if "group" in op and 1 not in map(size_hint, (example.size(-1), example.stride(-1))):
+        return 1
+    while isinstance(x, Reindex):
+        x = x.inputs[0]
+    given = x.inputs[0].dtype if is_upcast(x) and x.origin.op == op else x.dtype
+    return 0 if given is DType.F16 else EAGER_VECTOR_BYTES // given.size
+
+
+def _equal_limit(c: Context, x: Node, dim: Dims, like: Node, vector: int) -> Term | float:
+    """The size from which equal values make eager's variance NaN."""
+    length = product(x.shape[d] for d in _dims(x, dim))
+    if not vector:
+        return math.inf
+    root, rest = math.sqrt(LARGEST[x.dtype]), minimum(length % vector, length // vector)
+    if rest.constant is not None:
+        return math.inf if rest.constant else root
+    is_ragged = Term(c.builder, c.builder.iota(rest, x.device, like.shape)) > 0
+    return where(is_ragged, math.inf, Term(c.builder, c.builder.full_like(like, root)))
+
+
 @lowers(aten.var.correction)
 def var(c: Context, x: Node, dim: Dims = None, correction: Any = None, **_: Any) -> Term:
     if not isinstance(correction, int | float | None):
         raise Unsupported("a symbolic correction")
-    m2 = c.builder.reduce("m2", _for_moments(c, x), _dims(x, dim))
+    m2 = c.builder.reduce("m2", _for_moments(c, x), _dims(x, dim), _eager_vector(c, x))
     freedom = Term(c.builder, c.builder.count(x, _dims(x, dim), m2))
     if correction != 0:
         freedom = (freedom - (1 if correction is None else correction)).apply("max", 0)
@@ -127,11 +156,15 @@ def var_mean(c: Context, x: Node, dim: Dims = None, **options: Any) -> tuple[Ter
     if c.device == "cpu" and is_batch_norm and wide.dtype is DType.F32 and not is_upcast(wide):
         center = _mean(c, wide, dim, is_scaled=True)
         return where(variance.is_nan(), center - center + math.inf, variance), center
-    center = _mean(c, wide, dim, "norm" not in op and wide.dtype is x.dtype.compute)
+    vector = _eager_vector(c, x)
+    center = _mean(c, wide, dim, "norm" not in op and wide.dtype is x.dtype.compute, vector)
+    if vector and center.node.shape == x.shape:  # a row of one needs no reduction
+        return variance + center * center * 0.0, center
     if _is_widened(wide):  # equal values then sum exactly
         return variance, center
     # With no spread, a norm would magnify the mean's rounding error. Welford's mean has none.
-    are_equal, value = equal_values(c.builder, wide, _dims(x, dim))
+    limit = _equal_limit(c, wide, dim, center.node, vector)
+    are_equal, value = equal_values(c.builder, wide, _dims(x, dim), limit)
     return where(are_equal, 0, variance), where(are_equal, value, center)
 
 

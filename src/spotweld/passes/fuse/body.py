@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from spotweld.ir import graph
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Node, Shape, at, dense_strides
-from spotweld.ir.index import ZERO, Axis, DataAxis, Expr, as_expr, dot, minimum, nonnegative, within
+from spotweld.ir.graph import Node, Shape, at
+from spotweld.ir.index import ZERO, Axis, DataAxis, Expr, as_expr, minimum, nonnegative, within
 from spotweld.ir.kernel import (
     Argument,
     Bind,
@@ -94,9 +94,11 @@ class BodyBuilder:
         (source,) = node.inputs
         args = [self._inline(source, index, None)]
         if node.op in ("argmax", "argmin"):
-            strides = dense_strides(tuple(source.shape[dim] for dim in node.dims))
-            args.append(self._index(dot((index[dim] for dim in node.dims), strides)))
-        return self._add(Reduction, op=node.op, args=tuple(args), dtype=node.dtype, level=level)
+            args.append(self._index(node.place(index)))
+        return self._add(
+            Reduction, op=node.op, args=tuple(args), dtype=node.dtype, level=level,
+            vector=node.vector, place=node.place(index) if node.vector > 1 else ZERO,
+        )  # fmt: skip
 
     # Nodes
 

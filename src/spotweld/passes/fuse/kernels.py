@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from spotweld.ir.graph import Node
 from spotweld.ir.index import ZERO, Axis, Expr, product
-from spotweld.ir.kernel import Access, Indexed, Kernel, Slot, Value, stride_along
+from spotweld.ir.kernel import Access, Indexed, Kernel, Reduction, Slot, Value, stride_along
 from spotweld.ir.plan import BoundKernel, Buffer
 from spotweld.passes.fuse.body import BodyBuilder
 from spotweld.passes.fuse.domain import arrange
@@ -48,6 +48,7 @@ def make_kernel(
 def _coalesced(kernel: Kernel) -> Kernel:
     """Join neighbouring axes wherever every index walks them as one."""
     indices = {value.index for value in kernel.body if isinstance(value, Indexed)}
+    indices |= {value.place for value in kernel.body if isinstance(value, Reduction)}
 
     def joins(slow: Axis, fast: Axis) -> bool:
         steps = ((stride_along(index, slow), stride_along(index, fast)) for index in indices)
@@ -71,6 +72,8 @@ def _coalesced(kernel: Kernel) -> Kernel:
     def rule(value: Value) -> Value:
         if isinstance(value, Indexed):
             return replace(value, index=value.index.substitute(values))
+        if isinstance(value, Reduction):
+            return replace(value, place=value.place.substitute(values))
         return value
 
     return replace(kernel.rewritten(rule), batch=parts[0], rows=parts[1], columns=parts[2])

@@ -112,7 +112,7 @@ class ChunkBody:
             kept = [dim for dim, entry in enumerate(wider) if entry is None]
             x, builder.origin = self.chunk(node.inputs[0], wider), node.origin
             dims = [1 + kept.index(dim) for dim in node.dims]
-            return builder.reshape(builder.reduce(node.op, x, dims), shape)
+            return builder.reshape(builder.reduce(node.op, x, dims, node.vector), shape)
         if isinstance(node, Concat) and node.dim in free:
             parts = tuple(self.chunk(x, place) for x in node.inputs)
             return builder.add(

@@ -197,7 +197,9 @@ class _Region:
             if isinstance(node, Reduce) and len(node.dims) > 1 and not self._contracted(node):
                 (x,) = node.inputs
                 shape = tuple(ONE if dim == self.columns[x] else n for dim, n in enumerate(x.shape))
-                return builder.reduce(node.op, builder.reshape(value, shape), node.dims)
+                return builder.reduce(
+                    node.op, builder.reshape(value, shape), node.dims, node.vector
+                )
             return builder.cast(builder.reshape(value, node.shape), node.dtype)
 
         return rewriter.run(lambda _, node, __: finished(node) if node in parts else None)

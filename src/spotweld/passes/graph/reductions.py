@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Constant, Graph, Iota, Map, Node, Reduce, Reindex, positions
-from spotweld.ir.index import ONE, ZERO, as_expr, nonnegative
+from spotweld.ir.index import ONE, ZERO, as_expr, nonnegative, product
 from spotweld.ir.ops import FOLDS
+from spotweld.ir.overflow import eager_lanes
 from spotweld.ir.rewriter import rewrite
 from spotweld.ir.terms import Term, where
 from spotweld.options import FusionOptions
@@ -125,8 +126,10 @@ def is_upcast(x: Node) -> bool:
     return isinstance(x, Map) and x.op == "cast" and x.inputs[0].dtype.size < x.dtype.size
 
 
-def equal_values(builder: GraphBuilder, x: Node, dims: Sequence[int]) -> tuple[Term, Term]:
-    """Whether a reduction takes in just one finite value other than zero, and that value.
+def equal_values(
+    builder: GraphBuilder, x: Node, dims: Sequence[int], limit: Term | float = math.inf
+) -> tuple[Term, Term]:
+    """Whether a reduction takes in just one value, of a size from zero to `limit`, and that value.
 
     Bits are much cheaper to compare than floats, which may be NaN.
     """
@@ -134,7 +137,7 @@ def equal_values(builder: GraphBuilder, x: Node, dims: Sequence[int]) -> tuple[T
     high, low = (Term(builder, builder.reduce(op, bits, dims)) for op in ("max", "min"))
     value = Term(builder, builder.map("bitcast", high.node, dtype=x.dtype))
     size = value.apply("abs")
-    return high.apply("eq", low) & ((size > 0) & (size < math.inf)), value
+    return high.apply("eq", low) & ((size > 0) & (size < limit)), value
 
 
 def zero_variance_of_equal_values(graph: Graph) -> Graph:
@@ -180,8 +183,23 @@ def split_interleaved_reductions(graph: Graph) -> Graph:
         # The spread within the parts, plus the spread of the parts' means.
         count = builder.count(x, slow, partial)
         means = builder.map("div", builder.reduce("sum", x, slow), count)
-        between = builder.reduce("m2", means, fast)
+        between = builder.reduce("m2", means, fast, int(node.vector == 1))
         between = builder.map("mul", between, builder.count(x, slow, between))
-        return builder.map("add", builder.reduce("sum", partial, fast), between)
+        m2 = Term(builder, builder.reduce("sum", partial, fast)) + Term(builder, between)
+        return (_with_overflow(m2, node, x, slow) if node.vector > 1 else m2).node
 
     return rewrite(graph, rule)
+
+
+def _with_overflow(m2: Term, norm: Reduce, x: Node, slow: list[int]) -> Term:
+    """As in ir/overflow.py, for a row that no one kernel sees whole."""
+    builder, lanes = m2.builder, eager_lanes(norm.vector, x.dtype)
+    length, place = product(x.shape[dim] for dim in norm.dims), norm.place(positions(x.shape))
+    if (length % norm.vector).constant:
+        return m2
+    yes = builder.constant(True, DType.BOOL, x.device, ())
+    is_first = builder.reindex(yes, x.shape, (), [-(place % lanes), -(length % norm.vector)])
+    parts = builder.reduce("sum", where(Term(builder, is_first), Term(builder, x), 0.0).node, slow)
+    total = Term(builder, builder.reduce("sum", parts, norm.dims))
+    mean = total / Term(builder, builder.count(x, norm.dims, m2.node)) * lanes
+    return m2 + mean * mean * 0.0

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, maximum, minimum, product
 from spotweld.ir.kernel import Level, Prefix, Reduction, Value, Write, stride_along
+from spotweld.ir.overflow import RareSum
 from spotweld.targets.cpu.kernel_config import (
     COLUMN_PARTS,
     FINISH_PARTS,
@@ -384,7 +385,11 @@ class _Emitter:
                     self.values.emit(value)
                     self._keep(value, sweep)
 
-        if todo:
+        if sweep.is_rare:
+            wanted = " || ".join(dict.fromkeys(self.names[goal.args[1]] for goal in sweep.goals))
+            with code.block(f"if (__builtin_expect({wanted}, 0))"):
+                self._vectors(step)
+        elif todo:
             self._vectors(step)
         for value in segments:
             name = self.names[value]
@@ -401,7 +406,8 @@ class _Emitter:
             self.code(f"sw::store({self.values.address(home.output)}, {name}, count);")
 
     def _accumulate(self, value: Reduction) -> None:
-        name, operands = self.names[value], ", ".join(map(self.values.vector, value.args))
+        args = value.args[:1] if isinstance(value, RareSum) else value.args
+        name, operands = self.names[value], ", ".join(map(self.values.vector, args))
         if value.level is not Level.COLUMN:
             self.code(f"lanes_{name}.add(count, {operands});")
         elif value.op == "m2":

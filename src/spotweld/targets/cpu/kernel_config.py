@@ -19,8 +19,9 @@ from spotweld.ir.kernel import (
     Write,
     stride_along,
 )
-from spotweld.ir.moments import with_overflow_as_nan, with_two_pass_moments
+from spotweld.ir.moments import with_two_pass_moments
 from spotweld.ir.ops import PRIMITIVES
+from spotweld.ir.overflow import RareSum, with_eager_overflow
 from spotweld.options import Options
 from spotweld.targets.cpu.loop_interchange import RunningTotal, interchanged
 from spotweld.targets.cpu.short_axes import SHORT_AXES, without_short_axis
@@ -58,7 +59,7 @@ class LoopNest(Vectorization):
             kernel = without_short_axis(kernel)
         elif not self.writes_may_meet:
             kernel = interchanged(kernel)
-        kernel = with_two_pass_moments(with_overflow_as_nan(kernel))
+        kernel = with_two_pass_moments(with_eager_overflow(kernel))
         self.scans_down = any(isinstance(value, RunningTotal) for value in kernel.body)
         super().__init__(kernel, kernel.columns[-1] if kernel.columns else None, vector_bytes)
         held = [v for v in kernel.body if self.is_vector(v) or isinstance(v, Reduction)]
@@ -70,7 +71,11 @@ class LoopNest(Vectorization):
         self.woven = self._find_woven()
         self.slabs = _separate_slabs(kernel) if self.writes_may_meet else ONE
         self.is_serial = self.writes_may_meet and self.slabs == 1
-        self.weight = 1 + self.total_cost(kernel.body) // _COST_PER_POINT
+        self.weight = 1 + self.total_cost(self._usual()) // _COST_PER_POINT
+
+    def _usual(self) -> list[Value]:
+        rare = {value for value in self.kernel.body if isinstance(value, RareSum)}
+        return self.kernel.needed(self.kernel.writes, rare)
 
     def total_cost(self, values: Iterable[Value]) -> int:
         """Roughly, instructions for one vector of each. Scalars are made outside the loop."""

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from spotweld.ir.kernel import Guard, Level, Load, Prefix, Reduction, Value, Write
+from spotweld.ir.overflow import RareSum
 from spotweld.targets.cpu.kernel_config import LoopNest
 
 _WORTH_KEEPING = 10  # the cost from which storing a value beats computing it again
@@ -19,6 +20,10 @@ class Sweep:
     goals: list[Value]
     recalled: list[Value]  # vectors that an earlier sweep left
     values: list[Value]  # all else that the goals need, scalars included, and the goals
+
+    @property
+    def is_rare(self) -> bool:
+        return all(isinstance(goal, RareSum) for goal in self.goals)
 
 
 @dataclass(frozen=True)

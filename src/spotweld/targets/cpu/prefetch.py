@@ -20,7 +20,7 @@ def prefetches(
     nest: LoopNest, sweeps: Sequence[Sweep], sweep: Sweep, splits_rows: bool
 ) -> Iterator[tuple[Access, Expr]]:
     """Accesses, and how many elements past each to ask for."""
-    kernel = nest.kernel
+    kernel, sweeps = nest.kernel, [each for each in sweeps if not each.is_rare]
     if nest.across is not None:
         # A block's rows are short, and far apart.
         for access, stride in _streams(nest, sweep, nest.across):
