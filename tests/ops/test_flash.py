@@ -1,5 +1,6 @@
 """Generated attention on each platform: its doors, what it skips and stores, and extreme values."""
 
+import itertools
 import math
 import re
 import warnings
@@ -13,6 +14,7 @@ from fusion_cases import define
 from shim import AMPERE, DeviceFault, Shim
 from support import INF, NAN, WITH_FALLBACK, agree
 from sweeps import attention as fuzzer
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     BlockMask,
@@ -207,6 +209,39 @@ def test_written_out_attention_has_eagers_nans(platform, spoiled):
     checked(platform, written_out, *args)
 
 
+def banded(b, h, m, n):
+    """Some queries see no key, and no query sees the last keys."""
+    return (m >= n) & (m - n < 100) & (m > 3) & (n < 250)
+
+
+def check_spoiled(p, fn, *more):
+    """With a NaN or an infinity in each operand and in the gradient, seen by some rows or none."""
+    compiled = p.compile(fn, options=GENERATED)
+    for spoiled, place, value in itertools.product(range(4), (1, 140, 258), (NAN, INF)):
+        tensors = [p.randn(1, heads, 260, 16, dtype=BF16) for heads in (2, 1, 1, 2)]
+        tensors[spoiled][0, -1, place, 3] = value
+        args = [x.requires_grad_() for x in tensors[:3]]
+        results = [compiled(*args, *more)]
+        with sdpa_kernel(SDPBackend.MATH):  # a CPU's fused kernel for halves loses infinite scores
+            results.append(fn(*args, *more))
+        got, want = ((y, *torch.autograd.grad(y, args, tensors[3])) for y in results)
+        got, want = ([x.nan_to_num(1e4, 1e4, 1e4) for x in own] for own in (got, want))
+        torch.testing.assert_close(got, want, rtol=5e-2, atol=5e-2)
+
+
+def test_a_boolean_mask_of_the_library_has_eagers_nans(platform):
+    def fn(q, k, v, allowed):
+        return F.scaled_dot_product_attention(q, k, v, allowed, enable_gqa=True)
+
+    places = torch.arange(260, device=platform.device)
+    check_spoiled(platform, fn, banded(0, 0, places[:, None], places))
+
+
+def test_flex_has_eagers_nans_on_a_cpu(cpu):
+    blocks = create_block_mask(banded, 1, 1, 260, 260, cpu.device)
+    check_spoiled(cpu, lambda *args: flex_attention(*args, block_mask=blocks, enable_gqa=True))
+
+
 @pytest.mark.parametrize("size", [1e4, 1e17])
 def test_huge_scores_give_eagers_choice(platform, size):
     q, k, v = operands(platform, grad=False, dtype=BF16)
@@ -263,7 +298,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("kind", MASKS)
-def test_hidden_blocks_are_never_read(gpu_platform, kind):
+def test_the_kernel_reads_no_hidden_block(gpu_platform, kind):
     def fn(q, k, v, ids, keep):
         allowed = MASKS[kind](torch.arange(512, device=q.device), ids, keep)
         return F.scaled_dot_product_attention(q, k, v, allowed)[:, :, :128]
@@ -271,7 +306,8 @@ def test_hidden_blocks_are_never_read(gpu_platform, kind):
     p, places = gpu_platform, torch.arange(512, device=gpu_platform.device)
     q, k, v = operands(p, 512, 512, heads=1, shared=1, grad=False)
     more = places // 200, places < 200
-    got = p.compile(fn, options=GENERATED)(q, k, v.index_fill(2, places[256:], NAN), *more)
+    with mock.patch("spotweld.frontend.attention.poisoned", lambda _, result, *summed: result):
+        got = p.compile(fn, options=GENERATED)(q, k, v.index_fill(2, places[256:], NAN), *more)
     torch.testing.assert_close(got, fn(q, k, v, *more), rtol=2e-2, atol=2e-2)
 
 

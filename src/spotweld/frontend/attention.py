@@ -13,6 +13,7 @@ from torch import fx
 
 from spotweld import torch_shim
 from spotweld.frontend import attention_op, score_programs
+from spotweld.frontend.hidden_nans import poison_of_scores, poisoned, unless_empty
 from spotweld.frontend.lowering import Unsupported
 from spotweld.frontend.vmap import RANK, Vmap
 from spotweld.ir.builder import GraphBuilder
@@ -20,7 +21,7 @@ from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Constant, Node, Shape, positions
 from spotweld.ir.index import ONE, ZERO
 from spotweld.ir.structured import Placed
-from spotweld.ir.terms import Term
+from spotweld.ir.terms import Term, where
 from spotweld.ir.tiles import Block
 from spotweld.ops import flash, operands
 from spotweld.ops.block_masks import visits_for
@@ -147,12 +148,20 @@ def _listed(site: Site, lists: Sequence[Placed | None]) -> Visits:
     return found
 
 
+def _spreads_nans(attend: Flash) -> bool:
+    """Eager's flex_attention is dense. On a GPU, the passes to follow it would cost too much."""
+    return bool(attend.mask) and attend.query.device == "cpu"
+
+
 def _flex(site: Site, *args: Any) -> list[Node]:
     *matrices, score_mod, blocks, scale, _, for_scores, for_mask = args
     attend = _flash_of(site, matrices, score_mod, blocks[-1], scale, for_scores, for_mask)
     result, top, total = attend.forward(empty_rows=0)
+    if _spreads_nans(attend):
+        result = Term(site.builder, poisoned(site.builder, result.node, attend.value.memory))
     top *= attend.rate * LOG2_E
-    values = result.to(attend.query.dtype), top + total.apply("log2"), top
+    lse = where(top.apply("eq", math.inf), top, top + total.apply("log2"))
+    values = result.to(attend.query.dtype), lse, top
     layouts = [site.layouts[0], *((*strides, ONE) for strides in site.layouts[1:])]
     out, *rows = attend.results([x.node for x in values], layouts, _listed(site, blocks[2:6]))
     return [out, *(_vector(site.builder, x) for x in rows)]
@@ -194,6 +203,13 @@ def _flex_backward(site: Site, *args: Any) -> list[Any]:
         (_listed(site, blocks[2:6]), _listed(site, blocks[6:10])),
         site.layouts[:3],
     )
+    if _spreads_nans(attend):
+        weights = unless_empty(builder, flash.as_column(builder, operands.readable(lse)))
+        dq, dk = (
+            poisoned(builder, dq, attend.key.memory),
+            poisoned(builder, dk, attend.query.memory),
+        )
+        dv = poisoned(builder, dv, upstream.memory, weights)
     rest = iter(Term(builder, x) for x in sums)
     tables = [
         sum((next(rest) for _ in own[1:]), next(rest)).to(table.dtype).node if own else None
@@ -258,56 +274,44 @@ def _unexpanded(builder: GraphBuilder, x: Placed) -> Node:
 
 
 def _matched(site: Site, query: Placed, key: Placed, value: Placed, *rest: Any) -> list[Node]:
-    builder, (*settings, is_safe, is_dense, _) = site.builder, rest
+    builder, (*settings, is_safe, hiding, _) = site.builder, rest
     attend, _ = _program_of(site, (query, key, value), *settings)
     result, top, total = attend.forward(empty_rows=0 if is_safe else math.nan)
     visits = visits_for(attend)[0]
-    if attend.mask and is_dense:
-        result = Term(builder, _poisoned(builder, result.node, value.memory))
+    if attend.mask and hiding == "add":
+        rows = poison_of_scores(builder, query.memory, key.memory, attend.scale)
+        result += Term(builder, builder.broadcast(rows.node, result.node.shape))
+        total += rows
+    if attend.mask and hiding != "skip":
+        result = Term(builder, poisoned(builder, result.node, value.memory))
     lse = top * attend.rate + total.apply("log")
     outputs = [x.node for x in (result.to(query.dtype), lse, top, total.apply("log2"))]
     return attend.results(outputs, site.layouts, visits)
 
 
-def _poisoned(builder: GraphBuilder, result: Node, *summed: Node) -> Node:
-    """Written-out steps spread even a hidden NaN or infinity, down its column of the result.
-
-    `summed` are the matrices that the result is a weighted sum of, or vectors of those weights.
-    """
-    total, (batch, head, _, column) = Term(builder, result), positions(result.shape)
-    for x in summed:
-        wide, (batches, heads, lines, width) = Term(builder, x).to(DType.F32), x.shape
-        shared = heads if heads.hint <= result.shape[1].hint else result.shape[1]
-        zeros = builder.reshape(
-            (wide - wide).node, (batches, shared, heads // shared * lines, width)
-        )
-        sums = builder.reduce("sum", zeros, [2, 0] if result.shape[0] == 1 else [2])
-        index = batch % sums.shape[0], head // (result.shape[1] // shared), ZERO, column % width
-        total += Term(builder, builder.reindex(sums, result.shape, index))
-    return total.to(result.dtype).node
-
-
 def _matched_backward(site: Site, upstream: Any, of_lse: Any, *rest: Any) -> list[Node]:
-    out, top, log2_total, wanted, query, key, value, *settings, is_safe, is_dense = rest
+    out, top, log2_total, wanted, query, key, value, *settings, is_safe, hiding = rest
     builder = site.builder
     attend, derivative = _program_of(site, (query, key, value), *settings)
+    of_lse = of_lse and _vector(builder, of_lse.value)
+    delta = flash.delta_of(builder, out.value, upstream.value, of_lse)
     dq, dk, dv, *sums = attend.backward(
         upstream,
-        flash.delta_of(
-            builder, out.value, upstream.value, of_lse and _vector(builder, of_lse.value)
-        ),
+        delta,
         operands.readable(top),
         operands.readable(log2_total),
         partial(derivative, wanted) if attend.function else None,
         visits_for(attend),
         site.layouts[:3],
     )
-    if attend.mask and is_dense:
-        sources = (key,), (query,), (upstream,) if is_safe else (upstream, log2_total)
-        dq, dk, dv = (
-            _poisoned(builder, x, *(own.memory for own in summed))
-            for x, summed in zip((dq, dk, dv), sources, strict=True)
-        )
+    if attend.mask and hiding != "skip":
+        weights = unless_empty(builder, log2_total.memory) if is_safe else log2_total.memory
+        dq, dk = poisoned(builder, dq, key.memory), poisoned(builder, dk, query.memory)
+        dv = poisoned(builder, dv, upstream.memory, weights)
+    if attend.mask and hiding == "add":  # a hidden score has a gradient too, of zero times this
+        rows = Term(builder, builder.broadcast(delta, dq.shape))
+        dq = (Term(builder, dq) + (rows - rows)).to(dq.dtype).node
+        dk = poisoned(builder, dk, delta)
     trained = (x for x, is_wanted in zip(settings[0], wanted, strict=True) if is_wanted)
     return [dq, dk, dv, *(builder.cast(x, own.dtype) for x, own in zip(sums, trained, strict=True))]
 

@@ -16,12 +16,13 @@ from spotweld.frontend import score_programs
 
 _OPERANDS = (
     "Tensor query, Tensor key, Tensor value, Tensor[] captured, Tensor? allowed, Tensor? seed,"
-    " str program, float scale, float dropout, bool is_safe, bool is_dense"
+    " str program, float scale, float dropout, bool is_safe, str hiding"
 )
 _library = torch.library.Library("spotweld", "FRAGMENT")
-# With `is_safe`, a row with no key gives zeros and not NaN. With `is_dense`, a NaN spreads from
-# hidden blocks too. `order` is the result's, in memory. The other results are the log-sum-exp, and
-# two parts of it that only the backward pass reads.
+# With `is_safe`, a row with no key gives zeros and not NaN. `hiding` is what eager does with a
+# hidden score, which decides where NaNs spread: "skip" it, "replace" it, or "add" minus infinity.
+# `order` is the result's, in memory. The other results are the log-sum-exp, and two parts of it
+# that only the backward pass reads.
 _library.define(f"attention({_OPERANDS}, int[] order) -> (Tensor, Tensor, Tensor, Tensor)")
 _library.define(
     "attention_backward(Tensor upstream, Tensor? of_lse, Tensor result, Tensor top,"
@@ -32,14 +33,15 @@ backward = torch.ops.spotweld.attention_backward.default
 
 
 def _dense(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    captured, allowed, seed, program, scale, dropout, is_safe, _ = rest
+    captured, allowed, seed, program, scale, dropout, is_safe, hiding = rest
     query, key, value, *captured = (
         x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
         for x in (query, key, value, *captured)
     )
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = score_programs.run(program, query @ key.mT * scale, *captured)
-    scores = scores if allowed is None else scores.where(allowed, -math.inf)
+    if allowed is not None:
+        scores = scores.where(allowed, scores - math.inf if hiding == "add" else -math.inf)
     top = scores.detach().amax(-1, keepdim=True)
     is_empty = (top == -math.inf) & is_safe
     terms = (scores - top.where(~is_empty, 0)).exp()

@@ -173,7 +173,7 @@ def attend(
     scale: float | None,
     dropout: float = 0,
     is_safe: bool = True,
-    is_dense: bool = False,
+    hiding: str = "skip",
 ) -> tuple[Any, Any]:
     """The result and the log-sum-exp, in four dimensions."""
     keys, values = (_before_repeating(x, program.last) for x in operands[1:])
@@ -197,6 +197,6 @@ def attend(
     device = operands[0].example.device
     seed = made(query, torch.randint, 2**62, (), device=device) if dropout else None
     factor = widths[0] ** -0.5 if scale is None else float(scale)
-    settings = program.text, factor, float(dropout), is_safe, is_dense, order
+    settings = program.text, factor, float(dropout), is_safe, hiding, order
     results = attention_op.forward(query, key, value, captured, allowed, seed, *settings)
     return results[0], results[1]

@@ -80,9 +80,8 @@ def _written_out(match: Match, program: ScoreProgram, proxy: Proxy) -> Any:
     allowed = reduce(torch.logical_and, masks) if masks else None
     order = [*range(missing), *(missing + match.order[dim] for dim in _memory_order(match.result))]
     operands, is_safe = (match.query, match.key, match.value), match.sinks is not None
-    both = attend(
-        proxy, operands, dtype, program, allowed, order, match.scale, match.dropout, is_safe, True
-    )
+    settings = match.scale, match.dropout, is_safe, "replace"
+    both = attend(proxy, operands, dtype, program, allowed, order, *settings)
     result, lse = (x[(0,) * missing] for x in both)
     if match.sinks:
         # A sink takes its share of the weights, and that is all that it does.
@@ -124,8 +123,8 @@ def for_library_call(node: fx.Node, options: Options) -> Replacement | None:
             given = (proxy(x.node) for x in operands[:2])
             rows, columns = (made(x, torch.arange, x.size(2), device=result.device) for x in given)
             allowed = (rows[:, None] >= columns)[None, None]
-        order = _memory_order(result)
-        return attend(proxy, operands, result.dtype, program, allowed, order, scale, dropout)[0]
+        settings = _memory_order(result), scale, dropout, True, "skip" if is_causal else "add"
+        return attend(proxy, operands, result.dtype, program, allowed, *settings)[0]
 
     return replacement if program.is_generated(result.device, result.requires_grad) else None
 
