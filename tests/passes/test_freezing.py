@@ -315,13 +315,46 @@ def test_a_weight_that_outlives_discarded_ones_may_be_read_but_not_written(cuda)
         compiled(x)
 
 
+GROWTHS = {
+    "resize_": lambda x: x.resize_(100),
+    "resize_as_": lambda x: x.resize_as_(x.new_empty(100)),
+    "operator": lambda x: torch.ops.aten.resize_(x, [100]),
+    "out": lambda x: torch.add(x.new_ones(100), 1, out=x.resize_(0)),
+    "cat": lambda x: torch.cat([x.new_ones(50)] * 2, out=x.resize_(0)),
+    "set_": lambda x: x.set_(x.untyped_storage(), 0, (100,), (1,)),
+    "set_ of another": lambda x: x.new_empty(0).set_(x.untyped_storage(), 0, (100,), (1,)),
+}
+
+
 @torch.no_grad()
-@pytest.mark.parametrize("how", ["resize_", "resize_as_"])
+@pytest.mark.parametrize("how", GROWTHS)
 def test_a_frozen_weight_can_grow(device_platform, how):
     model, x = convolutional(device_platform)
     compiled = device_platform.compile(model, options=FROZEN)
     compiled(x)
-    size = 100 if how == "resize_" else x.new_empty(100)
-    getattr(model[0].bias.data, how)(size).fill_(2)
-    getattr(model[1].running_mean, how)(size).fill_(3).resize_(8)
+    GROWTHS[how](model[0].bias.data).fill_(2)
+    GROWTHS[how](model[1].running_mean).fill_(3).resize_(8)
     torch.testing.assert_close(compiled(x), copy.deepcopy(model)(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_weight_that_has_grown_is_frozen_and_watched_again(
+    device_platform, preparations, dynamic
+):
+    p = device_platform
+    weight = nn.Parameter(p.randn(16), requires_grad=False)
+    compiled = p.compile(lambda x: x * weight.softmax(0), dynamic, FROZEN)
+    changes = (
+        lambda: None,
+        lambda: torch.mul(p.randn(40), 2, out=weight.resize_(0)),
+        lambda: weight.untyped_storage().resize_(4000),  # with no write after it
+        lambda: weight.data[3].add_(1),
+    )
+    for change in changes:
+        change()
+        preparations.clear()
+        x = p.randn(4, len(weight))
+        for _ in range(2):
+            close(compiled(x), x * weight.softmax(0))
+        assert len(preparations) == 1

@@ -148,12 +148,31 @@ PyObject* are_apart(PyObject*, PyObject* arguments) {
   });
 }
 
+// Returns a function that calls torch's materializer only while a storage is copy-on-write.
+PyObject* guarded_materializer(PyObject*, PyObject* arguments) {
+  static void (*materialize)(char* storage);
+  static bool (*is_copy_on_write)(const char* memory);
+  static i64 memory_offset;
+  return guarded([&] {
+    const Object args = Object::share(arguments);
+    materialize = reinterpret_cast<decltype(materialize)>(args[0].word(false));
+    is_copy_on_write = reinterpret_cast<decltype(is_copy_on_write)>(args[1].word(false));
+    memory_offset = args[2].integer();
+    const decltype(materialize) function = [](char* storage) {
+      if (is_copy_on_write(storage + memory_offset)) materialize(storage);
+    };
+    return Object::own(PyLong_FromVoidPtr((void*)function));
+  });
+}
+
 PyMethodDef functions[] = {
     {"program", program, METH_O, "program(record)"},
     {"cuda_kernel", cuda_kernel, METH_VARARGS,
      "cuda_kernel(format, grids, workspace_bytes, context, starts_early, memory, without_clusters)"},
     {"cpu_kernel", cpu_kernel, METH_VARARGS, "cpu_kernel(format, entry, schedule, error)"},
     {"are_apart", are_apart, METH_VARARGS, "are_apart(address, args, table)"},
+    {"guarded_materializer", guarded_materializer, METH_VARARGS,
+     "guarded_materializer(materialize, is_copy_on_write, memory_offset)"},
     {},
 };
 // The loader looks for the digest in the file, to tell whether it was built from these sources.

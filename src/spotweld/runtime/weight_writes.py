@@ -11,16 +11,34 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from spotweld.ir.plan import Run
+from spotweld.native.loading import engine
 from spotweld.torch_shim.graphs import version_of
+from spotweld.torch_shim.materializers import Materializer, materializer
 from spotweld.torch_shim.storages import is_marked, mark, places
 
 lock = threading.RLock()  # torch's marks are not safe to change from two threads
+
+
+def _mark(weight: Tensor) -> bool:
+    """In such a way that its storage can still grow."""
+    if not mark(weight):
+        return False
+    if theirs := materializer():
+        theirs.replace(weight.untyped_storage(), _guarded(theirs))
+    return True
+
+
+@cache
+def _guarded(theirs: Materializer) -> int:
+    found = theirs.function, theirs.is_copy_on_write, theirs.memory_offset
+    return int(engine().guarded_materializer(*found))
 
 
 class _Stamps:
@@ -34,7 +52,7 @@ class _Stamps:
         """A number that changes with each write. None where marks cannot tell."""
         storage = weight.untyped_storage()
         if not (is_marked(weight) and storage in self._of):
-            if not (is_watchable(weight) and mark(weight)):
+            if not (is_watchable(weight) and _mark(weight)):
                 return None
             self._of[storage] = self.latest = self.latest + 1
         return self._of[storage]
@@ -121,7 +139,7 @@ def only_reading(marked: Sequence[Tensor]) -> Iterator[None]:
         finally:
             for weight in marked:
                 if not is_marked(weight):
-                    mark(weight)
+                    _mark(weight)
 
 
 def keeping_marks(positions: list[int], run: Run) -> Run:

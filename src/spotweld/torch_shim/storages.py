@@ -6,10 +6,8 @@ a writable pointer ends the state, and the memory stays where it is.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,14 +28,13 @@ def places(tensors: Sequence[torch.Tensor]) -> list[int]:
 def mark(tensor: torch.Tensor) -> bool:
     """False if its allocator does not allow it."""
     try:
+        if not is_marked(tensor):
+            tensor.untyped_storage().data_ptr()  # ends what resizing has left of an earlier mark
         torch._lazy_clone(tensor)
     except RuntimeError:
         return False
     if tensor.is_cuda:
         expose_hidden_writes()
-    storage = tensor.untyped_storage()
-    vars(storage)["resize_"] = partial(_resize, weakref.ref(storage))
-    _guard_tensor_resizing()
     return True
 
 
@@ -70,29 +67,3 @@ def _unmarking(op: Any, written: list[int], keys: Any, /, *args: Any, **kwargs: 
                 if tensor is not None and torch._C._has_storage(tensor) and is_marked(tensor):
                     tensor.data_ptr()
     return op.redispatch(keys.remove(_KEY), *args, **kwargs)
-
-
-def _resize(storage: weakref.ref[torch.UntypedStorage], size: int) -> torch.UntypedStorage:
-    """torch 2.13 leaves a marked storage unusable when it resizes it."""
-    resized: Any = storage()
-    if resized.nbytes():
-        resized.data_ptr()
-    return type(resized).resize_(resized, size)
-
-
-@cache
-def _guard_tensor_resizing() -> None:
-    """On the class, since `.data` and each view are new objects that can grow the storage."""
-
-    def unmarking(method: Any) -> Any:
-        @wraps(method)
-        def resize(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            with suppress(RuntimeError):  # it has no storage of its own
-                if is_marked(tensor):
-                    tensor.untyped_storage().data_ptr()
-            return method(tensor, *args, **kwargs)
-
-        return resize
-
-    for name in ("resize_", "resize_as_"):
-        setattr(torch.Tensor, name, unmarking(getattr(torch.Tensor, name)))
