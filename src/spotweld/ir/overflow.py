@@ -42,7 +42,8 @@ def with_eager_overflow(kernel: Kernel) -> Kernel:
         if not (isinstance(value, Reduction) and value.vector):
             return value
         if (key := (value.level, value.args, value.vector)) not in rows:
-            rows[key] = _statistics(value, kernel.count(value.level))
+            has_m2 = any(r.vector and r.op == "m2" for r in kernel.reductions(value.level))
+            rows[key] = _statistics(value, kernel.count(value.level), has_m2)
         total, mean, m2 = rows[key]
         means[total] = mean
         return m2 if value.op == "m2" else total
@@ -51,7 +52,7 @@ def with_eager_overflow(kernel: Kernel) -> Kernel:
     return changed.only(changed.writes) if rows else kernel
 
 
-def _statistics(like: Reduction, length: Expr) -> _Statistics:
+def _statistics(like: Reduction, length: Expr, has_m2: bool) -> _Statistics:
     """A sum that does not fit is clamped, for a mean that another kernel takes from it."""
     (x,), dtype, lanes = like.args, like.dtype, eager_lanes(like.vector, like.dtype)
 
@@ -70,7 +71,7 @@ def _statistics(like: Reduction, length: Expr) -> _Statistics:
         return total, mean, poisoned(m2, mean)
 
     # This bounds the sum of all squares, and so the square of any lane's mean.
-    bound, largest = op("add", m2, op("mul", total, total)), LARGEST[dtype]
+    bound, largest = op("add", m2 if has_m2 else 0.0, op("mul", total, total)), LARGEST[dtype]
     is_rare = op("bit_not", op("lt", bound, largest / 2))
     passes_once = like.level is Level.COLUMN
 

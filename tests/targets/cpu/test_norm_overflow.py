@@ -86,9 +86,9 @@ def test_symbolic_lengths(cpu, fn):
         check(compiled, fn, (6, 8, length), F32)
 
 
-@pytest.mark.parametrize("side", [6, 40])
-def test_eagers_layout_decides(cpu, side):
-    compiled = cpu.compile(between_convolutions, options={"rewrite.layout": True})
+@pytest.mark.parametrize(("side", "dynamic"), [(6, False), (40, False), (41, False), (42, True)])
+def test_eagers_layout_decides(cpu, side, dynamic):
+    compiled = cpu.compile(between_convolutions, dynamic, {"rewrite.layout": True})
     noise = cpu.randn(4, 32, side, side)
     for x in (noise, noise * 1e20, noise * 1e21, noise * 1e37):
         torch.testing.assert_close(

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Constant, Graph, Iota, Map, Node, Reduce, Reindex, positions
+from spotweld.ir.graph import Constant, Graph, Iota, Map, Node, Reduce, Reindex, at, positions
 from spotweld.ir.index import ONE, ZERO, as_expr, nonnegative, product
 from spotweld.ir.ops import FOLDS
 from spotweld.ir.overflow import eager_lanes
 from spotweld.ir.rewriter import rewrite
 from spotweld.ir.terms import Term, where
+from spotweld.ops.operands import stored
 from spotweld.options import FusionOptions
 from spotweld.passes.layouts import grains
 
@@ -197,9 +198,15 @@ def _with_overflow(m2: Term, norm: Reduce, x: Node, slow: list[int]) -> Term:
     length, place = product(x.shape[dim] for dim in norm.dims), norm.place(positions(x.shape))
     if (length % norm.vector).constant:
         return m2
-    yes = builder.constant(True, DType.BOOL, x.device, ())
-    is_first = builder.reindex(yes, x.shape, (), [-(place % lanes), -(length % norm.vector)])
-    parts = builder.reduce("sum", where(Term(builder, is_first), Term(builder, x), 0.0).node, slow)
+    line = tuple(ONE if dim in slow else size for dim, size in enumerate(x.shape))
+    across = at(place, [ZERO if dim in slow else i for dim, i in enumerate(positions(x.shape))])
+    own = builder.cast(builder.iota(at(across, positions(line)) % lanes, x.device, line), DType.I32)
+    # In a table, since an index would keep a kernel from joining the axes of a line.
+    own = builder.broadcast(own if across % lanes == 0 else stored(builder, own), x.shape)
+    wanted = (across - place) % lanes + length % norm.vector * lanes
+    is_first = Term(builder, builder.iota(wanted, x.device, x.shape)).to(DType.I32)
+    terms = where(is_first.apply("eq", Term(builder, own)), Term(builder, x), 0.0)
+    parts = builder.reduce("sum", terms.node, slow)
     total = Term(builder, builder.reduce("sum", parts, norm.dims))
     mean = total / Term(builder, builder.count(x, norm.dims, m2.node)) * lanes
     return m2 + mean * mean * 0.0
