@@ -53,7 +53,8 @@ def dense(query, key, value, function):
 
 
 def matched(query, key, value, allowed=None, seed=None, dropout=0.0, is_safe=True):
-    settings = "", query.shape[3] ** -0.5, dropout, is_safe, not is_safe, [0, 1, 2, 3]
+    hiding = "skip" if is_safe else "replace"
+    settings = "", query.shape[3] ** -0.5, dropout, is_safe, hiding, [0, 1, 2, 3]
     return attention_op.forward(query, key, value, [], allowed, seed, *settings)[0]
 
 
