@@ -9,6 +9,8 @@ from spotweld.ir.plan import Allocate, Buffer, Invoke, Launch, Plan, View, buffe
 
 
 def _fields(item: object, *skipped: str) -> list[str]:
+    if getattr(item, "vector", None) == 0:  # only a norm's statistics have these
+        skipped += "vector", "place"
     shown = ((k, v) for k, v in vars(item).items() if k not in skipped and v not in (None, ()))
     return [f"{name}={getattr(value, 'name', value)}" for name, value in shown]
 

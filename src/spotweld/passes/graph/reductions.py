@@ -199,7 +199,8 @@ def _with_overflow(m2: Term, norm: Reduce, x: Node, slow: list[int]) -> Term:
     if (length % norm.vector).constant:
         return m2
     line = tuple(ONE if dim in slow else size for dim, size in enumerate(x.shape))
-    across = at(place, [ZERO if dim in slow else i for dim, i in enumerate(positions(x.shape))])
+    first_line = tuple(ZERO if dim in slow else i for dim, i in enumerate(positions(x.shape)))
+    across = at(place, first_line)
     own = builder.cast(builder.iota(at(across, positions(line)) % lanes, x.device, line), DType.I32)
     # In a table, since an index would keep a kernel from joining the axes of a line.
     own = builder.broadcast(own if across % lanes == 0 else stored(builder, own), x.shape)
