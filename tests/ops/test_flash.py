@@ -408,8 +408,19 @@ def test_sequences_of_several_lengths(gpu_platform, window):
             )
         return torch.cat(parts, 1).transpose(0, 1).to(q.dtype).contiguous()
 
+    def results(f, args):
+        out = f(*args)
+        return out, *torch.autograd.grad(out, args, out.detach())
+
     args = [p.leaf(n, 2, 16, dtype=BF16) for n in (300, 400, 400)]
     agree(p.compile(fn, options=GENERATED), one_by_one, *args, tolerance=HALF)
+    if window == (-1, -1):  # a NaN or an infinity stays in its sequence
+        with torch.no_grad():
+            args[0][105, 0, 1] = args[1][150, 1, 2] = args[2][98, 0, 3] = math.nan
+            args[2][3, 1, 4] = math.inf
+        got, wanted = (results(f, args) for f in (p.compile(fn, options=GENERATED), one_by_one))
+        for own, eager in zip(got, wanted, strict=True):
+            assert torch.equal(own.isfinite(), eager.isfinite()) and own[-100:].isfinite().all()
 
 
 def test_a_fusion_gets_the_same_kernels(device):

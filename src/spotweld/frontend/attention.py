@@ -29,6 +29,7 @@ from spotweld.ops.flash import LOG2_E, Flash, TableGradient, Visits
 
 aten = torch.ops.aten
 _WHOLE_LENGTH = 1 << 30  # the block size of a flex_attention without a BlockMask
+_SPREADING = ("replace", "add")  # the ways of hiding a score after which eager still reads its value
 
 
 @dataclass(frozen=True)
@@ -234,7 +235,7 @@ def _scattered(gradient: fx.Node) -> Iterator[list[Any]]:
 # Written-out attention, and scaled_dot_product_attention with a mask
 
 
-def _program_of(site: Site, matrices: Sequence[Placed], *settings: Any) -> tuple[Flash, Any]:
+def _program_of(site: Site, matrices: Sequence[Placed], hiding: str, *settings: Any) -> tuple[Flash, Any]:
     """Also gives the derivative, as a function of which captured tensors want a gradient."""
     (query, key, value), (captured, allowed, seed, program, scale, dropout) = matrices, settings
     builder = site.builder
@@ -262,6 +263,7 @@ def _program_of(site: Site, matrices: Sequence[Placed], *settings: Any) -> tuple
         function=(lambda scores: call(None, scores)[0]) if program else None,
         mask=allowed and _unexpanded(builder, allowed),
         dropout=(dropout, seed.value) if seed else None,
+        is_isolated=hiding == "isolate",
     )  # fmt: skip
     return attend, derivative
 
@@ -275,14 +277,14 @@ def _unexpanded(builder: GraphBuilder, x: Placed) -> Node:
 
 def _matched(site: Site, query: Placed, key: Placed, value: Placed, *rest: Any) -> list[Node]:
     builder, (*settings, is_safe, hiding, _) = site.builder, rest
-    attend, _ = _program_of(site, (query, key, value), *settings)
+    attend, _ = _program_of(site, (query, key, value), hiding, *settings)
     result, top, total = attend.forward(empty_rows=0 if is_safe else math.nan)
     visits = visits_for(attend)[0]
     if attend.mask and hiding == "add":
         rows = poison_of_scores(builder, query.memory, key.memory, attend.scale)
         result += Term(builder, builder.broadcast(rows.node, result.node.shape))
         total += rows
-    if attend.mask and hiding != "skip":
+    if attend.mask and hiding in _SPREADING:
         result = Term(builder, poisoned(builder, result.node, value.memory))
     lse = top * attend.rate + total.apply("log")
     outputs = [x.node for x in (result.to(query.dtype), lse, top, total.apply("log2"))]
@@ -292,7 +294,7 @@ def _matched(site: Site, query: Placed, key: Placed, value: Placed, *rest: Any) 
 def _matched_backward(site: Site, upstream: Any, of_lse: Any, *rest: Any) -> list[Node]:
     out, top, log2_total, wanted, query, key, value, *settings, is_safe, hiding = rest
     builder = site.builder
-    attend, derivative = _program_of(site, (query, key, value), *settings)
+    attend, derivative = _program_of(site, (query, key, value), hiding, *settings)
     of_lse = of_lse and _vector(builder, of_lse.value)
     delta = flash.delta_of(builder, out.value, upstream.value, of_lse)
     dq, dk, dv, *sums = attend.backward(
@@ -304,7 +306,7 @@ def _matched_backward(site: Site, upstream: Any, of_lse: Any, *rest: Any) -> lis
         visits_for(attend),
         site.layouts[:3],
     )
-    if attend.mask and hiding != "skip":
+    if attend.mask and hiding in _SPREADING:
         weights = unless_empty(builder, log2_total.memory) if is_safe else log2_total.memory
         dq, dk = poisoned(builder, dq, key.memory), poisoned(builder, dk, query.memory)
         dv = poisoned(builder, dv, upstream.memory, weights)

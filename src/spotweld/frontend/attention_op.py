@@ -20,9 +20,9 @@ _OPERANDS = (
 )
 _library = torch.library.Library("spotweld", "FRAGMENT")
 # With `is_safe`, a row with no key gives zeros and not NaN. `hiding` is what eager does with a
-# hidden score, which decides where NaNs spread: "skip" it, "replace" it, or "add" minus infinity.
-# `order` is the result's, in memory. The other results are the log-sum-exp, and two parts of it
-# that only the backward pass reads.
+# hidden score, which decides where NaNs spread: "skip" its block, "replace" it, "add" minus
+# infinity, or "isolate" sequences. `order` is the result's, in memory. The other results are the
+# log-sum-exp, and two parts of it that only the backward pass reads.
 _library.define(f"attention({_OPERANDS}, int[] order) -> (Tensor, Tensor, Tensor, Tensor)")
 _library.define(
     "attention_backward(Tensor upstream, Tensor? of_lse, Tensor result, Tensor top,"

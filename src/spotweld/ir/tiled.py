@@ -60,6 +60,7 @@ class Tiled(Structured):
     layouts: tuple[Shape, ...]  # the strides of each result
     block: tuple[int, int]  # queries and keys
     key_heads: Expr | None = None  # of its results, given only if it is transposed
+    is_isolated: bool = False  # see TileKernel
 
     @property
     def results(self) -> tuple[Node, ...]:

@@ -93,6 +93,7 @@ class TileKernel(Kernel):
     entry: Axis
     block: tuple[int, int]  # the rows and the columns that one entry of a Visit stands for
     is_heavy_last: bool  # later rows are likely to visit more, as under a causal mask
+    is_isolated: bool  # a weight of zero takes nothing from a line, not even a NaN
 
     @property
     def axes(self) -> tuple[Axis, ...]:

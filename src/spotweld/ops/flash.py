@@ -86,6 +86,7 @@ class Flash:
     function: Callable[[Node], Node] | None = None
     mask: Node | None = None  # broadcasts to the scores
     block: tuple[int, int] = (BLOCK, BLOCK)
+    is_isolated: bool = False  # not even a NaN passes the mask
     dropout: tuple[float, Node] | None = None  # the probability and the seed
 
     @property
@@ -171,6 +172,7 @@ class Flash:
         tiled = self.builder.derive(
             Tiled, self.query, inputs=(*values, *(x for own in lists for x in own)), strides=(),
             shape=self.shape, layouts=tuple(layouts), block=self.block, key_heads=key_heads,
+            is_isolated=self.is_isolated,
         )  # fmt: skip
         return [
             self.builder.derive(Part, x, inputs=(tiled,), position=at)

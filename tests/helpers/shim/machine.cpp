@@ -95,6 +95,7 @@ struct Machine {
   std::vector<Barrier> blocks;
   std::vector<char*> shared;
   Barrier whole_cluster, named[8 * 16];
+  bool votes[16] = {};
   std::map<void*, Mbarrier> mbarriers;
   Context scheduler;
   Fibre* current;
@@ -293,6 +294,13 @@ void wait_for_copies() { end_copy_group(), land_copies(0); }
 void sync_named(int id, int threads) {
   Barrier& barrier = m->named[16 * m->current->rank + id];
   wait(barrier, barrier.arrive(threads));
+}
+bool any_in_named(int id, int threads, bool x) {
+  bool& any = m->votes[id];
+  any |= x, sync_named(id, threads);
+  const bool result = any;
+  sync_named(id, threads), any = false, sync_named(id, threads);
+  return result;
 }
 void init_barrier(void* at, int arrivals) { m->mbarriers[at] = {{}, arrivals, arrivals}; }
 void arrive(void* at) {

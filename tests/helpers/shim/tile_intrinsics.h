@@ -7,6 +7,7 @@ namespace sw {
 
 extern "C" {
 void sync_named(int id, int threads);
+bool any_in_named(int id, int threads, bool x);
 void init_barrier(u64* barrier, int arrivals);
 void arrive(u64* barrier);
 void await_phase(u64* barrier, u32 parity);

@@ -221,7 +221,8 @@ def for_varlen_call(node: fx.Node, options: Options) -> Replacement | None:
         allowed = ((columns.int() >= low[:, None]) & (columns.int() < high[:, None]))[None, None]
         order = [0, *(1 + [1, 0, 2][dim] for dim in _memory_order(traced(node)[0]))]
         program = ScoreProgram(node)
-        result, lse = attend(proxy, operands, example.dtype, program, allowed, order, scale)
+        given = proxy, operands, example.dtype, program, allowed, order, scale
+        result, lse = attend(*given, hiding="isolate")
         return result[0].transpose(0, 1), lse[0, :, :, 0].detach()
 
     return replacement

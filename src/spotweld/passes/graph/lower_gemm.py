@@ -109,7 +109,7 @@ class _Body(CalledBody):
         self.batch = self.axes[0].expr if batches != 1 else ZERO
         self.m, self.n, self.k = (axis.expr for axis in self.axes[1:])
         self.row = self.m + (self.batch * dot.shape[-2] if len(dot.shape) > 2 else ZERO)
-        self.left = self._factor(dot, c[a], (self.m, self.k), -1)
+        self.left = self._factor(dot, c.inputs(dot)[0], (self.m, self.k), -1)
         self._step = cache(self._computed_step)
 
     def results(self) -> dict[Node, Node]:

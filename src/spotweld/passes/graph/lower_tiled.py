@@ -76,6 +76,7 @@ class _TileBody(CalledBody):
             body=tuple(self.values.values()), buffers=(), origins=(node.origin,),
             arguments=tuple(dtype for _, dtype in self.arguments), entry=entry, block=block,
             depths=tuple(self.depths.values()), is_heavy_last=not self.is_transposed,
+            is_isolated=node.is_isolated,
         )  # fmt: skip
         kernel = replace(kernel, body=tuple(kernel.needed([*visits, *writes])))
         return self.call_of(kernel, made)

@@ -123,10 +123,11 @@ def _consumers(e: Epilogue, part: int) -> None:
     loop = f"sum_tile_promoted<O, {part}>" if e.problem.is_promoted else f"sum_tile<O, {clears}>"
     forms = f"{a.dtype}, {b.dtype}, {_flag(a.is_turned)}, {_flag(b.is_turned)}"
     e.code(f"using O = sw::hopper::Operands<{forms}>;", "Pipeline::At at;")
+    e.code(f"const int group = (warp - {e.config.epilogue_warps + 1}) / 4;")
     with e.each_tile():
         e.code(
             f"{e.kernel.sums[0].dtype} sums[{e.config.columns // 2}];",
-            f"sw::hopper::{loop}(sums, pipeline, at, (warp - {e.config.epilogue_warps + 1}) / 4, work.terms);",
+            f"sw::hopper::{loop}(sums, pipeline, at, group, work.terms);",
             "sw::await_phase(&pipeline.sums_empty, done % 2);",
         )
         e.hand_over()
@@ -162,4 +163,4 @@ def _tensor_map(x: Matrix) -> tuple[Expr, ...]:
     # Even a dimension of size one needs a stride that is aligned.
     steps = x.strides[0] * size, 16 if batches == 1 else x.strides[1] * size, 16
     words = [x.load.slot, x.start * size, along * size // 2, lines, batches, ONE, *steps, BOX_LINES]
-    return *map(as_expr, words), *[ZERO] * (MAP_WORDS - len(words))  # type: ignore[arg-type]
+    return *map(as_expr, words), *[ZERO] * (MAP_WORDS - len(words))

@@ -74,6 +74,7 @@ class Consumer:
             self._issue(has_products=True)
             self._scores(pending=0)
             self._each("await", self.second - self.first, "at")
+            self._isolate("at", "note.flags")
             self._issue(sums_at="at")
             self._end_sums("at")
             self.code("at.advance();", "if (note.flags & sw::LAST) break;")
@@ -83,16 +84,23 @@ class Consumer:
             self._issue(has_products=True)
             self._scores(pending=0, is_first=True)
         with self.s.scope("while (!(note.flags & sw::LAST))"):
-            self.code(
-                "const Pipeline::At before = at;", "at.advance();", "note = pipeline.next(at);"
-            )
+            self.code("const Pipeline::At before = at;", "const int flags = note.flags;")
+            self.code("at.advance();", "note = pipeline.next(at);")
             self._each("await", self.second - self.first, "before")
+            self._isolate("before", "flags")
             self._issue(has_products=True, sums_at="before")
             self._scores(pending=1)
         self._each("await", self.second - self.first, "at")
+        self._isolate("at", "note.flags")
         self._issue(sums_at="at")
         self._end_sums("at")
         self.code("at.advance();")
+
+    def _isolate(self, at: str, flags: str) -> None:
+        for sums in self.levels.accumulates if self.kernel.is_isolated else ():
+            name, matrix = self.name[sums], f"{self.name[sums.args[1]]}[{at}.stage]"
+            call = f"sw::isolate<{self.config.groups}>({name}, weights_{name}, {matrix})"
+            self.code(f"if ({flags} & sw::PARTIAL) {call};")
 
     def _each(self, action: str, operands: Iterable[int], at: str) -> None:
         self.code(*(f"pipeline.{action}({operand}, {at});" for operand in sorted(operands)))

@@ -11,6 +11,12 @@ SW_FN void sync_warp() { __syncwarp(); }
 SW_FN int lowest_bit(u32 x) { return __ffs(x) - 1; }
 SW_FN int increment(int* counter) { return atomicAdd(counter, 1); }
 SW_FN void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
+SW_FN bool any_in_named(int id, int threads, bool x) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"(id), "r"(threads), "r"(u32(x)) : "memory");
+  return any;
+}
 
 // An mbarrier. A phase ends with its last arrival, once the bytes that it expects have come.
 SW_FN void init_barrier(u64* barrier, int arrivals) {

@@ -152,6 +152,42 @@ template <> struct Gemms<Engine::WGMMA> {
 };
 #endif
 
+// Zero times a NaN or an infinity in `b` would reach rows that do not see it. So these are added
+// here to the rows that do, and then cleared. All consumers must come by, with no GEMM under way.
+template <int Groups, class T, int C, int W>
+SW_FN void isolate(f32 (&sums)[W / 2], const Weights<T, C>& weights, Tile<T, C, W> b) {
+  constexpr int lanes = b.lanes, across = W / lanes;
+  constexpr u32 exponents = same<T, f32> ? 0x7f800000 : same<T, f16> ? 0x7c007c00 : 0x7f807f80;
+  const int thread = thread_index() - 128, lane = thread % 32;
+  u32 carries = 0;  // an exponent of all ones carries into the sign
+  for (int n = thread % 128; n < C * across; n += 128) {
+    const auto own = *(Pack<T, lanes>*)b.at(n / across, n % across * lanes);
+    SW_UNROLL for (int i = 0; i < 4; ++i) carries |= (own.words[i] & exponents) + (exponents & ~(exponents << 1));
+  }
+  if (!any_in_named(2 + thread / 128, 128, carries & exponents << 1 & ~exponents)) return;
+  SW_NO_UNROLL for (int line = 0; line < C; ++line) {
+    Pack<T, 2> pairs[2] = {};  // of each row, with this line's weight
+    SW_UNROLL for (int n = 0; n < C / 8 * int(sizeof(T)); ++n)
+      if (n / int(sizeof(T)) == line / 8) pairs[n * 2 / sizeof(T) % 2].words[n % (sizeof(T) / 2)] = weights.words[n];
+    SW_UNROLL for (int r = 0; r < 2; ++r) {
+      const f32 weight = bitcast<f32>(shuffle(bitcast<u32>(line % 2 ? pairs[r][1] : pairs[r][0]), lane / 4 * 4 + line % 8 / 2));
+      SW_UNROLL for (int n = 0; n < W / 4; ++n) {
+        const f32 x = widen(*(T*)b.at(line, n / 2 * 8 + lane % 4 * 2 + n % 2));
+        if (weight != 0.0f && x - x != 0.0f) sums[n / 2 * 4 + 2 * r + n % 2] += weight * x;
+      }
+    }
+  }
+  sync_named(4, 128 * Groups);
+  for (int n = thread; n < C * W; n += 128 * Groups) {
+    T* const at = (T*)b.at(n / W, n % W);
+    if (widen(*at) - widen(*at) != 0.0f) *at = {};
+  }
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  show_to_warpgroups();
+#endif
+  sync_named(4, 128 * Groups);
+}
+
 template <class R> SW_FN f32 over_row(f32 x) {
   SW_UNROLL for (int mask = 1; mask < 4; mask *= 2) {
     R total{x};
