@@ -4,6 +4,7 @@
     python tests/helpers/sweep.py programs --platform shim --count 2000
     python tests/helpers/sweep.py rewrites --count 500
     python tests/helpers/sweep.py attention --platform shim --count 500
+    python tests/helpers/sweep.py gemms --platform shim --count 500
     python tests/helpers/sweep.py exports --count 500
     python tests/helpers/sweep.py models --only llama
 
@@ -55,11 +56,11 @@ def _cases_and_check(settings, platform):
         from sweeps import models
 
         return models.cases()[: settings.count], lambda c: models.check(c, platform)
-    from sweeps import attention, exports, fuzz, rewrites
+    from sweeps import attention, exports, fuzz, gemms, rewrites
 
     seeds = range(settings.seed, settings.seed + (settings.count or 20_000))
     suites = {"programs": fuzz, "rewrites": rewrites, "attention": attention, "exports": exports}
-    suite = suites[settings.suite]
+    suite = (suites | {"gemms": gemms})[settings.suite]
     return list(map(str, seeds)), lambda case: suite.check(int(case), platform)
 
 
@@ -130,7 +131,10 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("suite", choices=["operators", "programs", "rewrites", "attention", "exports", "models"])
+    add(
+        "suite",
+        choices=["operators", "programs", "rewrites", "attention", "gemms", "exports", "models"],
+    )
     add("--platform", choices=["cpu", "shim", "cuda"], default="cpu")
     add("--log", type=Path, help="default: build/SUITE-PLATFORM.jsonl")
     add("--jobs", type=int, default=1, help="processes")

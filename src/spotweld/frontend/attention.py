@@ -29,7 +29,10 @@ from spotweld.ops.flash import LOG2_E, Flash, TableGradient, Visits
 
 aten = torch.ops.aten
 _WHOLE_LENGTH = 1 << 30  # the block size of a flex_attention without a BlockMask
-_SPREADING = ("replace", "add")  # the ways of hiding a score after which eager still reads its value
+_SPREADING = (
+    "replace",
+    "add",
+)  # the ways of hiding a score after which eager still reads its value
 
 
 @dataclass(frozen=True)
@@ -235,7 +238,9 @@ def _scattered(gradient: fx.Node) -> Iterator[list[Any]]:
 # Written-out attention, and scaled_dot_product_attention with a mask
 
 
-def _program_of(site: Site, matrices: Sequence[Placed], hiding: str, *settings: Any) -> tuple[Flash, Any]:
+def _program_of(
+    site: Site, matrices: Sequence[Placed], hiding: str, *settings: Any
+) -> tuple[Flash, Any]:
     """Also gives the derivative, as a function of which captured tensors want a gradient."""
     (query, key, value), (captured, allowed, seed, program, scale, dropout) = matrices, settings
     builder = site.builder

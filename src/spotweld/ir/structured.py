@@ -68,7 +68,10 @@ class GroupedDot(Structured):
     """A GEMM for each group, of Placed `a`, `b`, and where each group ends.
 
     If `b` has a matrix for each group, the groups divide the rows of `a`. Otherwise they divide k.
+    Operands of float8 are followed by a scale for each row, and one for each group and column.
     """
+
+    is_fast_accum: bool = False
 
 
 @dataclass(frozen=True)

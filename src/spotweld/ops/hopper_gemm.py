@@ -4,12 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
+from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import HALVES
 from spotweld.ir.graph import Node
 from spotweld.ir.index import nonnegative
 from spotweld.ir.structured import Dot, GroupedDot, QuantizedDot
 from spotweld.ops import gemm_cost, operands
-from spotweld.ops.context import Context
+from spotweld.ops.context import AtenCall, Context
+
+
+def node(
+    builder: GraphBuilder, like: AtenCall, kind: type[Node], inputs: tuple[Node, ...], **own: Any
+) -> Node | None:
+    """For an operator that stays a plain call on every other device."""
+    if not gemm_cost.hopper_multiprocessors(inputs[0].device):
+        return None
+    fields = {"shape": like.shape, "dtype": like.dtype, "strides": like.strides, "name": like.name}
+    return builder.derive(kind, inputs[0], inputs=inputs, **fields | own)
 
 
 def accepts(c: Context, dot: Node) -> bool:
@@ -33,9 +44,11 @@ def is_loadable(dot: Any, memory: Any, k: int) -> bool:
         return False
     if (along_k == 1) == (along_other == 1) or (1 in memory.strides[:-2] and memory.shape[0] != 1):
         return False
-    if isinstance(dot, QuantizedDot):  # wgmma cannot transpose bytes, and TMA takes them in pairs
+    if memory.dtype.size == 1:  # wgmma cannot transpose bytes, and TMA takes them in pairs
         return along_k == 1 and memory.shape[k] % 2 == 0
-    return along_k != 1 or not divides_k(dot)
+    if divides_k(dot):  # a group may start anywhere, but a box only at a multiple of 16 bytes
+        return along_k != 1
+    return along_k == 1 or not (isinstance(dot, GroupedDot) and k == -1)
 
 
 def divides_k(dot: Node) -> bool:

@@ -9,7 +9,8 @@ from spotweld.ir.graph import CallKind
 
 _LIBRARY = frozenset({
     "mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "mv", "_int_mm", "_scaled_mm",
-    "_grouped_mm", "_addmm_activation", "convolution", "_convolution", "convolution_backward",
+    "_grouped_mm", "_scaled_grouped_mm", "_addmm_activation",
+    "convolution", "_convolution", "convolution_backward",
     "sort", "topk", "cudnn_convolution_relu", "cudnn_convolution_add_relu", "_embedding_bag",
     "_embedding_bag_forward_only",
 })  # fmt: skip

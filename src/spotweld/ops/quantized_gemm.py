@@ -11,7 +11,7 @@ from spotweld.ir.dtypes import HALVES, DType
 from spotweld.ir.graph import Node
 from spotweld.ir.index import ONE
 from spotweld.ir.structured import Placed, QuantizedDot
-from spotweld.ops import gemm_cost
+from spotweld.ops import hopper_gemm
 from spotweld.ops.context import AtenCall, Context
 from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
@@ -20,16 +20,12 @@ NODE = QuantizedDot
 _FLOAT8_PAIRS = (DType.E4M3, DType.E4M3), (DType.E4M3, DType.E5M2), (DType.E5M2, DType.E4M3)
 
 
-def _node(builder: GraphBuilder, like: AtenCall, *inputs: Placed, **own: Any) -> Node | None:
-    """Only where we could generate it."""
-    if not gemm_cost.hopper_multiprocessors(inputs[0].device):
-        return None
-    fields = {"shape": like.shape, "dtype": like.dtype, "strides": like.strides, "name": like.name}
-    return builder.derive(QuantizedDot, inputs[0], inputs=inputs, **fields | own)
-
-
 def _from_int8(builder: GraphBuilder, like: AtenCall, a: Placed, b: Placed) -> Node | None:
-    return _node(builder, like, a, b) if a.dtype is b.dtype is DType.I8 else None
+    return (
+        hopper_gemm.node(builder, like, QuantizedDot, (a, b))
+        if a.dtype is b.dtype is DType.I8
+        else None
+    )
 
 
 def _from_float8(
@@ -55,7 +51,7 @@ def _from_float8(
     if scale_result or not (is_scaled and is_typed):
         return None
     inputs = a, b, *scales, *filter(None, [bias])
-    return _node(builder, like, *inputs, is_fast_accum=use_fast_accum)
+    return hopper_gemm.node(builder, like, QuantizedDot, inputs, is_fast_accum=use_fast_accum)
 
 
 FROM_ATEN: dict[Any, Any] = {

@@ -72,10 +72,14 @@ def _are_siblings(c: Context, first: Any, second: Any) -> bool:
     def form(dot: Any) -> tuple[Any, ...]:
         a, b, *rest = dot.inputs
         ends = rest[0].value if isinstance(dot, GroupedDot) else None
-        is_fast = isinstance(dot, QuantizedDot) and dot.is_fast_accum
+        is_fast = _is_fast_accum(dot)
         return type(dot), a.value, dot.shape, dot.dtype, b.dtype, b.memory.strides, ends, is_fast
 
     return form(first) == form(second) and c.can_move(second.inputs[1:], first)
+
+
+def _is_fast_accum(dot: Node) -> bool:
+    return isinstance(dot, QuantizedDot | GroupedDot) and dot.is_fast_accum
 
 
 def _gain(c: Context, e: GemmEpilogue) -> float:
@@ -87,7 +91,7 @@ def _gain(c: Context, e: GemmEpilogue) -> float:
         product(dot.shape[:-2]).hint, dot.shape[-2].hint, e.width.hint,
         a.shape[-1].hint * a.dtype.size, len(e.dots) * e.columns.hint // e.width.hint,
         gemm_cost.hopper_multiprocessors(dot.device), e.instructions,
-        isinstance(dot, QuantizedDot) and dot.dtype.is_float and not dot.is_fast_accum,
+        a.dtype.is_float and a.dtype.size == 1 and not _is_fast_accum(dot),
     )  # fmt: skip
     factors = (a.numel.hint + b.numel.hint * len(e.dots)) * a.dtype.size
     ours = size.our_seconds(factors + e.traffic(e.taken))
@@ -125,7 +129,7 @@ class _Body(CalledBody):
         kernel = GemmKernel(
             batch=(batch,), rows=(m, n), columns=(k,), body=tuple(self.values.values()), buffers=(),
             arguments=tuple(dtype for _, dtype in self.arguments), origins=origins,
-            is_fast_accum=isinstance(dot, QuantizedDot) and dot.is_fast_accum,
+            is_fast_accum=_is_fast_accum(dot),
         )  # fmt: skip
         call, derive = self.call_of(kernel, made), self.c.builder.derive
         results = {
@@ -175,6 +179,9 @@ class _Body(CalledBody):
             for op, x in zip(("mul", "mul", "add"), rest, strict=False):
                 own = self._read(self.c.builder.broadcast(x.value, dot.shape), index)
                 total = self._op(op, dtype, total, own)
+        else:
+            for x, place in zip(rest[1:], ((self.m,), (self.batch, index[-1])), strict=False):
+                total = self._op("mul", dtype, total, self._read(x.value, place))
         return total
 
     def _read(self, new: Any, index: Shape) -> Value:

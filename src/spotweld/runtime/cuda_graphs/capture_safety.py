@@ -60,7 +60,7 @@ def obstacle(step: Work, custom_ops: Collection[str] = ()) -> str | None:
 
 def _library_obstacle(step: Invoke) -> str | None:
     name = getattr(torch_shim.family(step.call.target), "__name__", "")
-    if name == "_grouped_mm":
+    if name.endswith("_grouped_mm"):
         return "it may read its offsets on the host"
     if "efficient_attention" in name:
         names = running.argument_names(step.call.target)
