@@ -342,3 +342,20 @@ def test_a_fusion_takes_zeros_without_memory(device_platform):
     (x := p.randn(64)).untyped_storage().resize_(0)
     with pytest.raises(SpotweldError, match="has no memory"):
         fd.execute([x])
+
+
+def test_a_plain_step_and_each_case_that_leaves_its_short_way(cpu):
+    def fn(x, w):
+        y = (x @ w).sin()
+        return y, y.detach() > 0, y.sum(0)
+
+    compiled, args = cpu.compile(fn), (cpu.leaf(3, 4, 5), cpu.leaf(5, 6))
+    seeds = cpu.randn(3, 4, 6), cpu.randn(6, 4, 3).permute(2, 1, 0), cpu.randn(1).expand(3, 4, 6)
+    for seed in seeds:
+        for keeps in (False, True):
+            got, wanted = (
+                torch.autograd.grad(f(*args)[0], args, seed, create_graph=keeps)
+                for f in (compiled, fn)
+            )
+            torch.testing.assert_close(got, wanted)
+    assert [x.requires_grad for x in compiled(*args)] == [True, False, True]

@@ -229,12 +229,12 @@ def check_spoiled(p, fn, *more):
         torch.testing.assert_close(got, want, rtol=5e-2, atol=5e-2)
 
 
-def test_a_boolean_mask_of_the_library_has_eagers_nans(platform):
+def test_a_boolean_mask_of_the_library_has_eagers_nans_on_a_cpu(cpu):
     def fn(q, k, v, allowed):
         return F.scaled_dot_product_attention(q, k, v, allowed, enable_gqa=True)
 
-    places = torch.arange(260, device=platform.device)
-    check_spoiled(platform, fn, banded(0, 0, places[:, None], places))
+    places = torch.arange(260, device=cpu.device)
+    check_spoiled(cpu, fn, banded(0, 0, places[:, None], places))
 
 
 def test_flex_has_eagers_nans_on_a_cpu(cpu):

@@ -1,15 +1,20 @@
 """The persistent GEMM for sm_90, with its epilogues."""
 
 import itertools
+import re
 
+import offline
 import pytest
 import torch
 import torch.nn.functional as F
 from support import EXACT, agree
+from sweeps import gemms as fuzzer
 
+from spotweld.frontend import gated_activations
 from spotweld.ir.gemm_kernel import GemmKernel
 from spotweld.ir.plan import Invoke, Launch
 from spotweld.ops import gemm_cost
+from spotweld.targets.cuda import nvrtc
 from spotweld.targets.cuda.hopper_gemm.problem import GemmProblem
 
 ALWAYS = {"fusion.matmul": True}
@@ -96,13 +101,16 @@ def test_an_epilogue_is_part_of_the_kernel(on, fn, count):
     assert sums(plans[0]) == [count]
 
 
-def test_gradients(on):
+def test_gradients_recompute_a_gated_activation_in_an_epilogue(on, monkeypatch):
+    monkeypatch.setattr(gated_activations, "_LEAST_ELEMENTS", 0)
     plans = on.plans()
     args = whole(on, 72, 32), whole(on, 48, 32) / 4, whole(on, 48, 32), whole(on, 40, 48) / 8
     args = [x.requires_grad_() for x in args]
     fn = lambda x, w, v, down: F.linear(gated(x, w, v), down)  # noqa: E731
     on.check(fn, *args, options=ALWAYS, tolerance=(0.03, 0.3))
-    assert sums(plans[0]) == [2, 1] and sum(sums(plans[1])) == 6
+    assert sums(plans[0]) == [2, 1] and sums(plans[1]) == [1] * 6
+    saved = [x for x in plans[1].inputs if x.buffer.span == 72 * 48]
+    assert len(saved) == 2
 
 
 def test_a_matrix_is_added_before_the_sum_rounds(on):
@@ -190,3 +198,41 @@ def test_grouped(on, ends):
 
     agree(on.compile(fn), by_loops, x, w, dy, offsets, tolerance=EXACT)
     assert sums(plans[0]) == [2, 1, 1]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(on, seed):
+    assert not fuzzer.check(seed, on)["failures"]
+
+
+def planned(monkeypatch, fn, *shapes, dtype=BF16):
+    monkeypatch.setattr(gemm_cost, "hopper_multiprocessors", lambda device: 132)
+    variants = offline.planned(fn, [torch.empty(shape, dtype=dtype) for shape in shapes])
+    return [x for x in variants if isinstance(x.kernels[0], GemmKernel)]
+
+
+@pytest.mark.parametrize(
+    ("fn", "k", "count"),
+    [
+        (lambda x, w: F.gelu(x @ w), 768, 1),
+        (lambda x, w: x @ w, 768, 0),
+        (lambda x, w: F.gelu(x[:128] @ w[:, :256]), 16384, 0),  # the library would split k
+    ],
+)
+def test_the_default_goes_by_what_the_epilogue_saves(monkeypatch, fn, k, count):
+    assert len(planned(monkeypatch, fn, (8192, k), (k, 3072))) == count
+
+
+def float8_gated(x, w, v):
+    one = torch.ones(())
+    gate, up = (torch._scaled_mm(x, y.T, one, one, out_dtype=BF16) for y in (w, v))
+    return F.silu(gate) * up
+
+
+@pytest.mark.parametrize(("fn", "dtype"), [(gated, BF16), (float8_gated, torch.float8_e4m3fn)])
+def test_the_widest_tiles_keep_their_registers(monkeypatch, fn, dtype):
+    (variant,) = planned(monkeypatch, fn, *[(8192, 4096)] * 3, dtype=dtype)
+    flags = [*nvrtc.flags_for(90), "--ptxas-options=-v"]
+    _, log = nvrtc.compile_cubin(nvrtc.prelude() + variant.sources[0], flags)
+    assert variant.problem.config().columns == 256 and "Performance Loss" not in log
+    assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], log

@@ -110,6 +110,20 @@ def test_order_lowers_the_peak(cpu):
     assert peaks[1] < peaks[0] / 2
 
 
+def test_a_large_gradient_waits_until_activations_are_freed(cpu):
+    def fn(x, w, head):
+        for _ in range(6):
+            x = (x @ w).sin()
+        return x[:4] @ head
+
+    plans, peaks = cpu.plans(), []
+    for reorder in (False, True):
+        args = cpu.leaf(2000, 32), cpu.randn(32, 32) / 6, cpu.leaf(32, 8000)
+        cpu.check(fn, *args, options={"memory.reorder": reorder}, tolerance=(1e-3, 1e-2))
+        peaks.append(max(held_bytes(plans[-1])))
+    assert peaks[1] < peaks[0] - args[2].nbytes / 2
+
+
 def test_repeated_layers_share_their_kernels(cpu):
     def fn(x, w):
         return chain(x, w), ((x @ w) * 0.0) @ w, ((x @ (w + 1)) * -0.0) @ w

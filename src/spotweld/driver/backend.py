@@ -19,6 +19,7 @@ from spotweld.driver.gradient_layouts import return_in_memory_order, with_dimens
 from spotweld.driver.graph_cache import GraphCache
 from spotweld.frontend import eager_rng, foreach
 from spotweld.frontend.decompositions import decompositions, early_definitions
+from spotweld.frontend.gated_activations import without_gated_activations
 from spotweld.frontend.joint import rewrite_joint
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.frontend.redraws import with_draws_saved
@@ -105,7 +106,7 @@ class Backend:
                 table,
                 LOWERINGS,
                 partial(rewrite_joint, rewriter.before_partition),
-                with_draws_saved,
+                partial(_saved, resolved),
                 bool(cache),
             )
         with torch_shim.real_tensors():
@@ -114,6 +115,10 @@ class Backend:
             for watcher in watchers:
                 compiled = watcher.traced(compiled)
         return with_dimensions_put_back(compiled, orders)
+
+
+def _saved(options: Options, joint: Any, chosen: list[Any], *passes: Any) -> list[torch.fx.Node]:
+    return with_draws_saved(joint, without_gated_activations(chosen, options), *passes)
 
 
 def _watchers_for(module: torch.fx.GraphModule, options: Options) -> list[watching.Watcher]:

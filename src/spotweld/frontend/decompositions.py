@@ -72,7 +72,7 @@ def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
         if op not in LOWERINGS and library.classify(op) is not CallKind.LIBRARY
     }
     table = _foreach_decompositions() | theirs | _OURS | _WHOLE | margin_losses.DEFINITIONS
-    table |= sorting.definitions(for_export)
+    table |= sorting.definitions(for_export) | {torch_shim.OUT_DTYPE: _with_out_dtype}
     if for_export:  # these forms leave nothing to ATen
         table[aten.view.dtype] = aten.view_copy.dtype
         table |= dict.fromkeys(checks.BAGS, operators.bags)
@@ -86,6 +86,13 @@ def early_definitions(for_export: bool = False) -> AbstractContextManager[None]:
     parts = margin_losses.DEFINITIONS | {op: decompositions(for_export)[op] for op in _SHRINKS}
     on_cpu = {aten._pad_circular.default: _pad_circular}
     return composites.defined_as(parts, _WHOLE | checks.OUT_CHECKS, on_cpu, for_export)
+
+
+def _with_out_dtype(op: Any, dtype: torch.dtype, *args: Any) -> Any:
+    """torchao writes its int8 GEMMs so."""
+    is_int8 = all(getattr(x, "dtype", None) is torch.int8 and x.is_cuda for x in args)
+    is_gemm = op is aten.mm.default and dtype is torch.int32
+    return aten._int_mm(*args) if is_gemm and is_int8 else NotImplemented
 
 
 def _pad_circular(x: Tensor, padding: list[int]) -> Tensor:

@@ -17,6 +17,7 @@ _TILE_SECONDS = 0.2e-6  # between two tiles
 _INSTRUCTION_SECONDS = {3: 2.4e-9, 7: 1.4e-9}  # of an epilogue with so many warps, for a column
 _MOST_INSTRUCTIONS = 9  # of one primitive, in its form for results in 16 bits
 _ENDS_SECONDS = 4e-6  # to fill the pipeline, and to drain it
+GELU_SECONDS = 0.35e-12  # for each element, in the library's epilogue
 BANDWIDTH, LAUNCH_SECONDS = 3.3e12, 2e-6
 
 

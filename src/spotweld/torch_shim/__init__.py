@@ -21,6 +21,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch._prims_common import (
     is_contiguous_for_memory_format_or_false,
     is_non_overlapping_and_dense_or_false,
@@ -31,7 +32,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions, interp, reference
 
 from spotweld.errors import SpotweldError
-from spotweld.torch_shim import autograd, caching, graphs
+from spotweld.torch_shim import autograd, caching, graphs, lean_autograd
 
 Operator = torch._ops.OpOverload
 OperatorFamily = torch._ops.OpOverloadPacket
@@ -41,6 +42,7 @@ ROUNDINGS_DOWN, TO_FLOAT = (functions.TruncToInt, functions.FloorToInt), functio
 FLOOR_DIVISIONS = (functions.FloorDiv,)
 REMAINDERS = (functions.Mod, functions.PythonMod)
 MINIMUM, MAXIMUM, IDENTITY = functions.Min, functions.Max, functions.Identity
+OUT_DTYPE = out_dtype  # runs an operator with a wider result
 _GEMMS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution")
 
 
@@ -92,6 +94,7 @@ def through_autograd(
         functorch_config.patch(guess_tangent_strides_as_outputs=dense),
         _declining_unknown_formulas(),
         _keeping_alphas(),
+        lean_autograd.shortening_functions(),
     ):
         is_unset = functorch_config.backward_pass_autocast == "same_as_forward"
         if is_unset and torch._C._is_any_autocast_enabled():

@@ -123,7 +123,8 @@ def for_library_call(node: fx.Node, options: Options) -> Replacement | None:
             given = (proxy(x.node) for x in operands[:2])
             rows, columns = (made(x, torch.arange, x.size(2), device=result.device) for x in given)
             allowed = (rows[:, None] >= columns)[None, None]
-        settings = _memory_order(result), scale, dropout, True, "skip" if is_causal else "add"
+        hiding = "skip" if is_causal or result.is_cuda else "add"  # as for flex_attention
+        settings = _memory_order(result), scale, dropout, True, hiding
         return attend(proxy, operands, result.dtype, program, allowed, *settings)[0]
 
     return replacement if program.is_generated(result.device, result.requires_grad) else None

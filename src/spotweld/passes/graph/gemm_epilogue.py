@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,7 +74,7 @@ class GemmEpilogue:
         self.starts: dict[Node, Expr] = {}  # of each view, among the columns of its source
         self.steps = {x: _Operands() for x in dots}  # in order, without the views
         self._grow()
-        self.taken = min(self._prefixes(), key=self.cost)
+        self.taken = min((*self._prefixes(), self._pruned()), key=self.cost)
         self.inlined = set[Node]().union(*(self.steps[x].inlined for x in self.taken))
 
     def _split(self, shape: Shape) -> int | None:
@@ -190,6 +191,14 @@ class GemmEpilogue:
         steps = list(self.steps)
         return (steps[:count] for count in range(len(self.dots), len(steps) + 1))
 
+    def _pruned(self) -> list[Node]:
+        """Without each last step that gains nothing, wherever it is in the order."""
+        taken = list(self.steps)
+        for step in reversed(taken[len(self.dots) :]):
+            if not any(user in taken for user, _ in self._users(step)):
+                taken = min([x for x in taken if x is not step], taken, key=self.cost)
+        return taken
+
     def _users(self, node: Node, is_whole: bool = True) -> Iterator[tuple[Node, bool]]:
         """Past our views. With each, whether it takes the step's memory as it is."""
         for user in self.c.users[node]:
@@ -204,6 +213,50 @@ class GemmEpilogue:
                 readers = self.c.readers(user) if operands.is_view(user) else [user]
                 yield user, all(isinstance(x, Placed) for x in readers)
 
+    def take_companions(self, hoisted: set[Node]) -> None:
+        """Stored values that follow from what the steps load anyway, as a recomputed one does.
+
+        `hoisted` nodes are left alone, since earlier kernels wait for them.
+        """
+        c, axes = self.c, (Axis(self.rows), Axis(self.width))
+        loaded = set[Node]().union(*(self.steps[x].loaded for x in self.taken))
+        onward = reachable(
+            loaded, lambda x: (y for y in c.users[x] if _is_plain(y) or operands.is_view(y))
+        )
+        for node in sorted(onward - c.claimed - hoisted - set(self.steps), key=c.order.__getitem__):
+            stores = [x for x in c.users[node] if isinstance(x, Store)]
+            fits = (
+                _is_plain(node) and self._split(node.shape) is not None and node not in self.inlined
+            )
+            if not (stores and fits and self.width_of(node) == self.width and node.dtype.size <= 4):
+                continue
+            found, index = _Operands(), self.place(node.shape, *(axis.expr for axis in axes))
+            with suppress(_RefusedError):
+                for x in node.inputs:
+                    self._read(x, index, axes, found)
+                if found.loaded <= loaded and self._can_run_for(node):
+                    self.steps[node] = found
+                    self.taken.append(node)
+                    self.inlined |= found.inlined
+
+    def _can_run_for(self, companion: Node) -> bool:
+        """The kernel must come before whatever reads it, and so must all that the kernel needs."""
+        first = min(companion, self.dots[0], key=self.c.order.__getitem__)
+        needed = [*self._needed(), *companion.inputs]
+        return companion not in self.hoisted(first) and self.c.can_move(needed, first)
+
+    def _needed(self) -> list[Node]:
+        return [x for step in self.taken for x in step.inputs if not self.holds(x)]
+
+    def hoisted(self, first: Node) -> set[Node]:
+        """What the kernel needs that the graph has only from that node on."""
+        order = self.c.order
+        found = reachable(self._needed(), lambda x: x.inputs if order[x] > order[first] else ())
+        return {x for x in found if order[x] >= order[first]}
+
+    def _behind_views(self, node: Node) -> Node:
+        return self._behind_views(node.inputs[0]) if node in self.starts else node
+
     def results(self, taken: list[Node]) -> list[Node]:
         return [x for x in taken if any(user not in taken for user, _ in self._users(x))]
 
@@ -215,13 +268,21 @@ class GemmEpilogue:
     def cost(self, taken: list[Node]) -> float:
         """In seconds, of the memory traffic and the launches that all of the steps then need."""
         left = [x for x in self.steps if x not in taken]
-        reread = [
-            x for x in taken if any(not (free or user in taken) for user, free in self._users(x))
+        sources = {x: {x} for x in taken}  # what a later kernel reads to get each step
+        for x in left:
+            inner = (sources[self._behind_views(y)] for y in x.inputs if self.holds(y))
+            sources[x] = self.steps[x].loaded.union(*inner)
+        exits = [(x, user, free) for x in self.steps for user, free in self._users(x)]
+        reads = [
+            sources[x]
+            for x, user, free in exits
+            if user not in self.steps and (x in left or not free)
         ]
-        moved = _bytes(reread) + _bytes(set[Node]().union(*(self.steps[x].loaded for x in left)))
+        # Some of those that read the steps will share a kernel.
+        moved = max(_bytes(set[Node]().union(*reads)), sum(map(_bytes, reads)) // 2)
         moved += _bytes(x for x in left if any(free for _, free in self._users(x)))
         moved += _bytes(set[Node]().union(*(self.steps[x].stored for x in taken)))
-        return (moved + _HIDDEN * self.traffic(taken)) / BANDWIDTH + LAUNCH_SECONDS * bool(reread)
+        return (moved + _HIDDEN * self.traffic(taken)) / BANDWIDTH + LAUNCH_SECONDS * bool(reads)
 
     @property
     def instructions(self) -> int:

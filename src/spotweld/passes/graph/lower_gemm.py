@@ -8,7 +8,7 @@ from typing import Any
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.gemm_kernel import GemmKernel, GroupEnd
-from spotweld.ir.graph import Concat, Map, Node, Result, Shape, at, dense_strides
+from spotweld.ir.graph import Concat, Constant, Map, Node, Result, Shape, at, dense_strides
 from spotweld.ir.index import ZERO, Axis, Expr, product, recombine
 from spotweld.ir.kernel import Level, Load, Reduction, Value, Write
 from spotweld.ir.plan import Buffer
@@ -26,12 +26,15 @@ _FEWEST_ROWS = 65  # and columns. With fewer, the GEMM is bound by memory, and n
 
 def call_gemm_kernels(c: Context) -> None:
     dots = [x for x in c.graph.nodes if hopper_gemm.accepts(c, x)]
+    hoisted: set[Node] = set()
     for dot in dots:
         if dot in c.claimed or not (_is_asked_for(c, dot) or _may_gain(dot)):
             continue
         gain, best = max(_candidates(c, dot, dots), key=lambda pair: pair[0])
         if gain > 0 or _is_asked_for(c, dot):
             c.note("matmul generated", dot)
+            best.take_companions(hoisted)
+            hoisted |= best.hoisted(dot)
             c.claimed.update(best.taken)
             results = cache(partial(lambda e: _Body(c, e).results(), best))
             for node in best.results(best.taken):
@@ -85,7 +88,8 @@ def _is_fast_accum(dot: Node) -> bool:
 def _gain(c: Context, e: GemmEpilogue) -> float:
     dot, by_library = e.dots[0], list(e.dots)
     a, b = dot.inputs[:2]
-    if len(e.dots) == 1 and isinstance(dot, Dot) and (own := gemm.epilogue_of(c, dot)):
+    own = gemm.epilogue_of(c, dot) if len(e.dots) == 1 and isinstance(dot, Dot) else None
+    if own:
         by_library = [x for x in e.steps if c.order[x] <= c.order[own.last]]
     size = GemmSize(
         product(dot.shape[:-2]).hint, dot.shape[-2].hint, e.width.hint,
@@ -96,6 +100,7 @@ def _gain(c: Context, e: GemmEpilogue) -> float:
     factors = (a.numel.hint + b.numel.hint * len(e.dots)) * a.dtype.size
     ours = size.our_seconds(factors + e.traffic(e.taken))
     theirs = size.library_seconds(factors + e.traffic(by_library), dot.dtype is DType.I32)
+    theirs += gemm_cost.GELU_SECONDS * dot.numel.hint * bool(own and own.activation == "gelu_tanh")
     saved = e.cost(by_library) - e.cost(e.taken)
     # Alone, the two are about as quick, and the library's kernel needs no build.
     return theirs - ours + saved if len(e.taken) > len(e.dots) or dot.dtype is DType.I32 else 0
@@ -186,6 +191,8 @@ class _Body(CalledBody):
 
     def _read(self, new: Any, index: Shape) -> Value:
         """What a view shows is read where it lies."""
+        if isinstance(new, Constant):
+            return self._literal(new.value, new.dtype)
         source, place = (new.inputs[0], new.index) if operands.is_view(new) else (new, None)
         home = super()._home(source)
         offset = home.at(tuple(at(entry, index) for entry in place) if place is not None else index)

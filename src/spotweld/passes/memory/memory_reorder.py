@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from graphlib import TopologicalSorter
 
 from spotweld.ir.graph import CallKind
-from spotweld.ir.plan import Buffer, Invoke, Plan, Work, buffers_used
+from spotweld.ir.plan import Buffer, Invoke, Plan, Work, buffers_used, buffers_written
 from spotweld.passes.dependencies import dependencies, is_pure
 from spotweld.passes.memory.liveness import with_lifetimes
 
 _LEAST_GAIN = 0.02  # the user's order tends to suit the caches better
+_LEAST_DEFERRED, _PLACES_TRIED = 0.05, 6  # a share of the peak, and a count
 
 
 def reorder_for_peak_memory(plan: Plan) -> Plan:
@@ -35,7 +36,31 @@ def reorder_for_peak_memory(plan: Plan) -> Plan:
             moved += steps
     other = with_lifetimes(plan, moved)
     peaks = [max(held_bytes(order), default=0) for order in (plan, other)]
-    return other if peaks[1] < (1 - _LEAST_GAIN) * peaks[0] else plan
+    return _with_largest_result_deferred(other if peaks[1] < (1 - _LEAST_GAIN) * peaks[0] else plan)
+
+
+def _with_largest_result_deferred(plan: Plan) -> Plan:
+    """The gradient of a language model's head comes first, when all activations are still held.
+
+    Only the steps from there on count, since in-place reuse may yet lower an earlier peak.
+    """
+    work, needed = plan.work, set[int]().union(*dependencies(plan.work))
+    unread = {
+        at: sum(buffer.likely_bytes for buffer in buffers_written(step))
+        for at, step in enumerate(work)
+        if at not in needed and is_pure(step)
+    }
+    if not unread:
+        return plan
+    at, held = max(unread, key=unread.__getitem__), held_bytes(plan)
+    if unread[at] < _LEAST_DEFERRED * max(held):
+        return plan
+    end = next((n for n in range(at + 1, len(work)) if not is_pure(work[n])), len(work))
+    places = range(at + 1, end, max((end - at) // _PLACES_TRIED, 1))
+    orders = ([*work[:at], *work[at + 1 : n + 1], work[at], *work[n + 1 :]] for n in places)
+    others = (with_lifetimes(plan, order) for order in orders)
+    best = min(others, key=lambda other: max(held_bytes(other)[at:]), default=plan)
+    return best if max(held_bytes(best)[at:]) < (1 - _LEAST_GAIN) * max(held[at:]) else plan
 
 
 def kept_buffers(plan: Plan) -> set[Buffer]:

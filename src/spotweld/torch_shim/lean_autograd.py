@@ -1,0 +1,92 @@
+"""A short way through AOTAutograd's `autograd.Function`, for graphs that need none of its cases.
+
+torch 2.11 decides those cases anew in each call, which a step that the host bounds feels. Later
+releases generate a wrapper for each graph themselves.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
+
+
+def shortening_functions() -> AbstractContextManager[Any]:
+    if not torch.__version__.startswith("2.11."):
+        return nullcontext()
+    wrap = RuntimeWrapper.post_compile
+
+    def post_compile(wrapper: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
+        if wrapper.trace_joint and _is_plain(apply.__self__):
+            _shorten(apply.__self__)
+        return wrap(wrapper, apply, *args, **kwargs)
+
+    return mock.patch.object(RuntimeWrapper, "post_compile", post_compile)
+
+
+def _is_plain(function: Any) -> bool:
+    m = function.metadata
+    return not (
+        function.maybe_subclass_metadata or m.tokens or m.num_backward_tokens
+        or m.is_rng_op_functionalized or m.num_graphsafe_rng_states
+        or m.num_mutated_inp_runtime_indices or m.num_outputs_aliased or m.num_intermediate_bases
+        or m.indices_of_inputs_that_requires_grad_with_mutations_in_bw
+        or m.num_tensors_saved_with_no_vc_check or m.num_opaque_objects_saved_for_bw
+        or m.dynamic_saved_tensors_idxs or function.num_symints_saved_for_bw
+        or _has_backward_state(function)
+    )  # fmt: skip
+
+
+def _has_backward_state(function: Any) -> bool:
+    """Compiled autograd passes hooks so."""
+    return bool(inspect.getclosurevars(function.forward).nonlocals["backward_state_indices"])
+
+
+def _layout_test(wanted: Any) -> Callable[[Any], bool]:
+    if wanted.memory_format is not None:
+        return lambda x: x.is_contiguous(memory_format=wanted.memory_format)
+    return lambda x: x.stride() == wanted.stride
+
+
+def _shorten(function: Any) -> None:
+    m, usual_forward, usual_backward = function.metadata, function.forward, function.backward
+    count, saved = m.num_forward_returns, m.tensors_saved_for_backwards_with_vc_check_slice
+    tensors = [at for at, x in enumerate(m.output_info) if issubclass(x.raw_type, torch.Tensor)]
+    trained = [at for at in tensors if m.output_info[at].requires_grad]
+    constant = [at for at in tensors if at not in trained]
+    tests = [_layout_test(x.memory_format) for x in m.subclass_tangent_meta]
+    is_autocast = torch._C._is_any_autocast_enabled
+    transform = torch._C._functorch.peek_interpreter_stack
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        if is_autocast():
+            return usual_forward(ctx, *args)
+        made = function.compiled_fw(list(args))
+        ctx.save_for_backward(*[x.detach() if x._is_view() else x for x in made[saved]])
+        ctx._tensors_no_vc_check, ctx.symints, ctx.opaque_objects = [], [], []
+        results = list(made[:count])
+        for at in m.unsafe_view_out_indices:
+            results[at] = torch.ops.aten._unsafe_view(results[at], results[at].shape)
+        ctx.mark_non_differentiable(*[results[at] for at in constant])
+        ctx._materialize_non_diff_grads = False
+        return tuple(results)
+
+    def backward(ctx: Any, *given: Any) -> Any:
+        gradients, run = [given[at] for at in trained], function.compiled_bw
+        is_usual = run and not (m.bw_donated_idxs or torch.is_grad_enabled() or is_autocast())
+        is_refused = m.deterministic is False and torch.are_deterministic_algorithms_enabled()
+        fit = (
+            type(x) is torch.Tensor and test(x) for x, test in zip(gradients, tests, strict=True)
+        )
+        if is_refused or transform() or not (is_usual and all(fit)):
+            return usual_backward(ctx, *given)
+        args = [*ctx.saved_tensors, *gradients]
+        ctx.maybe_clear_saved_tensors()
+        return tuple(run(args))
+
+    function.forward, function.backward = staticmethod(forward), staticmethod(backward)
