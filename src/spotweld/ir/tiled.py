@@ -17,7 +17,7 @@ from spotweld.ir.structured import Structured
 class Scores(Node):
     """`a @ b.T` in float32, of a Placed with a line for each query and one with one for each key.
 
-    The second may have fewer heads (GQA), or one batch for all.
+    Either may have fewer heads, each of which serves a run of them. The second may have one batch.
     """
 
 

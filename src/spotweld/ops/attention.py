@@ -13,12 +13,22 @@ from torch import Tensor
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import HALVES, DType
-from spotweld.ir.graph import External, Node, Reindex, Scatter, dense_strides, positions
+from spotweld.ir.graph import (
+    External,
+    Node,
+    Reindex,
+    Scatter,
+    Shape,
+    Store,
+    Strided,
+    dense_strides,
+    positions,
+)
 from spotweld.ir.index import ONE, ZERO, product
 from spotweld.ir.plan import View
 from spotweld.ir.structured import Attention, Placed
 from spotweld.ir.terms import Term, where
-from spotweld.ops import cudnn, gemm, operands
+from spotweld.ops import cudnn, flash, flash_decoding, gemm, operands
 from spotweld.ops.context import AtenCall, Context
 from spotweld.torch_shim import running
 
@@ -84,6 +94,28 @@ def _is_generated(c: Context, node: Attention) -> bool:
     return bool(choice or (node.device != "cpu" and is_quicker))
 
 
+def _is_decoded(c: Context, node: Attention, is_generated: bool) -> bool:
+    """Tiles come from memory, whereas the GEMVs could compute their keys as they go."""
+    if not (c.has_torch and flash.is_wanted(c.options, True) and flash_decoding.suits(node)):
+        return False
+    return not is_generated or all(_kept_strides(c, x) is not None for x in node.inputs[1:3])
+
+
+def _source_of(x: Node) -> Node:
+    return x.inputs[0] if operands.is_view(x) else x
+
+
+def _kept_strides(c: Context, old: Placed) -> Shape | None:
+    """Of what an operand is a view of, if that is in memory anyway, as a cache is."""
+    base = source = _source_of(old.value)
+    while isinstance(base, Scatter):
+        base = base.inputs[0]
+    if isinstance(base, External | Store | Strided) and base.strides is not None:
+        is_good = base is source or operands.is_dense(base.shape, base.strides)
+        return base.strides if is_good else None
+    return next((x.strides for x in c.users[source] if isinstance(x, Store) and x.fresh), None)
+
+
 def _suits_cudnn(node: Attention) -> bool:
     query, key, value, *_ = node.inputs
     widths = [x.shape[-1].constant or 1 for x in (query, value)]
@@ -132,6 +164,10 @@ def expand(c: Context, node: Attention) -> Node | None:
     builder, is_generated = c.builder, _is_generated(c, node)
     if ZERO in (node.numel, node.inputs[1].shape[2]):
         return builder.full_like(node, 0)
+    if _is_decoded(c, node, is_generated):
+        query, key, value, *bias = c.inputs(node)
+        inputs = (query, *(_shared_heads(c, node) or (key, value)), *bias)
+        return flash_decoding.attend(builder, replace(node, inputs=inputs))
     if not is_generated and (c.has_torch or _suits_cudnn(node)):
         return None
     new = replace(node, inputs=tuple(c.inputs(node)))
@@ -209,11 +245,10 @@ def call_library(c: Context, node: Attention) -> None:
 
 def _fused(c: Context, node: Attention) -> Node:
     builder, (query, key, value, *bias), strides = c.builder, c.inputs(node), node.strides
-    if c.wants("attention", True) and (node.kernel in _WITH_GQA or not c.has_torch):
-        keys, values = (_unrepeated(builder, x.value) for x in (key, value))
-        if keys and values and keys.shape[:2] == values.shape[:2]:
-            c.note("repeated heads shared", node)
-            key, value = (_where_it_lies(builder, x, query) for x in (keys, values))
+    has_gqa = c.wants("attention", True) and (node.kernel in _WITH_GQA or not c.has_torch)
+    if has_gqa and (shared := _shared_heads(c, node)):
+        c.note("repeated heads shared", node)
+        key, value = shared
     args = [_with_aligned_rows(c, x) for x in (query, key, value)]
     if c.has_torch:
         args += [x.memory for x in bias]
@@ -224,15 +259,24 @@ def _fused(c: Context, node: Attention) -> Node:
     return c.call(FusedAttention(node.scale, node.is_causal, node.kernel), args, node, strides)
 
 
-def _where_it_lies(builder: GraphBuilder, x: Node, query: Placed) -> Placed:
-    """Or else laid out as the queries are, or as the cache that the graph has just written to."""
-    view, base = operands.in_place(builder, x), x
+def _shared_heads(c: Context, node: Attention) -> list[Placed]:
+    """The keys and the values with each head once, if both were repeated alike."""
+    keys, values = (_unrepeated(c.builder, c[x.value]) for x in node.inputs[1:3])
+    if not (keys and values and keys.shape[:2] == values.shape[:2]):
+        return []
+    return [_where_it_lies(c, node, x, at) for at, x in enumerate((keys, values), 1)]
+
+
+def _where_it_lies(c: Context, node: Attention, x: Node, at: int) -> Placed:
+    """Or else laid out as the queries are. `x` is a view of the node's input at this position."""
+    builder, source, kept = c.builder, _source_of(x), _kept_strides(c, node.inputs[at])
+    view = operands.in_place(builder, x)
+    if not view and kept and source is c[_source_of(node.inputs[at].value)]:
+        whole = operands.stored(builder, source, kept)
+        view = whole if source is x else operands.in_place(builder, builder.rebuild(x, (whole,)))
     if view and view.strides[-1] == 1 and operands.has_aligned_rows(view):
         return operands.placed(builder, x, view)
-    while isinstance(base, Scatter):
-        base = base.inputs[0]
-    model = base if base is not x and isinstance(base, External) else query.memory
-    order = [dim for dim in operands.order_of(model.strides or ()) if dim != 3]
+    order = [dim for dim in operands.order_of(node.inputs[0].memory.strides) if dim != 3]
     return operands.laid_out(builder, x, dense_strides(x.shape, [*order, 3]))
 
 

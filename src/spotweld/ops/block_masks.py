@@ -96,17 +96,22 @@ class _Blocks:
         return Term(self.builder, fixed), Term(self.builder, fixed)
 
     def _at_corners(self, margin: Expr) -> Bounds | None:
-        """Of `margin >= 0`, if that is linear in the query and the key."""
-        steps = {axis.expr: step.constant for axis, step in margin.strides().items()}
-        slopes = [steps.get(i, None if i.axes & margin.axes else 0) for i in self.own[2:]]
+        """Of `margin >= 0`."""
+        extremes = self._extremes(margin)
+        return extremes and (extremes[1] >= 0, extremes[0] >= 0)
+
+    def _extremes(self, value: Expr) -> Bounds | None:
+        """The least and the greatest in each block, if it is linear in the query and the key."""
+        steps = {axis.expr: step.constant for axis, step in value.strides().items()}
+        slopes = [steps.get(i, None if i.axes & value.axes else 0) for i in self.own[2:]]
         if None in slopes:
             return None
         blocks = positions(self.shape)
-        corner = at(margin, (*blocks[:2], *(block * BLOCK for block in blocks[2:])))
+        corner = at(value, (*blocks[:2], *(block * BLOCK for block in blocks[2:])))
         reach = [(slope or 0) * (BLOCK - 1) for slope in slopes]
-        extremes = (corner + sum(pick(step, 0) for step in reach) for pick in (max, min))
-        most, least = (self.builder.iota(x, self.device, self.shape) for x in extremes)
-        return Term(self.builder, most) >= 0, Term(self.builder, least) >= 0
+        extremes = (corner + sum(pick(step, 0) for step in reach) for pick in (min, max))
+        least, most = (self.builder.iota(x, self.device, self.shape) for x in extremes)
+        return Term(self.builder, least), Term(self.builder, most)
 
     def _by_ranges(self, node: Map, index: Shape) -> Bounds | None:
         """Of a comparison between integers that each vary with either the query or the key."""
@@ -114,14 +119,18 @@ class _Blocks:
             x.dtype.is_integer and ONE in self._sizes(_source(x, index)[1])[2:] for x in node.inputs
         ):
             return None
-        (a_low, a_high), (b_low, b_high) = (
-            [self._reduced(op, *_source(x, index), x.dtype)[0] for op in ("min", "max")]
-            for x in node.inputs
-        )
+        (a_low, a_high), (b_low, b_high) = (self._range(x, index) for x in node.inputs)
         if node.op in ("lt", "le"):
             return a_low.apply(node.op, b_high), a_high.apply(node.op, b_low)
         some, every = (a_low <= b_high) & (b_low <= a_high), (a_high <= b_low) & (b_high <= a_low)
         return (some, every) if node.op == "eq" else (~every, ~some)
+
+    def _range(self, node: Node, index: Shape) -> Bounds:
+        formula = _formula(node, index)
+        if formula is not None and (extremes := self._extremes(formula)):
+            return extremes
+        low, high = (self._reduced(op, *_source(node, index), node.dtype) for op in ("min", "max"))
+        return low[0], high[0]
 
     def _counted(self, node: Node, index: Shape) -> Bounds:
         count, size = self._reduced("sum", node, index, DType.I32)
@@ -137,7 +146,7 @@ class _Blocks:
     def _reduced(self, op: str, node: Node, index: Shape, dtype: DType) -> tuple[Term, int]:
         """Over each block, whose size it gives too. The last ones repeat their last elements."""
         builder, sizes = self.builder, self._sizes(index)
-        sides = [ONE if n == 1 else as_expr(BLOCK) for n in sizes[2:]]
+        sides = [as_expr(min(n.constant or BLOCK, BLOCK)) for n in sizes[2:]]
         rows, columns = ((n + side - 1) // side for n, side in zip(sizes[2:], sides, strict=True))
         shape = (*sizes[:2], rows, sides[0], columns, sides[1])
         batch, head, *digits = positions(shape)

@@ -87,10 +87,12 @@ class Flash:
     mask: Node | None = None  # broadcasts to the scores
     block: tuple[int, int] = (BLOCK, BLOCK)
     dropout: tuple[float, Node] | None = None  # the probability and the seed
+    splits: Expr = ONE  # of the keys. Each counts as a head, and has its own list of blocks.
 
     @property
     def shape(self) -> Shape:
-        return *self.query.shape[:3], self.key.shape[2]
+        batch, heads, queries, _ = self.query.shape
+        return batch, heads * self.splits, queries, self.key.shape[2]
 
     @property
     def rate(self) -> float:

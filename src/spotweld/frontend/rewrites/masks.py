@@ -13,9 +13,8 @@ from spotweld.frontend.rewrites.causal_nans import keep_nans
 from spotweld.frontend.rewrites.constants import Constants
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.ops import library
+from spotweld.ops.flash_decoding import CUDNN_FALSE
 from spotweld.torch_shim import graphs
-
-_CUDNN_FALSE = -65504.0  # what torch gives cuDNN for a False
 
 
 def attention_calls(edit: Editor) -> list[tuple[fx.Node, list[fx.Node]]]:
@@ -64,7 +63,7 @@ def _hidden_score(steps: list[fx.Node], call: fx.Node) -> float:
     source = call.meta.get("source_fn_stack")
     conversions = (step for step in steps if step.target is aten.where.self)
     was_boolean = source and any(x.meta.get("source_fn_stack") == source for x in conversions)
-    return _CUDNN_FALSE if was_boolean and "cudnn" in call.target.__name__ else -math.inf
+    return CUDNN_FALSE if was_boolean and "cudnn" in call.target.__name__ else -math.inf
 
 
 def _meaning(mask: torch.Tensor | None, hidden: float, queries: int, keys: int) -> str | None:

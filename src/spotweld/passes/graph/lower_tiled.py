@@ -138,6 +138,8 @@ class _TileBody(CalledBody):
         batch, head = self.score[:2]
         if is_by_key:
             head = self.line[1] // ((self.node.key_heads or self.node.shape[1]) // x.shape[1])
+        else:
+            head //= self.node.shape[1] // x.shape[1]
         # A broadcast is one batch or one head.
         pairs = zip(x.shape[:2], home.strides, strict=False)
         extents = (*(ONE if step == 0 else size for size, step in pairs), x.shape[2])

@@ -1,0 +1,172 @@
+"""Generated attention with few queries, as in a step of decoding.
+
+The queries of all heads that share their keys become the rows of one tile, so that the keys are read
+once. If that leaves multiprocessors idle, the keys are split among them, and a second kernel merges
+the results. Splits take blocks in turns, so that they have equal shares of a partly filled cache.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from spotweld.ir.builder import GraphBuilder
+from spotweld.ir.dtypes import HALVES, DType
+from spotweld.ir.graph import Constant, Map, Node, Reindex, dense_strides, positions
+from spotweld.ir.index import ONE, ZERO, Expr, as_expr, dot, maximum, minimum
+from spotweld.ir.structured import Attention
+from spotweld.ir.terms import Term, where
+from spotweld.ops import flash, operands
+from spotweld.ops.block_masks import visits_for
+from spotweld.ops.flash import BLOCK, Flash, Visits
+
+CUDNN_FALSE = -65504.0  # what torch gives cuDNN for a False
+_UNSPLIT_BLOCKS = 4  # that take no longer than a merge would
+
+
+def multiprocessors(device: str) -> int:
+    """Zero unless it is a Hopper GPU."""
+    if device == "cpu":
+        return 0
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.multi_processor_count if gpu.major == 9 else 0
+
+
+def suits(node: Attention) -> bool:
+    query, key, value, *_ = node.inputs
+    widths = [x.shape[3].constant for x in (query, value)]
+    if node.dtype not in HALVES or flash.obstacle(node.dtype, widths, node.device):
+        return False
+    has_few = (query.shape[2].constant or math.inf) < flash.SMALLEST_BLOCK
+    is_plain = not node.is_causal and key.shape[:2] == value.shape[:2]
+    is_aligned = all(width and width % 8 == 0 for width in widths)
+    return has_few and is_plain and is_aligned and multiprocessors(node.device) > 0
+
+
+def attend(builder: GraphBuilder, node: Attention) -> Node:
+    """`node` has new inputs, whose keys and values have each head once."""
+    query, key, value, *_ = node.inputs
+    batch, heads, queries, width = query.shape
+    rows = (batch, key.shape[1], heads // key.shape[1] * queries)
+    query = operands.viewed(builder, query, partial(builder.reshape, shape=(*rows, width)))
+    scale = width.hint**-0.5 if node.scale is None else node.scale
+    whole = Flash(builder, query, key, value, scale)
+    mask, bias = _mask_and_bias(builder, node)
+    whole = replace(whole, mask=mask and builder.reshape(mask, whole.shape))
+    split = replace(whole, splits=_splits(whole))
+    split = replace(split, mask=whole.mask and _for_each_split(split, whole.mask))
+    if bias:
+        added = Term(builder, _for_each_split(split, builder.reshape(bias, whole.shape)))
+        split = replace(split, function=lambda scores: (Term(builder, scores) + added).node)
+    result, top, total = split.forward(empty_rows=0)
+    if split.splits == 1:
+        layout = dense_strides(result.node.shape)
+        (merged,) = split.results([result.to(node.dtype).node], [layout], visits_for(whole)[0])
+    else:
+        # The splits lie side by side, so that all of the merge is one kernel over short rows.
+        values = [x.node for x in (result, top, total)]
+        layouts = [dense_strides(x.shape, [0, 2, 3, 1]) for x in values]
+        merged = _merged(split, *split.results(values, layouts, _in_turns(whole, split)))
+    return builder.cast(builder.reshape(merged, node.shape), node.dtype)
+
+
+def _mask_and_bias(builder: GraphBuilder, node: Attention) -> tuple[Node | None, Node | None]:
+    """Both in the shape of the scores. torch has made a bias of any boolean mask."""
+    if not node.bias:
+        return None, None
+    shape = (*node.shape[:3], node.inputs[1].shape[2])
+    bias = builder.broadcast(node.bias.value, shape)
+    source, index = bias, positions(shape)
+    if isinstance(bias, Reindex) and operands.is_view(bias):
+        source, index = bias.inputs[0], bias.index
+    hidden = _hidden_score(source)
+    if hidden == -math.inf or (hidden == CUDNN_FALSE and "cudnn" in str(node.kernel)):
+        allowed = source.inputs[0]
+        allowed = allowed if operands.is_cheap(allowed) else operands.stored(builder, allowed)
+        mask = builder.reindex(allowed, shape, index)
+        return mask if hidden == -math.inf else _or_all(builder, mask), None
+    bias = builder.broadcast(operands.readable(node.bias), shape)
+    lean = _unexpanded(builder, bias)
+    # One that differs by head is seldom a mask, and seldom shared by the layers.
+    if lean.shape[1] != 1:
+        return None, bias
+    return builder.broadcast(Term(builder, lean).apply("ne", -math.inf).node, shape), bias
+
+
+def _hidden_score(bias: Node) -> float | None:
+    """Of `where(allowed, 0, hidden)`."""
+    if not (isinstance(bias, Map) and bias.op == "where"):
+        return None
+    shown, hidden = (x.value if isinstance(x, Constant) else None for x in bias.inputs[1:])
+    is_false = hidden == bias.dtype.convert(CUDNN_FALSE)
+    return None if shown != 0 else CUDNN_FALSE if is_false else hidden
+
+
+def _unexpanded(builder: GraphBuilder, x: Node) -> Node:
+    """With size one in each dimension that it is broadcast along."""
+    if not (isinstance(x, Reindex) and operands.is_view(x)):
+        return x
+    memory = operands.in_place(builder, x)
+    index = [dot(positions(x.shape), memory.strides)] if memory else x.index
+    moving = {axis for entry in index for axis in entry.axes}
+    for dim, position in enumerate(positions(x.shape)):
+        x = x if position.axes & moving else builder.slice(x, dim, ZERO, ONE)
+    return x
+
+
+def _or_all(builder: GraphBuilder, mask: Node) -> Node:
+    """cuDNN's False is finite, so a query that may see no key sees all."""
+    has_keys = builder.reduce("max", _unexpanded(builder, mask), [3])
+    return (Term(builder, mask) | ~Term(builder, builder.broadcast(has_keys, mask.shape))).node
+
+
+def _splits(attend: Flash) -> Expr:
+    batch, heads, rows, keys = attend.shape
+    tiles, blocks = batch * heads * ((rows + BLOCK - 1) // BLOCK), (keys + BLOCK - 1) // BLOCK
+    if (blocks.constant or math.inf) <= _UNSPLIT_BLOCKS:
+        return ONE
+    return maximum(minimum(as_expr(multiprocessors(attend.key.device)) // tiles, blocks), ONE)
+
+
+def _for_each_split(split: Flash, x: Node) -> Node:
+    batch, head, *rest = positions(split.shape)
+    return split.builder.reindex(x, split.shape, (batch, head // split.splits, *rest))
+
+
+def _in_turns(whole: Flash, split: Flash) -> Visits:
+    builder, splits, device = split.builder, split.splits, split.key.device
+    ((_, numbers, kinds),) = visits_for(whole)[0] or [whole.every_block(1)]
+    blocks = numbers.shape[3]
+    shape = (*split.shape[:2], kinds.shape[2], (blocks + splits - 1) // splits)
+    batch, head, row, entry = positions(shape)
+    number = entry * splits + head % splits
+    kinds = builder.broadcast(kinds, (*whole.shape[:2], shape[2], blocks))
+    count = builder.iota(shape[3], device, (ONE,) * 4)
+    # A block past the last is hidden, whatever its kind.
+    kinds = builder.reindex(kinds, shape, (batch, head // splits, row, minimum(number, blocks - 1)))
+    return [(count, builder.iota(number, device, shape), kinds)]
+
+
+def _merged(split: Flash, *parts: Node) -> Node:
+    """Each column of the result works out the weights anew, which saves a launch."""
+    builder, (batch, heads, rows, width) = split.builder, parts[0].shape
+    shape = (batch, heads // split.splits, rows, width, split.splits)
+    b, head, row, column, own = positions(shape)
+    result, top, total = (
+        Term(
+            builder,
+            builder.reindex(x, shape, (b, head * split.splits + own, row, column % x.shape[3])),
+        )
+        for x in parts
+    )
+
+    def over_splits(op: str, x: Term) -> Term:
+        return Term(builder, builder.reduce(op, x.node, [4]))
+
+    greatest = Term(builder, builder.broadcast(over_splits("max", top).node, shape))
+    weights = where(total.apply("eq", 0), 0.0, ((top - greatest) * split.rate).apply("exp") * total)
+    whole = over_splits("sum", weights)
+    return where(whole.apply("eq", 0), 0.0, over_splits("sum", weights * result) / whole).node

@@ -1,0 +1,116 @@
+"""Attention with few queries: split keys, shared heads, and what masks hide."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import INF, NAN, agree
+
+from spotweld.ir.plan import Allocate, Launch
+from spotweld.ir.tiles import TileKernel
+from spotweld.ops import flash_decoding
+
+BF16 = torch.bfloat16
+ON = {"fusion.matmul": True}
+
+
+@pytest.fixture
+def p(gpu_platform, monkeypatch):
+    if gpu_platform.name == "shim":
+        monkeypatch.setattr(flash_decoding, "multiprocessors", lambda _: 24)
+    elif not flash_decoding.multiprocessors("cuda"):
+        pytest.skip("needs a Hopper GPU")
+    return gpu_platform
+
+
+def operands(p, keys, batch=1, heads=6, shared=2, queries=1, width=16, dtype=BF16):
+    shapes = [(batch, heads, queries, width), *[(batch, shared, keys, width)] * 2]
+    q, k, v = (p.randn(*shape, dtype=dtype) for shape in shapes)
+    return 3 * q, k, v  # so that a few keys decide the result
+
+
+def attend(q, k, v, mask=None):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask)
+
+
+def up_to(q, k, v, last):
+    places = last[:, None, None, None] + torch.arange(q.shape[2], device=q.device)[:, None]
+    return attend(q, k, v, torch.arange(k.shape[2], device=q.device) <= places)
+
+
+def launches(plan):
+    return [[x.kernel for x in step.parts] for step in plan.steps if isinstance(step, Launch)]
+
+
+def tile_kernels(plan):
+    return [x for own in launches(plan) for x in own if isinstance(x, TileKernel)]
+
+
+@pytest.mark.parametrize(("batch", "keys", "count"), [(1, 1700, 2), (1, 300, 1), (7, 650, 1)])
+def test_keys_are_split_only_to_fill_the_gpu(p, batch, keys, count):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, scale=0.2)
+
+    plans, batch = p.plans(), batch * (19 if p.name == "cuda" and batch > 1 else 1)
+    p.check(fn, *operands(p, keys, batch))
+    assert len(launches(plans[0])) == count
+    assert tile_kernels(plans[0])[0].rows[0].extent == 3
+
+
+@pytest.mark.parametrize(("queries", "dtype"), [(1, BF16), (5, torch.float16)])
+def test_any_batch_and_length_with_any_filling(p, queries, dtype):
+    plans, compiled = p.plans(), p.compile(up_to)
+    for keys, lasts in ((700, [699, 130]), (37, [3, -9, 36]), (1300, [-9, 0, 127, 128, 1200])):
+        q, k, v = operands(p, keys, len(lasts), queries=queries, width=24, dtype=dtype)
+        for x, dim in ((q, 0), (k, 2), (v, 2)):
+            torch._dynamo.maybe_mark_dynamic(x, dim)
+        agree(compiled, up_to, q, k, v, p.tensor(lasts), tolerance=(2e-2, 2e-2))
+    assert len(plans) <= 2 and all(map(tile_kernels, plans))
+
+
+@pytest.mark.parametrize("is_boolean", [True, False])
+def test_hidden_blocks_are_not_read(p, is_boolean):
+    q, k, v = operands(p, 1100)
+    mask = (torch.rand(1, 1, 1, 1100) > 0.3).to(p.device)
+    mask[..., 128:384] = mask[..., 896:] = False
+    mask = mask if is_boolean else p.randn(1, 1, 1, 1100, dtype=BF16).masked_fill(~mask, -INF)
+    wanted = attend(q, k, v, mask)
+    v[:, :, 128:384] = v[:, :, 896:] = NAN
+    torch.testing.assert_close(p.compile(attend)(q, k, v, mask), wanted, rtol=2e-2, atol=2e-2)
+
+
+def test_a_bias_for_each_head_and_query(p):
+    bias = p.randn(2, 6, 3, 600, dtype=BF16)
+    bias[0, 1], bias[1, 2, 0, :500] = -INF, -INF
+    p.check(attend, *operands(p, 600, 2, queries=3), bias)
+
+
+def test_a_finite_bias_hides_nothing(p):
+    q, k, v = operands(p, 700, 2)
+    bias = torch.full((2, 1, 1, 700), -1e30, dtype=BF16, device=p.device)
+    bias[0, ..., :10], v[:, :, 640:] = 0, 9
+    wanted = attend(q.float(), k.float(), v.float(), bias.float()).to(BF16)
+    torch.testing.assert_close(p.compile(attend)(q, k, v, bias), wanted, rtol=2e-2, atol=2e-2)
+
+
+def test_layers_read_one_cache_in_place_and_share_the_work_on_the_mask(p):
+    def step(x, last, mask, cache):
+        for layer in cache:
+            layer.index_copy_(2, last, x.view(3, 1, 1, 2, 16)[:2])
+            x = attend(x, *layer.transpose(2, 3), mask)
+        return x
+
+    plans, x = p.plans(), p.randn(1, 6, 1, 16, dtype=BF16)
+    mask, cache = p.randn(1, 1, 1, 1500) > 0, p.randn(3, 2, 1, 1500, 2, 16, dtype=BF16)
+    p.check(step, x, p.tensor([300]), mask, cache)
+    assert len(tile_kernels(plans[0])) == 3 and len(launches(plans[0])) <= 1 + 3 * 3
+    assert max(x.buffer.span.hint for x in plans[0].steps if isinstance(x, Allocate)) < 1500 * 16
+
+
+def test_keys_that_are_computed_are_not_stored(p):
+    def fn(q, k, v):
+        return attend(q, k.to(BF16) / 64, v.to(BF16) / 64)
+
+    plans, (k, v) = p.plans(), p.randint(-99, 99, 2, 1, 2, 600, 16, dtype=torch.int8)
+    p.check(fn, operands(p, 1)[0], k, v, options=ON)
+    assert not tile_kernels(plans[0])
