@@ -121,7 +121,7 @@ def reciprocal(c: Context, x: Node) -> Term:
 
 @lowers(aten.addcmul)
 def addcmul(c: Context, x: Node, a: Node, b: Node, value: Any = 1) -> Term:
-    if _fuses(c):
+    if _fuses(c) or (c.dtype.is_float and isinstance(value, int | float) and value == 1):
         return _scaled(c, a, value).apply("fma", c.term(b), c.term(x))
     return c.term(x) + _scaled(c, a, value) * c.term(b)
 

@@ -51,9 +51,18 @@ def _choose(test: fx.Node, x: Parts, y: Parts) -> Parts:
     return _where(test, x[0], y[0]), _where(test, x[1], y[1])
 
 
+def is_on_gpu(x: Real) -> bool:
+    return bool(example(x.node).is_cuda)
+
+
+def _multiply_add(a: Real, b: Real, c: Real) -> Real:
+    """Eager's GPU kernels round it once, so a product that overflows may not show."""
+    return c.op("addcmul", a, b) if is_on_gpu(a) else a * b + c
+
+
 def _multiply(x: Parts, y: Parts) -> Parts:
     (a, b), (c, d) = x, y
-    return a * c - b * d, a * d + b * c
+    return _multiply_add(a, c, -(b * d)), _multiply_add(a, d, b * c)
 
 
 def _add(x: Parts, y: Parts, alpha: Parts) -> Parts:
@@ -72,9 +81,9 @@ def _divide(x: Parts, y: Parts) -> Parts:
     large, small = _where(is_flat, c, d), _where(is_flat, d, c)
     is_zero = is_flat & large.op("eq", 0)
     ratio = small / large
-    scale = (large + small * ratio).op("reciprocal")
-    real = _where(is_flat, a + b * ratio, a * ratio + b) * scale
-    imaginary = _where(is_flat, b - a * ratio, b * ratio - a) * scale
+    scale = _multiply_add(small, ratio, large).op("reciprocal")
+    real = _where(is_flat, _multiply_add(b, ratio, a), _multiply_add(a, ratio, b)) * scale
+    imaginary = _where(is_flat, _multiply_add(-a, ratio, b), _multiply_add(b, ratio, -a)) * scale
     return _where(is_zero, a * math.inf, real), _where(is_zero, b * math.inf, imaginary)
 
 
@@ -96,10 +105,13 @@ def _direction(z: Parts) -> Parts:
 
 
 def _exponential(z: Parts) -> Parts:
-    """From the root of its size, which may overflow where the parts do not."""
-    (a, b), root = z, (z[0] * 0.5).op("exp")
-    real, imaginary = root * b.op("cos") * root, root * b.op("sin") * root
+    a, b = z
     vanishes = a.op("eq", -math.inf)
+    if is_on_gpu(a):
+        real, imaginary = a.op("exp") * b.op("cos"), a.op("exp") * b.op("sin")
+    else:  # from the root of its size, which may overflow where the parts do not
+        root = (a * 0.5).op("exp")
+        real, imaginary = root * b.op("cos") * root, root * b.op("sin") * root
     real = _where(vanishes, 0, _where(a.op("isinf") & real.op("isnan"), a, real))
     return real, _where(vanishes | b.op("eq", 0), b.like(0).op("copysign", b), imaginary)
 
