@@ -7,7 +7,7 @@ from support import INF, NAN, agree
 
 from spotweld.ir.plan import Allocate, Launch
 from spotweld.ir.tiles import TileKernel
-from spotweld.ops import flash_decoding
+from spotweld.ops import attention, flash_decoding
 
 BF16 = torch.bfloat16
 ON = {"fusion.matmul": True}
@@ -15,6 +15,7 @@ ON = {"fusion.matmul": True}
 
 @pytest.fixture
 def p(gpu_platform, monkeypatch):
+    monkeypatch.setattr(attention, "_FEW_KEYS", 0)
     if gpu_platform.name == "shim":
         monkeypatch.setattr(flash_decoding, "multiprocessors", lambda _: 24)
     elif not flash_decoding.multiprocessors("cuda"):
@@ -46,7 +47,7 @@ def tile_kernels(plan):
     return [x for own in launches(plan) for x in own if isinstance(x, TileKernel)]
 
 
-@pytest.mark.parametrize(("batch", "keys", "count"), [(1, 1700, 2), (1, 300, 1), (7, 650, 1)])
+@pytest.mark.parametrize(("batch", "keys", "count"), [(1, 1700, 2), (1, 200, 1), (7, 650, 1)])
 def test_keys_are_split_only_to_fill_the_gpu(p, batch, keys, count):
     def fn(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, scale=0.2)
@@ -105,6 +106,28 @@ def test_layers_read_one_cache_in_place_and_share_the_work_on_the_mask(p):
     p.check(step, x, p.tensor([300]), mask, cache)
     assert len(tile_kernels(plans[0])) == 3 and len(launches(plans[0])) <= 1 + 3 * 3
     assert max(x.buffer.span.hint for x in plans[0].steps if isinstance(x, Allocate)) < 1500 * 16
+
+
+def test_one_result_is_the_next_query(p):
+    def fn(q, k, v):
+        once = attend(q.transpose(1, 2), k, v).transpose(1, 2)
+        return attend(once.transpose(1, 2), k, v).transpose(1, 2)
+
+    q, k, v = operands(p, 100, 2)
+    p.check(fn, q.view(2, 1, 6, 16), k, v, tolerance=(3e-2, 3e-2))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_cudnns_false_hides_blocks_unless_it_hides_all(p, monkeypatch, dtype):
+    def fn(q, k, v, mask):
+        return attend(q, k, v, torch.where(mask, q.new_zeros(()), flash_decoding.CUDNN_FALSE))
+
+    monkeypatch.setattr(flash_decoding, "_is_for_cudnn", lambda _: True)
+    q, k, v = operands(p, 700, 2, dtype=dtype)
+    mask = torch.arange(700, device=p.device) < p.tensor([200, 0]).view(2, 1, 1, 1)
+    wanted = fn(q, k, v, mask)
+    v[0, :, 256:] = NAN
+    torch.testing.assert_close(p.compile(fn)(q, k, v, mask), wanted, rtol=2e-2, atol=2e-2)
 
 
 def test_keys_that_are_computed_are_not_stored(p):

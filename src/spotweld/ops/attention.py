@@ -83,22 +83,26 @@ def _repeated(builder: GraphBuilder, x: Node, queries: Sequence[Any]) -> Node:
 # In simpler terms
 
 
+def _keys_read(node: Attention) -> float:
+    return product((*node.shape[:2], *node.inputs[1].shape[2:])).constant or math.inf
+
+
 def _is_generated(c: Context, node: Attention) -> bool:
     """With one query, as in a step of decoding, its two GEMMs are GEMVs."""
     choice, (query, key, *_) = c.options.fusion.matmul, c.inputs(node)
     if choice is False or query.shape[2] != 1 or node.is_causal or node.dtype is DType.F64:
         return False
     # The library is quicker over many keys, unless they would first be copied for each head.
-    keys = product((*query.shape[:2], *key.shape[2:])).constant or math.inf
-    is_quicker = keys <= _FEW_KEYS or bool(_unrepeated(c.builder, key.value))
+    is_quicker = _keys_read(node) <= _FEW_KEYS or bool(_unrepeated(c.builder, key.value))
     return bool(choice or (node.device != "cpu" and is_quicker))
 
 
 def _is_decoded(c: Context, node: Attention, is_generated: bool) -> bool:
-    """Tiles come from memory, whereas the GEMVs could compute their keys as they go."""
+    """The GEMVs are quicker over few keys, and can compute them as they go."""
     if not (c.has_torch and flash.is_wanted(c.options, True) and flash_decoding.suits(node)):
         return False
-    return not is_generated or all(_kept_strides(c, x) is not None for x in node.inputs[1:3])
+    are_kept = all(_kept_strides(c, x) is not None for x in node.inputs[1:3])
+    return not is_generated or (are_kept and _keys_read(node) >= _FEW_KEYS)
 
 
 def _source_of(x: Node) -> Node:

@@ -24,7 +24,8 @@ from spotweld.ops.block_masks import visits_for
 from spotweld.ops.flash import BLOCK, Flash, Visits
 
 CUDNN_FALSE = -65504.0  # what torch gives cuDNN for a False
-_UNSPLIT_BLOCKS = 4  # that take no longer than a merge would
+_ROUNDED_FALSE = (CUDNN_FALSE, -65536.0)  # in float16 and in bfloat16
+_UNSPLIT_BLOCKS = 2  # that take no longer than a merge would
 
 
 def multiprocessors(device: str) -> int:
@@ -74,20 +75,12 @@ def attend(builder: GraphBuilder, node: Attention) -> Node:
 
 
 def _mask_and_bias(builder: GraphBuilder, node: Attention) -> tuple[Node | None, Node | None]:
-    """Both in the shape of the scores. torch has made a bias of any boolean mask."""
+    """Both in the shape of the scores."""
     if not node.bias:
         return None, None
     shape = (*node.shape[:3], node.inputs[1].shape[2])
-    bias = builder.broadcast(node.bias.value, shape)
-    source, index = bias, positions(shape)
-    if isinstance(bias, Reindex) and operands.is_view(bias):
-        source, index = bias.inputs[0], bias.index
-    hidden = _hidden_score(source)
-    if hidden == -math.inf or (hidden == CUDNN_FALSE and "cudnn" in str(node.kernel)):
-        allowed = source.inputs[0]
-        allowed = allowed if operands.is_cheap(allowed) else operands.stored(builder, allowed)
-        mask = builder.reindex(allowed, shape, index)
-        return mask if hidden == -math.inf else _or_all(builder, mask), None
+    if mask := _boolean_mask(builder, builder.broadcast(node.bias.value, shape), node):
+        return mask, None
     bias = builder.broadcast(operands.readable(node.bias), shape)
     lean = _unexpanded(builder, bias)
     # One that differs by head is seldom a mask, and seldom shared by the layers.
@@ -96,13 +89,29 @@ def _mask_and_bias(builder: GraphBuilder, node: Attention) -> tuple[Node | None,
     return builder.broadcast(Term(builder, lean).apply("ne", -math.inf).node, shape), bias
 
 
-def _hidden_score(bias: Node) -> float | None:
-    """Of `where(allowed, 0, hidden)`."""
-    if not (isinstance(bias, Map) and bias.op == "where"):
+def _boolean_mask(builder: GraphBuilder, bias: Node, node: Attention) -> Node | None:
+    """Of a bias that is zero or else hides, since torch has made one of any boolean mask."""
+    source, index = bias, positions(bias.shape)
+    if isinstance(bias, Reindex) and operands.is_view(bias):
+        source, index = bias.inputs[0], bias.index
+    if not (isinstance(source, Map) and source.op == "where"):
         return None
-    shown, hidden = (x.value if isinstance(x, Constant) else None for x in bias.inputs[1:])
-    is_false = hidden == bias.dtype.convert(CUDNN_FALSE)
-    return None if shown != 0 else CUDNN_FALSE if is_false else hidden
+    test, *choices = source.inputs
+    scores = [x.value for x in choices if isinstance(x, Constant)]
+    is_finite = _is_for_cudnn(node) and any(x in _ROUNDED_FALSE for x in scores)
+    if len(scores) < 2 or 0 not in scores or not (is_finite or -math.inf in scores):
+        return None
+    test = test if operands.is_cheap(test) else operands.stored(builder, test)
+    allowed = test if scores[0] == 0 else builder.map("bit_not", test)
+    mask = Term(builder, builder.reindex(allowed, bias.shape, index))
+    if is_finite:  # so a query that may see no key sees all
+        has_keys = builder.reduce("max", _unexpanded(builder, mask.node), [3])
+        mask |= ~Term(builder, builder.broadcast(has_keys, bias.shape))
+    return mask.node
+
+
+def _is_for_cudnn(node: Attention) -> bool:
+    return node.kernel is torch.ops.aten._scaled_dot_product_cudnn_attention.default
 
 
 def _unexpanded(builder: GraphBuilder, x: Node) -> Node:
@@ -115,12 +124,6 @@ def _unexpanded(builder: GraphBuilder, x: Node) -> Node:
     for dim, position in enumerate(positions(x.shape)):
         x = x if position.axes & moving else builder.slice(x, dim, ZERO, ONE)
     return x
-
-
-def _or_all(builder: GraphBuilder, mask: Node) -> Node:
-    """cuDNN's False is finite, so a query that may see no key sees all."""
-    has_keys = builder.reduce("max", _unexpanded(builder, mask), [3])
-    return (Term(builder, mask) | ~Term(builder, builder.broadcast(has_keys, mask.shape))).node
 
 
 def _splits(attend: Flash) -> Expr:

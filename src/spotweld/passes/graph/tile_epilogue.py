@@ -24,6 +24,7 @@ from spotweld.ir.graph import (
     reachable,
 )
 from spotweld.ir.index import ZERO
+from spotweld.ir.structured import Placed
 from spotweld.ir.tiled import Part, Tiled
 from spotweld.ops import operands
 from spotweld.ops.context import Context
@@ -63,6 +64,8 @@ def _pulled_back(builder: GraphBuilder, x: Node, order: Order, shape: Shape) -> 
 
 
 def _match(c: Context, part: Part) -> _Epilogue | None:
+    if any(isinstance(x, Placed) for x in c.users[part]):
+        return None  # that would read just one of the two results, and both would be written
     scratch, steps = GraphBuilder(), list[tuple[Node, Order]]()
     node: Node = part
     view, order = node, _ORDERS[0]  # the views so far, of the part itself
