@@ -8,6 +8,7 @@ from torch.export import Dim
 import spotweld
 from spotweld.frontend import sorting
 from spotweld.ir.plan import Invoke, Launch
+from spotweld.passes.graph import lower_sorts
 
 
 @pytest.fixture
@@ -35,7 +36,10 @@ def awkward(platform, dtype, *shape):
 
 
 def stable_top(x, k, largest=True):
-    return tuple(part[..., :k] for part in x.sort(descending=largest, stable=True))
+    """By the CPU's sort, to which each NaN is the largest value, as it is to `topk` anywhere."""
+    return tuple(
+        part[..., :k].to(x.device) for part in x.cpu().sort(descending=largest, stable=True)
+    )
 
 
 def steps_of(plan, kind):
@@ -88,6 +92,67 @@ def test_one_radix_sort_serves_every_length(platform, as_in_a_package):
     calls = [(awkward(platform, torch.float64, n),) for n in (130, 3)]
     platform.check_calls(lambda x: x.sort(stable=True), calls, tolerance=EXACT)
     assert len(plans) == 1 and not steps_of(plans[0], Invoke)
+
+
+def sorted_by_bits(x, dim=-1, descending=False):
+    """What a GPU's stable sort gives."""
+    if x.is_cuda or not x.is_floating_point():
+        return tuple(x.sort(dim=dim, descending=descending, stable=True))
+    bits = x.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
+    sizes = bits & torch.iinfo(bits.dtype).max
+    places = torch.where(bits < 0, -sizes, sizes).argsort(
+        dim=dim, descending=descending, stable=True
+    )
+    return x.gather(dim, places), places
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_gpu_sorts_a_nan_by_its_sign(gpu_platform, monkeypatch, dtype):
+    monkeypatch.setattr(sorting, "sorts_by_bits", lambda _: True)
+    x = awkward(gpu_platform, dtype, 9, 19)
+    x[:, 3] = torch.tensor(-1, dtype=torch.int16 if x.itemsize == 2 else torch.int32).view(dtype)
+    compiled = gpu_platform.compile(lambda x: (tuple(x.sort(stable=True)), x.sort().values))
+    agree(compiled, lambda x: (sorted_by_bits(x), x.sort().values), x, tolerance=EXACT)
+
+
+@pytest.fixture
+def long_rows(gpu_platform, monkeypatch):
+    if gpu_platform.name == "shim":
+        monkeypatch.setattr(lower_sorts, "is_quicker", lambda _, length: length > 0)
+    return gpu_platform
+
+
+@pytest.mark.parametrize(
+    ("dtype", "descending", "kept"),
+    [
+        (torch.float32, True, slice(1)),
+        (torch.float16, False, slice(2)),
+        (torch.int8, True, slice(1, 2)),
+        (torch.int64, False, slice(2)),
+    ],
+)
+def test_long_rows_get_a_radix_sort(long_rows, dtype, descending, kept):
+    def fn(x):
+        return tuple(x[1:].t().sort(dim=0, descending=descending, stable=True))[kept]
+
+    plans, x = long_rows.plans(), awkward(long_rows, dtype, 3, 8301 if dtype.itemsize < 8 else 4101)
+    wanted = sorted_by_bits(x[1:].t(), 0, descending)[kept]
+    torch.testing.assert_close(long_rows.compile(fn)(x), wanted, rtol=0, atol=0, equal_nan=True)
+    assert [step.parts[0].kernel.schedule for step in steps_of(plans[0], Launch)] == ["sort"]
+
+
+def test_a_radix_sort_of_any_number_of_rows_has_a_gradient(long_rows):
+    def fn(x):
+        return x.bfloat16().sort(stable=True).values.float().cumsum(-1)
+
+    plans, compiled = long_rows.plans(), long_rows.compile(fn)
+    for rows in (2, 3):
+        x = long_rows.randint(-3, 3, rows, 4200).float().requires_grad_()
+        torch._dynamo.mark_dynamic(x, 0)
+        got, wanted = compiled(x), fn(x)
+        torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close(*(torch.autograd.grad(y[:, 99].sum(), x) for y in (got, wanted)))
+    assert not steps_of(plans[0], Invoke) and len(plans) == 2
 
 
 def test_a_package_routes_and_sorts_any_number_of_tokens(tmp_path):

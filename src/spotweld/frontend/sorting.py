@@ -15,12 +15,16 @@ from spotweld.torch_shim.dtypes import is_plain
 
 aten = torch.ops.aten
 _SHORT_SORT = 32
+_BITONIC = 32  # the longest row that a GPU sorts by comparisons, if it need not be stable
 _FEW, _SHORT_TOPK = 8, 512
+_MOST_SELECTED, _LONG_TOPK = 128, 1 << 14
 
 
 def is_quicker(x: Tensor, length: Any, count: Any) -> bool:
     if not (isinstance(length, int) and isinstance(count, int)):
         return False
+    if length >= _LONG_TOPK:
+        return not x.is_cpu and count <= _MOST_SELECTED and x.element_size() < 8
     has_few = count <= _FEW and x.element_size() < 8
     return length <= (_SHORT_TOPK if has_few else _SHORT_SORT)
 
@@ -30,7 +34,23 @@ def takes_first_of_ties(x: Tensor) -> bool:
     return not x.is_cpu
 
 
-def _first(always: bool, x: Tensor, count: Any, dim: int, descending: bool) -> Any:
+def sorts_by_bits(x: Tensor) -> bool:
+    """A GPU's radix sort puts a NaN with its sign set first, where the CPU's puts each last."""
+    return not x.is_cpu
+
+
+def _ordered_bits(x: Tensor) -> Tensor:
+    """The two zeros are equal. A GPU's conversion of float16 clears the sign of a NaN."""
+    wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+    bits = wide.view(torch.int64 if wide.element_size() == 8 else torch.int32)
+    keys = torch.where(bits < 0, torch.iinfo(bits.dtype).min - bits, bits)
+    return (keys >> 16).short() if x.dtype is torch.bfloat16 else keys
+
+
+def _first(
+    always: bool, x: Tensor, count: Any, dim: int, descending: bool, stable: bool | None = None
+) -> Any:
+    """`stable` is None for `topk`, to which each NaN is the largest value."""
     is_float8 = x.is_floating_point() and x.element_size() == 1
     if is_float8 or not is_plain(x) or not -max(x.dim(), 1) <= dim < max(x.dim(), 1):
         return NotImplemented
@@ -42,12 +62,18 @@ def _first(always: bool, x: Tensor, count: Any, dim: int, descending: bool) -> A
         return NotImplemented
     if not (always or is_quicker(x, length, count)):
         return NotImplemented
-    places = operators.ranked(x, count, dim, descending)
+    is_radix = stable is not None and (stable or not statically_known_true(length <= _BITONIC))
+    is_by_bits = is_radix and x.is_floating_point() and sorts_by_bits(x)
+    if is_by_bits and x.dtype is torch.float16 and not always:
+        return NotImplemented
+    places = operators.ranked(_ordered_bits(x) if is_by_bits else x, count, dim, descending)
     return x.gather(dim, places), places
 
 
-def _sort(always: bool, x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
-    if (found := _first(always, x, None, dim, descending)) is NotImplemented:
+def _sort(
+    always: bool, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> Any:
+    if (found := _first(always, x, None, dim, descending, bool(stable))) is NotImplemented:
         return found
     return tuple(aten.copy(torch.empty_like(x, dtype=part.dtype), part) for part in found)
 

@@ -36,6 +36,8 @@ const u32 (*exchange(const u32* words, int count))[8];
 SW_FN void await_previous_launch() {}
 SW_FN void prefetch(const void* at) { check_access(at, 1); }
 SW_FN void cluster_started() { cluster_arrive(); }
+SW_FN void sync_warp() { shuffle(0, 0); }
+SW_FN int count_bits(u32 x) { return __builtin_popcount(x); }
 SW_FN u32 shuffle_xor(u32 x, int mask) { return shuffle(x, (thread_index() ^ mask) & 31); }
 
 template <int Bytes> SW_FN void load_words(u32* to, const void* from, u32 wanted) {

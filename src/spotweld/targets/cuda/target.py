@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 from spotweld.ir.kernel import Kernel
+from spotweld.ir.sorting import SortKernel
 from spotweld.ir.tiles import TileKernel
 from spotweld.options import Options
 from spotweld.targets.cuda.arch import Gpu
@@ -18,6 +19,7 @@ from spotweld.targets.cuda.problem import Problem, Template
 from spotweld.targets.cuda.schedulers.base import launch_values
 from spotweld.targets.cuda.schedulers.registry import Schedule, default_schedules
 from spotweld.targets.cuda.search_space import CudaSearchSpace
+from spotweld.targets.cuda.sorting.launches import sort_piece
 from spotweld.targets.cuda.tiles.config import TileProblem
 from spotweld.targets.cuda.tiles.launches import tile_piece
 from spotweld.targets.debugging import kernel_name
@@ -67,6 +69,8 @@ class CudaTarget:
             tiled = TileProblem(kernel, sizes, residues[0], self.device.gpu)
             piece = tile_piece(tiled, self.options.numerics)
             return Launches(self, dynamic_format(kernel), [piece], kernels)
+        if isinstance(kernel, SortKernel):
+            return Launches(self, dynamic_format(kernel), [sort_piece(kernel, sizes)], kernels)
         parts, words = [], ""
         for kernel, own in zip(kernels, residues, strict=True):
             problem = self.problem(kernel, ExactSizes(sizes, own), len(kernels) > 1)
@@ -77,7 +81,7 @@ class CudaTarget:
     def search_space(
         self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
     ) -> CudaSearchSpace[CudaVariant] | None:
-        if isinstance(kernel, TileKernel):
+        if isinstance(kernel, TileKernel | SortKernel):
             return None
         return self.space_of(self.problem(kernel, ExactSizes(sizes, residues)))
 

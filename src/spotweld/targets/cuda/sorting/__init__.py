@@ -1,0 +1,1 @@
+"""The radix sort of long rows."""
