@@ -7,7 +7,7 @@ from support import INF, NAN, agree
 
 from spotweld.ir.plan import Allocate, Launch
 from spotweld.ir.tiles import TileKernel
-from spotweld.ops import attention, flash_decoding
+from spotweld.ops import attention, flash_decoding, gemm_cost
 
 BF16 = torch.bfloat16
 ON = {"fusion.matmul": True}
@@ -15,10 +15,10 @@ ON = {"fusion.matmul": True}
 
 @pytest.fixture
 def p(gpu_platform, monkeypatch):
-    monkeypatch.setattr(attention, "_FEW_KEYS", 0)
+    monkeypatch.setattr(attention, "_tiles_are_quicker", lambda *_: True)
     if gpu_platform.name == "shim":
-        monkeypatch.setattr(flash_decoding, "multiprocessors", lambda _: 24)
-    elif not flash_decoding.multiprocessors("cuda"):
+        monkeypatch.setattr(gemm_cost, "hopper_multiprocessors", lambda _: 24)
+    elif not gemm_cost.hopper_multiprocessors("cuda"):
         pytest.skip("needs a Hopper GPU")
     return gpu_platform
 
@@ -128,6 +128,19 @@ def test_cudnns_false_hides_blocks_unless_it_hides_all(p, monkeypatch, dtype):
     wanted = fn(q, k, v, mask)
     v[0, :, 256:] = NAN
     torch.testing.assert_close(p.compile(fn)(q, k, v, mask), wanted, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_masked", "is_tiled"), [(600, True, True), (600, False, False), (300, True, False)]
+)
+def test_tiles_take_only_what_they_are_quicker_at(cpu, monkeypatch, keys, is_masked, is_tiled):
+    def fn(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask if is_masked else None, enable_gqa=True)
+
+    monkeypatch.setattr(gemm_cost, "hopper_multiprocessors", lambda _: 4)
+    plans, args = cpu.plans(), operands(cpu, keys, heads=64, width=128)
+    cpu.check(fn, *args, cpu.randn(1, 1, 1, keys) > 0, tolerance=(3e-2, 3e-2))
+    assert bool(tile_kernels(plans[0])) == is_tiled
 
 
 def test_keys_that_are_computed_are_not_stored(p):

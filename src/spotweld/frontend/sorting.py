@@ -12,19 +12,23 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spotweld.frontend import operators
 from spotweld.torch_shim.dtypes import is_plain
+from spotweld.torch_shim.graphs import size_hint
 
 aten = torch.ops.aten
 _SHORT_SORT = 32
 _BITONIC = 32  # the longest row that a GPU sorts by comparisons, if it need not be stable
 _FEW, _SHORT_TOPK = 8, 512
 _MOST_SELECTED, _LONG_TOPK = 128, 1 << 14
+_MOST_SEARCHED, _MOST_FOUND = 1 << 23, 1 << 11  # in all long rows together
 
 
 def is_quicker(x: Tensor, length: Any, count: Any) -> bool:
     if not (isinstance(length, int) and isinstance(count, int)):
         return False
     if length >= _LONG_TOPK:
-        return not x.is_cpu and count <= _MOST_SELECTED and x.element_size() < 8
+        size = size_hint(x.numel())
+        is_small = size <= _MOST_SEARCHED and size // length * count <= _MOST_FOUND
+        return is_small and not x.is_cpu and count <= _MOST_SELECTED and x.element_size() < 8
     has_few = count <= _FEW and x.element_size() < 8
     return length <= (_SHORT_TOPK if has_few else _SHORT_SORT)
 

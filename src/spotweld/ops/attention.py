@@ -14,13 +14,7 @@ from torch import Tensor
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import HALVES, DType
 from spotweld.ir.graph import (
-    External,
     Node,
-    Reindex,
-    Scatter,
-    Shape,
-    Store,
-    Strided,
     dense_strides,
     positions,
 )
@@ -28,7 +22,7 @@ from spotweld.ir.index import ONE, ZERO, product
 from spotweld.ir.plan import View
 from spotweld.ir.structured import Attention, Placed
 from spotweld.ir.terms import Term, where
-from spotweld.ops import cudnn, flash, flash_decoding, gemm, operands
+from spotweld.ops import cudnn, flash, flash_decoding, gemm, kv_cache, operands
 from spotweld.ops.context import AtenCall, Context
 from spotweld.torch_shim import running
 
@@ -40,6 +34,7 @@ _WITH_GQA = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
 _FEW_KEYS = 1 << 21  # elements, over all heads
+_SHORT_CACHE = 512  # keys
 _LARGEST_CUDNN_HEAD = 128
 
 
@@ -61,25 +56,6 @@ FROM_ATEN = dict.fromkeys(
 )
 
 
-def _unrepeated(builder: GraphBuilder, x: Node) -> Node | None:
-    """The keys or values before each head was repeated for its group of queries."""
-    head = positions(x.shape)[1]
-    divisions = (
-        (a for entry in x.index for a in entry.applications()) if isinstance(x, Reindex) else ()
-    )
-    for group in {a.right for a in divisions if a.op == "floordiv" and a.left == head}:
-        shared = builder.slice(x, 1, ZERO, x.shape[1] // group, group)
-        if shared.shape[1] * group == x.shape[1] and _repeated(builder, shared, x.shape) is x:
-            return shared
-    return None
-
-
-def _repeated(builder: GraphBuilder, x: Node, queries: Sequence[Any]) -> Node:
-    shape = (*queries[:2], *x.shape[2:])
-    batch, head, *rest = positions(shape)
-    return builder.reindex(x, shape, (batch % x.shape[0], head // (shape[1] // x.shape[1]), *rest))
-
-
 # In simpler terms
 
 
@@ -93,31 +69,30 @@ def _is_generated(c: Context, node: Attention) -> bool:
     if choice is False or query.shape[2] != 1 or node.is_causal or node.dtype is DType.F64:
         return False
     # The library is quicker over many keys, unless they would first be copied for each head.
-    is_quicker = _keys_read(node) <= _FEW_KEYS or bool(_unrepeated(c.builder, key.value))
+    is_quicker = _keys_read(node) <= _FEW_KEYS or bool(kv_cache.unrepeated(c.builder, key.value))
     return bool(choice or (node.device != "cpu" and is_quicker))
 
 
-def _is_decoded(c: Context, node: Attention, is_generated: bool) -> bool:
-    """The GEMVs are quicker over few keys, and can compute them as they go."""
-    if not (c.has_torch and flash.is_wanted(c.options, True) and flash_decoding.suits(node)):
-        return False
-    are_kept = all(_kept_strides(c, x) is not None for x in node.inputs[1:3])
-    return not is_generated or (are_kept and _keys_read(node) >= _FEW_KEYS)
+def _tiles_are_quicker(node: Attention, is_copied: bool) -> bool:
+    """`is_copied` says that a library would need a copy of the keys.
+
+    Otherwise the library is as quick, unless it has a mask or must make a plan for each shape.
+    """
+    keys = node.inputs[1].shape[2].constant or math.inf
+    is_large = keys >= _SHORT_CACHE and _keys_read(node) >= _FEW_KEYS
+    return is_large and (is_copied or bool(node.bias) or _keys_read(node) == math.inf)
 
 
-def _source_of(x: Node) -> Node:
-    return x.inputs[0] if operands.is_view(x) else x
-
-
-def _kept_strides(c: Context, old: Placed) -> Shape | None:
-    """Of what an operand is a view of, if that is in memory anyway, as a cache is."""
-    base = source = _source_of(old.value)
-    while isinstance(base, Scatter):
-        base = base.inputs[0]
-    if isinstance(base, External | Store | Strided) and base.strides is not None:
-        is_good = base is source or operands.is_dense(base.shape, base.strides)
-        return base.strides if is_good else None
-    return next((x.strides for x in c.users[source] if isinstance(x, Store) and x.fresh), None)
+def _decoded(c: Context, node: Attention, is_generated: bool) -> Node | None:
+    if not (c.has_torch and flash_decoding.suits(node)):
+        return None
+    if not flash.is_wanted(c.options, _tiles_are_quicker(node, is_generated)):
+        return None
+    if is_generated and not all(kv_cache.kept_strides(c, x) for x in node.inputs[1:3]):
+        return None  # the GEMVs compute their keys as they go
+    query, key, value, *bias = c.inputs(node)
+    cache = kv_cache.shared_heads(c, node) or (key, value)
+    return flash_decoding.attend(c, replace(node, inputs=(query, *cache, *bias)))
 
 
 def _suits_cudnn(node: Attention) -> bool:
@@ -131,7 +106,7 @@ def _suits_cudnn(node: Attention) -> bool:
 def scores(builder: GraphBuilder, node: Attention, is_generated: bool = False) -> Term:
     """What the softmax is taken of. `node` has new inputs."""
     query, key, _, *bias = (x.value for x in node.inputs)
-    key = _repeated(builder, key, query.shape)
+    key = kv_cache.repeated(builder, key, query.shape)
     total = Term(builder, _multiply(builder, query, key, is_generated, transposes=True))
     shape = total.node.shape
     if node.scale is None:
@@ -168,10 +143,8 @@ def expand(c: Context, node: Attention) -> Node | None:
     builder, is_generated = c.builder, _is_generated(c, node)
     if ZERO in (node.numel, node.inputs[1].shape[2]):
         return builder.full_like(node, 0)
-    if _is_decoded(c, node, is_generated):
-        query, key, value, *bias = c.inputs(node)
-        inputs = (query, *(_shared_heads(c, node) or (key, value)), *bias)
-        return flash_decoding.attend(builder, replace(node, inputs=inputs))
+    if decoded := _decoded(c, node, is_generated):
+        return decoded
     if not is_generated and (c.has_torch or _suits_cudnn(node)):
         return None
     new = replace(node, inputs=tuple(c.inputs(node)))
@@ -179,7 +152,7 @@ def expand(c: Context, node: Attention) -> Node | None:
     top = along_keys("max", total)
     terms = (total - top).apply("exp")
     weights = where(top <= -math.inf, 0.0, terms / along_keys("sum", terms))
-    values = _repeated(builder, new.inputs[2].value, node.shape)
+    values = kv_cache.repeated(builder, new.inputs[2].value, node.shape)
     return builder.cast(_multiply(builder, weights.node, values, is_generated), node.dtype)
 
 
@@ -250,7 +223,7 @@ def call_library(c: Context, node: Attention) -> None:
 def _fused(c: Context, node: Attention) -> Node:
     builder, (query, key, value, *bias), strides = c.builder, c.inputs(node), node.strides
     has_gqa = c.wants("attention", True) and (node.kernel in _WITH_GQA or not c.has_torch)
-    if has_gqa and (shared := _shared_heads(c, node)):
+    if has_gqa and (shared := kv_cache.shared_heads(c, node)):
         c.note("repeated heads shared", node)
         key, value = shared
     args = [_with_aligned_rows(c, x) for x in (query, key, value)]
@@ -261,27 +234,6 @@ def _fused(c: Context, node: Attention) -> Node:
         if strides[-1] != 1 or any(step % 8 != 0 or step == 0 for step in strides[:-1]):
             strides = dense_strides(node.shape)
     return c.call(FusedAttention(node.scale, node.is_causal, node.kernel), args, node, strides)
-
-
-def _shared_heads(c: Context, node: Attention) -> list[Placed]:
-    """The keys and the values with each head once, if both were repeated alike."""
-    keys, values = (_unrepeated(c.builder, c[x.value]) for x in node.inputs[1:3])
-    if not (keys and values and keys.shape[:2] == values.shape[:2]):
-        return []
-    return [_where_it_lies(c, node, x, at) for at, x in enumerate((keys, values), 1)]
-
-
-def _where_it_lies(c: Context, node: Attention, x: Node, at: int) -> Placed:
-    """Or else laid out as the queries are. `x` is a view of the node's input at this position."""
-    builder, source, kept = c.builder, _source_of(x), _kept_strides(c, node.inputs[at])
-    view = operands.in_place(builder, x)
-    if not view and kept and source is c[_source_of(node.inputs[at].value)]:
-        whole = operands.stored(builder, source, kept)
-        view = whole if source is x else operands.in_place(builder, builder.rebuild(x, (whole,)))
-    if view and view.strides[-1] == 1 and operands.has_aligned_rows(view):
-        return operands.placed(builder, x, view)
-    order = [dim for dim in operands.order_of(node.inputs[0].memory.strides) if dim != 3]
-    return operands.laid_out(builder, x, dense_strides(x.shape, [*order, 3]))
 
 
 def _with_aligned_rows(c: Context, x: Placed) -> Node:

@@ -1,6 +1,6 @@
 """Generated attention with few queries, as in a step of decoding.
 
-The queries of all heads that share their keys become the rows of one tile, so that the keys are read
+The queries of the heads that share their keys become the rows of one tile, which reads the keys
 once. If that leaves multiprocessors idle, the keys are split among them, and a second kernel merges
 the results. Splits take blocks in turns, so that they have equal shares of a partly filled cache.
 """
@@ -14,26 +14,19 @@ from functools import partial
 import torch
 
 from spotweld.ir.builder import GraphBuilder
-from spotweld.ir.dtypes import HALVES, DType
+from spotweld.ir.dtypes import HALVES
 from spotweld.ir.graph import Constant, Map, Node, Reindex, dense_strides, positions
 from spotweld.ir.index import ONE, ZERO, Expr, as_expr, dot, maximum, minimum
 from spotweld.ir.structured import Attention
 from spotweld.ir.terms import Term, where
-from spotweld.ops import flash, operands
+from spotweld.ops import flash, gemm_cost, operands
 from spotweld.ops.block_masks import visits_for
+from spotweld.ops.context import Context
 from spotweld.ops.flash import BLOCK, Flash, Visits
 
 CUDNN_FALSE = -65504.0  # what torch gives cuDNN for a False
 _ROUNDED_FALSE = (CUDNN_FALSE, -65536.0)  # in float16 and in bfloat16
 _UNSPLIT_BLOCKS = 2  # that take no longer than a merge would
-
-
-def multiprocessors(device: str) -> int:
-    """Zero unless it is a Hopper GPU."""
-    if device == "cpu":
-        return 0
-    gpu = torch.cuda.get_device_properties(device)
-    return gpu.multi_processor_count if gpu.major == 9 else 0
 
 
 def suits(node: Attention) -> bool:
@@ -44,12 +37,12 @@ def suits(node: Attention) -> bool:
     has_few = (query.shape[2].constant or math.inf) < flash.SMALLEST_BLOCK
     is_plain = not node.is_causal and key.shape[:2] == value.shape[:2]
     is_aligned = all(width and width % 8 == 0 for width in widths)
-    return has_few and is_plain and is_aligned and multiprocessors(node.device) > 0
+    return has_few and is_plain and is_aligned and gemm_cost.hopper_multiprocessors(node.device) > 0
 
 
-def attend(builder: GraphBuilder, node: Attention) -> Node:
+def attend(c: Context, node: Attention) -> Node:
     """`node` has new inputs, whose keys and values have each head once."""
-    query, key, value, *_ = node.inputs
+    builder, (query, key, value, *_) = c.builder, node.inputs
     batch, heads, queries, width = query.shape
     rows = (batch, key.shape[1], heads // key.shape[1] * queries)
     query = operands.viewed(builder, query, partial(builder.reshape, shape=(*rows, width)))
@@ -67,9 +60,10 @@ def attend(builder: GraphBuilder, node: Attention) -> Node:
         layout = dense_strides(result.node.shape)
         (merged,) = split.results([result.to(node.dtype).node], [layout], visits_for(whole)[0])
     else:
-        # The splits lie side by side, so that all of the merge is one kernel over short rows.
+        # A few splits merge pointwise. More lie side by side, for one kernel over short rows.
+        is_unrolled = (split.splits.constant or math.inf) <= c.options.fusion.unroll_reductions
         values = [x.node for x in (result, top, total)]
-        layouts = [dense_strides(x.shape, [0, 2, 3, 1]) for x in values]
+        layouts = [dense_strides(x.shape, None if is_unrolled else [0, 2, 3, 1]) for x in values]
         merged = _merged(split, *split.results(values, layouts, _in_turns(whole, split)))
     return builder.cast(builder.reshape(merged, node.shape), node.dtype)
 
@@ -131,7 +125,8 @@ def _splits(attend: Flash) -> Expr:
     tiles, blocks = batch * heads * ((rows + BLOCK - 1) // BLOCK), (keys + BLOCK - 1) // BLOCK
     if (blocks.constant or math.inf) <= _UNSPLIT_BLOCKS:
         return ONE
-    return maximum(minimum(as_expr(multiprocessors(attend.key.device)) // tiles, blocks), ONE)
+    multiprocessors = as_expr(gemm_cost.hopper_multiprocessors(attend.key.device))
+    return maximum(minimum(multiprocessors // tiles, blocks), ONE)
 
 
 def _for_each_split(split: Flash, x: Node) -> Node:

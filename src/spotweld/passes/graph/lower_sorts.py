@@ -21,11 +21,12 @@ from spotweld.torch_shim import running
 _SORTS = (torch.ops.aten.sort.default, torch.ops.aten.sort.stable)
 _UNSORTED = (DType.BOOL, DType.E4M3, DType.E5M2, DType.OPAQUE)
 # ATen sorts a shorter row in one block. Of a longer one, each block would add up too many counts.
-_LENGTHS = range(4097, (1 << 19) + 1)
+_LENGTHS = range(4097, (1 << 18) + 1)
+_MANY_ROWS = 128  # from which ATen sorts each row by itself
 
 
 def is_quicker(x: Node, length: int) -> bool:
-    return x.device != "cpu" and length in _LENGTHS
+    return x.device != "cpu" and length in _LENGTHS and x.numel.hint < _MANY_ROWS * length
 
 
 def generate_sorts(graph: Graph) -> Graph:
