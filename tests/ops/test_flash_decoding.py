@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from shim import DeviceFault
 from support import INF, NAN, agree
 
+from spotweld.ir.kernel import Guard
 from spotweld.ir.plan import Allocate, Launch
-from spotweld.ir.tiles import TileKernel
+from spotweld.ir.tiles import Matrix, TileKernel
 from spotweld.ops import attention, flash_decoding, gemm_cost
 
 BF16 = torch.bfloat16
@@ -128,6 +130,64 @@ def test_cudnns_false_hides_blocks_unless_it_hides_all(p, monkeypatch, dtype):
     wanted = fn(q, k, v, mask)
     v[0, :, 256:] = NAN
     torch.testing.assert_close(p.compile(fn)(q, k, v, mask), wanted, rtol=2e-2, atol=2e-2)
+
+
+def paged(q, pool, table, last):
+    k, v = (x[table].flatten(1, 2).transpose(1, 2) for x in pool)
+    return up_to(q, k, v, last)
+
+
+@pytest.mark.parametrize(
+    ("page", "pages", "offset"), [(16, 45, 0), (256, 3, 0), (24, 11, 1), (200, 1, 0)]
+)
+def test_a_paged_cache_is_read_through_its_table(p, page, pages, offset):
+    plans, q = p.plans(), operands(p, 1, 2, queries=2)[0]
+    # With an offset, its lines are not aligned.
+    pool = p.randn(offset + 2 * 50 * page * 32, dtype=BF16)[offset:].view(2, 50, page, 2, 16)
+    args = (
+        q,
+        pool,
+        p.randint(-50, 50, 2, pages, dtype=torch.int32),
+        p.tensor([page * pages - 2, 140]),
+    )
+    if page == 16:  # then a CPU widens the table too
+        torch._dynamo.mark_dynamic(pool, 1)
+    torch.testing.assert_close(p.compile(paged)(*args), paged(*args), rtol=2e-2, atol=2e-2)
+    values = [value for own in launches(plans[0]) for x in own for value in x.body]
+    assert sum(isinstance(x, Guard) for x in values) == 1  # for both the keys and the values
+    assert all(
+        x.buffer.span.hint < page * pages * 32 for x in plans[0].steps if type(x) is Allocate
+    )
+
+
+def test_a_paged_cache_is_updated_and_its_table_grows(p):
+    def step(q, k, v, table, last):
+        page = table.gather(1, last[:, None] // 32)[:, 0]
+        k[page, :, last % 32], v[page, :, last % 32] = q[:, :2, 0], q[:, 2:4, 0]
+        k, v = (x[table].transpose(1, 2).flatten(2, 3) for x in (k, v))
+        mask = torch.arange(k.shape[2], device=q.device) <= last.view(-1, 1, 1, 1)
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    plans, compiled = p.plans(), p.compile(step)
+    for batch, pages in ((2, 9), (3, 2)):
+        (q, *_), (_, k, v) = operands(p, 1, batch), operands(p, 32, 20)
+        table = torch.randperm(20)[: batch * pages].view(batch, pages).to(p.device)
+        agree(compiled, step, q, k, v, table, p.randint(0, 32 * pages, batch))
+    for plan in plans:
+        assert all(x.page_size == 32 for x in tile_kernels(plan)[0].each(Matrix) if x.is_streamed)
+
+
+def test_a_page_outside_the_pool_is_an_error(p):
+    if p.name == "cuda":
+        pytest.skip("the assert would end the context")
+    args = (
+        operands(p, 1)[0],
+        p.randn(2, 5, 16, 2, 16, dtype=BF16),
+        p.tensor([[0, 5]]),
+        p.tensor([3]),
+    )
+    with pytest.raises(DeviceFault, match="out of bounds"):
+        p.compile(paged)(*args)
 
 
 @pytest.mark.parametrize(

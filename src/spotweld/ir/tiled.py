@@ -14,6 +14,14 @@ from spotweld.ir.structured import Structured
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Paged(Node):
+    """Keys or values in a GPU's forward kernel, which stand where a Placed would.
+
+    Its inputs are in memory: a pool of (pages, heads, lines, width), and each sequence's pages.
+    """
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Scores(Node):
     """`a @ b.T` in float32, of a Placed with a line for each query and one with one for each key.
 

@@ -23,7 +23,8 @@ V = TypeVar("V", bound=Value)
 class Matrix(Access):
     """An operand of (batches, heads, lines, width) that starts at `index`. Its lines are dense.
 
-    It has a line for each column if it is streamed, and otherwise for each row.
+    It has a line for each column if it is streamed, and otherwise for each row. A paged one
+    has pages for batches, and `args[0]` is the page that holds the column.
     """
 
     places: Shape  # the batch and the head that are read
@@ -31,6 +32,11 @@ class Matrix(Access):
     strides: Shape
     width: int
     is_streamed: bool
+
+    @property
+    def page_size(self) -> int:
+        """Zero unless it is paged."""
+        return self.extents[2].hint if self.args else 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

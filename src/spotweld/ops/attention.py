@@ -86,12 +86,13 @@ def _tiles_are_quicker(node: Attention, is_copied: bool) -> bool:
 def _decoded(c: Context, node: Attention, is_generated: bool) -> Node | None:
     if not (c.has_torch and flash_decoding.suits(node)):
         return None
-    if not flash.is_wanted(c.options, _tiles_are_quicker(node, is_generated)):
+    pages = kv_cache.in_pages(c, node)
+    if not flash.is_wanted(c.options, _tiles_are_quicker(node, is_generated or bool(pages))):
         return None
-    if is_generated and not all(kv_cache.kept_strides(c, x) for x in node.inputs[1:3]):
+    if is_generated and not (pages or all(kv_cache.kept_strides(c, x) for x in node.inputs[1:3])):
         return None  # the GEMVs compute their keys as they go
     query, key, value, *bias = c.inputs(node)
-    cache = kv_cache.shared_heads(c, node) or (key, value)
+    cache: Sequence[Node] = pages or kv_cache.shared_heads(c, node) or (key, value)
     return flash_decoding.attend(c, replace(node, inputs=(query, *cache, *bias)))
 
 

@@ -41,7 +41,7 @@ def suits(node: Attention) -> bool:
 
 
 def attend(c: Context, node: Attention) -> Node:
-    """`node` has new inputs, whose keys and values have each head once."""
+    """`node` has new inputs, whose keys and values have each head once, and may be Paged."""
     builder, (query, key, value, *_) = c.builder, node.inputs
     batch, heads, queries, width = query.shape
     rows = (batch, key.shape[1], heads // key.shape[1] * queries)

@@ -11,7 +11,6 @@ from spotweld.ir.graph import Node, Result, Shape
 from spotweld.ir.index import ONE, ZERO, Axis, Expr
 from spotweld.ir.kernel import Level, Reduction, Value, Write
 from spotweld.ir.plan import Buffer
-from spotweld.ir.structured import Placed
 from spotweld.ir.tiled import Part, Tiled
 from spotweld.ir.tiles import TileKernel
 from spotweld.ops.context import Context
@@ -130,13 +129,17 @@ class _TileBody(CalledBody):
         return tuple(self._inline(x, self.score, None) for x in nodes)
 
     def _matrix(self, x: Any, is_by_key: bool) -> Value:
-        assert isinstance(x, Placed)
-
         def has_dense_lines(memory: Any) -> bool:
             return memory.strides[3] == 1 and memory.strides[2] != 0
 
-        home = self._home(self.c.operand(x, has_dense_lines, has_dense_lines))
-        batch, head = self.score[:2]
+        batch, head, _, key = self.score
+        page: tuple[Value, ...] = ()
+        if isinstance(x, tiled.Paged):
+            x, table = x.inputs
+            place = (ZERO if table.shape[0] == 1 else batch, key // x.shape[2])
+            home, page, batch = self._home(x), (self._inline(table, place, None),), ZERO
+        else:
+            home = self._home(self.c.operand(x, has_dense_lines, has_dense_lines))
         if is_by_key:
             head = self.line[1] // ((self.node.key_heads or self.node.shape[1]) // x.shape[1])
         else:
@@ -149,7 +152,7 @@ class _TileBody(CalledBody):
         return self._add(
             tiles.Matrix, slot=self._slot(home.buffer), index=ZERO, dtype=DType.F32,
             places=places, extents=extents, strides=home.strides[:3], width=x.shape[3].hint,
-            is_streamed=is_by_key != self.is_transposed,
+            is_streamed=is_by_key != self.is_transposed, args=page,
         )  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -84,6 +85,10 @@ class TileConfig:
     @property
     def threads(self) -> int:
         return 128 * (1 + self.groups)
+
+    def box_lines(self, matrix: Matrix) -> int:
+        """How many of a tile's lines one copy brings. They lie in one page."""
+        return math.gcd(self.columns, matrix.page_size) if matrix.is_streamed else self.rows
 
 
 def round_up(size: int, unit: int) -> int:

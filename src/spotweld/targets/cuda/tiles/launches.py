@@ -155,7 +155,7 @@ def _tensor_map(problem: TileProblem, config: TileConfig, matrix: Matrix) -> tup
         as_expr(16) if n == 1 else step * size
         for n, step in zip(matrix.extents, matrix.strides, strict=True)
     )
-    lines = config.columns if matrix.is_streamed else config.rows
+    lines = config.box_lines(matrix)
     words: list[Expr | int] = [
         matrix.slot,
         matrix.index * size,

@@ -22,14 +22,14 @@ template <class T, int Lines, int Width> struct Tile {
            column % lanes * sizeof(T);
   }
 
-  // By a whole warp, without TMA. What lies past `lines` or `width` is zero.
-  template <bool Aligned> SW_FN void copy(const T* from, i64 stride, int lines, int width) const {
-    for (int n = thread_index() % 32; n < Lines * Width / lanes; n += 32) {
+  // Fills `count` lines from `first` on, by a warp, without TMA. What lies past `lines` or `width` is zero.
+  template <bool Aligned> SW_FN void copy(const T* from, i64 stride, int lines, int width, int first = 0, int count = Lines) const {
+    for (int n = thread_index() % 32; n < count * Width / lanes; n += 32) {
       const int line = n / (Width / lanes), column = n % (Width / lanes) * lanes;
       const T* const source = from + line * stride + column;
       const int left = line < lines ? max(min(width - column, lanes), 0) : 0;
-      if constexpr (Aligned) copy_or_zero(at(line, column), left ? source : from, left);
-      else *(Pack<T, lanes>*)at(line, column) = load_lanes<lanes>(source, (1 << left) - 1, false);
+      if constexpr (Aligned) copy_or_zero(at(first + line, column), left ? source : from, left);
+      else *(Pack<T, lanes>*)at(first + line, column) = load_lanes<lanes>(source, (1 << left) - 1, false);
     }
   }
 };
@@ -117,12 +117,12 @@ template <> struct Gemms<Engine::FMA> : Gemms<Engine::MMA> {
 };
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(SW_HAS_TILE_INTRINSICS)
-// By one lane. The box is as the tensor map describes it: a panel.
+// By one lane. The box is as the tensor map describes it: `count` lines of a panel.
 template <class T, int Lines, int Width>
-SW_FN void fetch(Tile<T, Lines, Width> to, const Word* map, u64* barrier, int line, int head, int batch) {
-  expect_bytes(barrier, to.bytes);
+SW_FN void fetch(Tile<T, Lines, Width> to, const Word* map, u64* barrier, int line, int head, int batch, int first = 0, int count = Lines) {
+  expect_bytes(barrier, to.bytes / Lines * count);
   SW_UNROLL for (int n = 0; n < to.panels; ++n)
-    load_box(to.memory + n * to.panel_bytes, map, barrier, n * to.across, line, head, batch);
+    load_box(to.memory + n * to.panel_bytes + first * 128, map, barrier, n * to.across, line, head, batch);
 }
 
 template <> struct Gemms<Engine::WGMMA> {

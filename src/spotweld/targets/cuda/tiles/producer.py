@@ -73,7 +73,11 @@ def _load(s: Scalars, levels: Levels, config: TileConfig) -> None:
     s.place(group, "note.group()")
     for matrix in s.problem.matrices:
         operand = streamed_of(s).index(matrix) if matrix.is_streamed else -1
-        s.code(f"if (operand == {operand}) {_copy(s, matrix)}")
+        if matrix.page_size:
+            with s.scope(f"if (operand == {operand})"):
+                _copy_pages(s, matrix, config)
+        else:
+            s.code(f"if (operand == {operand}) {_copy(s, matrix)}")
     if levels.staged:
         each = f"for (int at = lane; at < {config.columns}; at += 32)"
         with s.scope(f"if (operand == 0) SW_UNROLL {each}"):
@@ -99,3 +103,23 @@ def _copy(s: Scalars, matrix: Matrix) -> str:
     return (
         f"{tile}.copy<{is_aligned}>({source}, {size(matrix.extents[2])} - {line}, {matrix.width});"
     )
+
+
+def _copy_pages(s: Scalars, matrix: Matrix, config: TileConfig) -> None:
+    """With TMA, each box has a lane. Past the last column, the last page is read again."""
+    lines, has_tma = config.box_lines(matrix), s.problem.engine == "WGMMA"
+    boxes = f"(const int at = lane * {lines}; at < {config.columns})"
+    every = f"(int at = 0; at < {config.columns}; at += {lines})"
+    with s.scope(f"if {boxes}" if has_tma else f"for {every}"):
+        s.place(s.kernel.columns[1], "note.column + at", is_clamped=True)
+        (page,), head = s.compute(matrix.args), s.printer.index(matrix.places[1])
+        tile, line = f"{s.names[matrix]}[stage]", f"(note.column + at) % {matrix.page_size}"
+        if has_tma:
+            own = f"maps + {MAP_WORDS * s.problem.matrices.index(matrix)}"
+            s.code(f"sw::fetch({tile}, {own}, barrier, {line}, {head}, {page}, at, {lines});")
+            return
+        start = s.printer.index(matrix.index + matrix.places[1] * matrix.strides[1], exact=True)
+        page_step, step = (s.printer.index(x, exact=True) for x in matrix.strides[::2])
+        source = f"p{matrix.slot} + {start} + {page} * {page_step} + {line} * {step}, {step}"
+        is_aligned = str(s.problem.has_aligned_lines(matrix)).lower()
+        s.code(f"{tile}.copy<{is_aligned}>({source}, {lines}, {matrix.width}, at, {lines});")
