@@ -13,12 +13,16 @@ from torch import Tensor
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import HALVES, DType
-from spotweld.ir.graph import External, Node, Reindex, Scatter, dense_strides, positions
+from spotweld.ir.graph import (
+    Node,
+    dense_strides,
+    positions,
+)
 from spotweld.ir.index import ONE, ZERO, product
 from spotweld.ir.plan import View
 from spotweld.ir.structured import Attention, Placed
 from spotweld.ir.terms import Term, where
-from spotweld.ops import cudnn, gemm, operands
+from spotweld.ops import cudnn, flash, flash_decoding, gemm, kv_cache, operands
 from spotweld.ops.context import AtenCall, Context
 from spotweld.torch_shim import running
 
@@ -30,6 +34,7 @@ _WITH_GQA = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
 _FEW_KEYS = 1 << 21  # elements, over all heads
+_SHORT_CACHE = 512  # keys
 _LARGEST_CUDNN_HEAD = 128
 
 
@@ -51,26 +56,11 @@ FROM_ATEN = dict.fromkeys(
 )
 
 
-def _unrepeated(builder: GraphBuilder, x: Node) -> Node | None:
-    """The keys or values before each head was repeated for its group of queries."""
-    head = positions(x.shape)[1]
-    divisions = (
-        (a for entry in x.index for a in entry.applications()) if isinstance(x, Reindex) else ()
-    )
-    for group in {a.right for a in divisions if a.op == "floordiv" and a.left == head}:
-        shared = builder.slice(x, 1, ZERO, x.shape[1] // group, group)
-        if shared.shape[1] * group == x.shape[1] and _repeated(builder, shared, x.shape) is x:
-            return shared
-    return None
-
-
-def _repeated(builder: GraphBuilder, x: Node, queries: Sequence[Any]) -> Node:
-    shape = (*queries[:2], *x.shape[2:])
-    batch, head, *rest = positions(shape)
-    return builder.reindex(x, shape, (batch % x.shape[0], head // (shape[1] // x.shape[1]), *rest))
-
-
 # In simpler terms
+
+
+def _keys_read(node: Attention) -> float:
+    return product((*node.shape[:2], *node.inputs[1].shape[2:])).constant or math.inf
 
 
 def _is_generated(c: Context, node: Attention) -> bool:
@@ -79,9 +69,31 @@ def _is_generated(c: Context, node: Attention) -> bool:
     if choice is False or query.shape[2] != 1 or node.is_causal or node.dtype is DType.F64:
         return False
     # The library is quicker over many keys, unless they would first be copied for each head.
-    keys = product((*query.shape[:2], *key.shape[2:])).constant or math.inf
-    is_quicker = keys <= _FEW_KEYS or bool(_unrepeated(c.builder, key.value))
+    is_quicker = _keys_read(node) <= _FEW_KEYS or bool(kv_cache.unrepeated(c.builder, key.value))
     return bool(choice or (node.device != "cpu" and is_quicker))
+
+
+def _tiles_are_quicker(node: Attention, is_copied: bool) -> bool:
+    """`is_copied` says that a library would need a copy of the keys.
+
+    Otherwise the library is as quick, unless it has a mask or must make a plan for each shape.
+    """
+    keys = node.inputs[1].shape[2].constant or math.inf
+    is_large = keys >= _SHORT_CACHE and _keys_read(node) >= _FEW_KEYS
+    return is_large and (is_copied or bool(node.bias) or _keys_read(node) == math.inf)
+
+
+def _decoded(c: Context, node: Attention, is_generated: bool) -> Node | None:
+    if not (c.has_torch and flash_decoding.suits(node)):
+        return None
+    pages = kv_cache.in_pages(c, node)
+    if not flash.is_wanted(c.options, _tiles_are_quicker(node, is_generated or bool(pages))):
+        return None
+    if is_generated and not (pages or all(kv_cache.kept_strides(c, x) for x in node.inputs[1:3])):
+        return None  # the GEMVs compute their keys as they go
+    query, key, value, *bias = c.inputs(node)
+    cache: Sequence[Node] = pages or kv_cache.shared_heads(c, node) or (key, value)
+    return flash_decoding.attend(c, replace(node, inputs=(query, *cache, *bias)))
 
 
 def _suits_cudnn(node: Attention) -> bool:
@@ -95,7 +107,7 @@ def _suits_cudnn(node: Attention) -> bool:
 def scores(builder: GraphBuilder, node: Attention, is_generated: bool = False) -> Term:
     """What the softmax is taken of. `node` has new inputs."""
     query, key, _, *bias = (x.value for x in node.inputs)
-    key = _repeated(builder, key, query.shape)
+    key = kv_cache.repeated(builder, key, query.shape)
     total = Term(builder, _multiply(builder, query, key, is_generated, transposes=True))
     shape = total.node.shape
     if node.scale is None:
@@ -132,6 +144,8 @@ def expand(c: Context, node: Attention) -> Node | None:
     builder, is_generated = c.builder, _is_generated(c, node)
     if ZERO in (node.numel, node.inputs[1].shape[2]):
         return builder.full_like(node, 0)
+    if decoded := _decoded(c, node, is_generated):
+        return decoded
     if not is_generated and (c.has_torch or _suits_cudnn(node)):
         return None
     new = replace(node, inputs=tuple(c.inputs(node)))
@@ -139,7 +153,7 @@ def expand(c: Context, node: Attention) -> Node | None:
     top = along_keys("max", total)
     terms = (total - top).apply("exp")
     weights = where(top <= -math.inf, 0.0, terms / along_keys("sum", terms))
-    values = _repeated(builder, new.inputs[2].value, node.shape)
+    values = kv_cache.repeated(builder, new.inputs[2].value, node.shape)
     return builder.cast(_multiply(builder, weights.node, values, is_generated), node.dtype)
 
 
@@ -209,11 +223,10 @@ def call_library(c: Context, node: Attention) -> None:
 
 def _fused(c: Context, node: Attention) -> Node:
     builder, (query, key, value, *bias), strides = c.builder, c.inputs(node), node.strides
-    if c.wants("attention", True) and (node.kernel in _WITH_GQA or not c.has_torch):
-        keys, values = (_unrepeated(builder, x.value) for x in (key, value))
-        if keys and values and keys.shape[:2] == values.shape[:2]:
-            c.note("repeated heads shared", node)
-            key, value = (_where_it_lies(builder, x, query) for x in (keys, values))
+    has_gqa = c.wants("attention", True) and (node.kernel in _WITH_GQA or not c.has_torch)
+    if has_gqa and (shared := kv_cache.shared_heads(c, node)):
+        c.note("repeated heads shared", node)
+        key, value = shared
     args = [_with_aligned_rows(c, x) for x in (query, key, value)]
     if c.has_torch:
         args += [x.memory for x in bias]
@@ -222,18 +235,6 @@ def _fused(c: Context, node: Attention) -> Node:
         if strides[-1] != 1 or any(step % 8 != 0 or step == 0 for step in strides[:-1]):
             strides = dense_strides(node.shape)
     return c.call(FusedAttention(node.scale, node.is_causal, node.kernel), args, node, strides)
-
-
-def _where_it_lies(builder: GraphBuilder, x: Node, query: Placed) -> Placed:
-    """Or else laid out as the queries are, or as the cache that the graph has just written to."""
-    view, base = operands.in_place(builder, x), x
-    if view and view.strides[-1] == 1 and operands.has_aligned_rows(view):
-        return operands.placed(builder, x, view)
-    while isinstance(base, Scatter):
-        base = base.inputs[0]
-    model = base if base is not x and isinstance(base, External) else query.memory
-    order = [dim for dim in operands.order_of(model.strides or ()) if dim != 3]
-    return operands.laid_out(builder, x, dense_strides(x.shape, [*order, 3]))
 
 
 def _with_aligned_rows(c: Context, x: Placed) -> Node:

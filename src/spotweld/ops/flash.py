@@ -88,10 +88,12 @@ class Flash:
     block: tuple[int, int] = (BLOCK, BLOCK)
     is_isolated: bool = False  # not even a NaN passes the mask
     dropout: tuple[float, Node] | None = None  # the probability and the seed
+    splits: Expr = ONE  # of the keys. Each counts as a head, and has its own list of blocks.
 
     @property
     def shape(self) -> Shape:
-        return *self.query.shape[:3], self.key.shape[2]
+        batch, heads, queries, _ = self.query.shape
+        return batch, heads * self.splits, queries, self.key.shape[2]
 
     @property
     def rate(self) -> float:

@@ -21,6 +21,7 @@ from spotweld.passes.graph.called_kernels import launch_called_kernels
 from spotweld.passes.graph.compact_scatters import compact_scatters
 from spotweld.passes.graph.concats import concats_as_views
 from spotweld.passes.graph.gemv_prologue import fuse_gemv_prologues
+from spotweld.passes.graph.lower_sorts import generate_sorts
 from spotweld.passes.graph.lower_structured import lower_structured_ops
 from spotweld.passes.graph.reductions import (
     simplify_reductions,
@@ -58,6 +59,7 @@ def plan_graph(
     graph = fuse_gemv_prologues(graph)
     graph = zero_variance_of_equal_values(graph)
     graph = split_interleaved_reductions(graph)
+    graph = generate_sorts(graph)
     verify_graph(graph)
     finished("simplifying", graph)
     staged = make_stages(graph, options.fusion)

@@ -29,6 +29,7 @@ SW_FN u32 ballot(bool x) {
   return bits;
 }
 SW_FN int lowest_bit(u32 x) { return __builtin_ctz(x); }
+SW_FN int count_bits(u32 x) { return __builtin_popcount(x); }
 SW_FN int increment(int* counter) { return (*counter)++; }
 template <int Count> SW_FN void shrink_registers() {}
 template <int Count> SW_FN void grow_registers() {}
