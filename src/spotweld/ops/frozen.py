@@ -7,9 +7,11 @@ from collections.abc import Container, Iterable
 from spotweld.ir.graph import (
     Call,
     CallKind,
+    Constant,
     Donated,
     Graph,
     Input,
+    Iota,
     Map,
     Node,
     Reindex,
@@ -24,6 +26,7 @@ from spotweld.ops.library import is_view
 
 _MOST_GROWTH = 1.5  # of the weights' bytes: dequantised or broadcast ones are slower to read
 _SMALL = 1 << 20  # bytes
+_UNPACKING = frozenset({"bit_and", "shift_left", "shift_right", "floordiv", "remainder"})
 
 
 def frozen_nodes(graph: Graph, weights: Container[int]) -> set[Node]:
@@ -61,8 +64,17 @@ def is_worth_keeping(node: Node) -> bool:
         return False
     if isinstance(node, Result) and node.strides is None:  # weights in a library's own layout
         return node.call.kind is CallKind.LIBRARY
-    weights = sum(_bytes(x) for x in ancestors([node]) if isinstance(x, Input))
+    sources = ancestors([node])
+    if node.dtype.is_integer and _is_unpacked(sources):
+        return False
+    weights = sum(_bytes(x) for x in sources if isinstance(x, Input))
     return bool(weights) and _bytes(node) <= _MOST_GROWTH * weights + _SMALL
+
+
+def _is_unpacked(sources: set[Node]) -> bool:
+    """Each field of packed codes is as large as they are, so all together would be larger."""
+    is_pointwise = all(isinstance(x, Map | Reindex | Constant | Iota | Input) for x in sources)
+    return is_pointwise and any(isinstance(x, Map) and x.op in _UNPACKING for x in sources)
 
 
 def _bytes(node: Node) -> int:
