@@ -77,6 +77,19 @@ def test_a_context_without_room_for_clusters_gets_other_variants(tmp_path):
     torch.testing.assert_close(got, [[model(x)] for x in xs], rtol=1e-4, atol=0)
 
 
+def test_quantised_weights_with_few_rows_on_a_stand_in(tmp_path):
+    def model(x, w):
+        return F.linear(x.half(), w.half()).float().relu()
+
+    path, w = tmp_path / "package", torch.randint(-4, 5, (40, 320), dtype=torch.int8)
+    xs = [torch.randint(-1, 2, (rows, 320)).float() for rows in (5, 1, 11)]
+    shapes, options = ({0: Dim("rows", min=1, max=16)}, None), {"fusion.matmul": True}
+    stand_in.export(model, (xs[0], w), path, shapes, options)
+    assert any(b"SkinnySums" in file.read_bytes() for file in path.rglob("*") if file.is_file())
+    got = stand_in.serve(path, *(("inputs", {"x": x, "w": w}) for x in xs))
+    torch.testing.assert_close(got, [[model(x, w)] for x in xs], rtol=0, atol=0)
+
+
 def assert_near(package, model, *args):
     """Three calls: a plain one, one that may be recorded, and one that may be replayed."""
     wide = copy.deepcopy(model).double() if isinstance(model, nn.Module) else model

@@ -125,6 +125,10 @@ def dequantised(x, w):
     return F.linear(x, w.to(x.dtype) * 0.1)
 
 
+def dequantised_across(x, w):
+    return x @ w.to(x.dtype)
+
+
 def repeated(q, k):
     k = k[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
     return aten._scaled_dot_product_flash_attention_for_cpu(q, k, k)[0]
@@ -142,11 +146,16 @@ def grouped(q, k):
         (F.linear, [(2, 99), (500, 99)], F32, True),
         (F.linear, [(3, 96), (500, 96)], F32, False),
         (F.linear, [(16, 256), (500, 256)], BF16, True),
-        (F.linear, [(17, 256), (500, 256)], BF16, False),
+        (F.linear, [(32, 256), (500, 256)], BF16, True),
+        (F.linear, [(33, 256), (500, 256)], BF16, False),
+        (F.linear, [(17, 264), (500, 264)], BF16, False),
         (F.linear, [(16, 299), (500, 299)], BF16, False),
         (F.linear, [(16, 96), (500, 96)], BF16, False),
         (F.linear, [(16, 8192), (64, 8192)], BF16, False),
         (dequantised, [(16, 99), (500, 99)], torch.int8, True),
+        (dequantised, [(64, 256), (500, 256)], torch.int8, True),
+        (dequantised, [(65, 256), (500, 256)], torch.int8, False),
+        (dequantised_across, [(64, 256), (256, 500)], torch.int8, False),
         (grouped, [(1, 8, 1, 64), (1, 4, 256, 64)], BF16, True),
         (grouped, [(1, 8, 1, 64), (1, 4, 9999, 64)], BF16, False),
         (repeated, [(1, 8, 1, 64), (1, 4, 9999, 64)], BF16, True),

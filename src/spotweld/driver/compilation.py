@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,8 @@ from spotweld.frontend.lowering.pointwise import register_late_operators
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.frontend.translate import translate
 from spotweld.ir.graph import Graph, Input, Origin, leaves
-from spotweld.ir.plan import Plan, Run, Work
+from spotweld.ir.index import Expr
+from spotweld.ir.plan import Alternative, Plan, Run, Work
 from spotweld.ops.context import Setting
 from spotweld.options import Options
 from spotweld.passes.graph.freeze import freeze
@@ -69,10 +70,19 @@ class Compilation:
             setting = self.rewriter.after_autograd(self.module)
             self._finished("rewriting", self.module)
         self.rewrites = setting.applied
-        graph = lower_structured_ops(translate(self.module, self.options), setting)
-        self._finished("lowering", graph := self._frozen(graph, setting))
+        whole, limits = translate(self.module, self.options), dict[Expr, int]()
+        # A second Plan could share neither folded weights nor what a backward pass is given.
+        may_assume = self.rewriter and not (self.rewriter.is_training or setting.weights)
+        assuming = replace(setting, row_limits=limits) if may_assume else setting
+        graph = self._frozen(lower_structured_ops(whole, assuming), setting)
+        self._finished("lowering", graph)
         judge_for = partial(merges.judge_for, self.options, self.choose_target)
-        return plan_graph(graph, self.options, self._finished, judge_for)
+        plan = plan_graph(graph, self.options, self._finished, judge_for)
+        if not limits:
+            return plan
+        tests = tuple(most - rows for rows, most in limits.items())
+        for_many = lower_structured_ops(whole, replace(setting, applied=[]))
+        return replace(plan, alternative=Alternative(tests, plan_graph(for_many, self.options)))
 
     def _frozen(self, graph: Graph, setting: Setting) -> Graph:
         graph, folding = freeze(graph, setting)

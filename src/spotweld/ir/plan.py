@@ -95,11 +95,20 @@ Run = Callable[[list[Any]], Any]  # a Plan made runnable, which clears its list 
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """A Plan with the same inputs and outputs, which is quicker once any test is negative."""
+
+    tests: tuple[Expr, ...]
+    plan: Plan
+
+
+@dataclass(frozen=True)
 class Plan:
     arity: int
     inputs: tuple[Receive, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Any, ...]  # buffers, views, sizes and Python constants
+    alternative: Alternative | None = None
 
     @property
     def work(self) -> list[Work]:

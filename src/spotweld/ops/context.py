@@ -12,6 +12,7 @@ from spotweld.ir.graph import (
     Call,
     CallKind,
     Graph,
+    Input,
     Node,
     Origin,
     Reindex,
@@ -21,6 +22,7 @@ from spotweld.ir.graph import (
     as_template,
     reachable,
 )
+from spotweld.ir.index import Expr, Symbol
 from spotweld.ir.rewriter import Rewriter
 from spotweld.ir.structured import Placed, Structured
 from spotweld.ops import operands
@@ -38,6 +40,8 @@ class Setting:
     has_torch: bool = True  # a package has only BLAS, cuBLASLt and cuDNN
     weights: Collection[int] = ()  # the positions of the inputs that are frozen
     applied: list[Origin] = field(default_factory=list)  # gets each rewrite, with the user's line
+    # If given, it gets each symbolic number of rows that GEMMs take to be few, with its limit.
+    row_limits: dict[Expr, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,10 @@ class Context(Rewriter):
     @cached_property
     def frozen(self) -> set[Node]:
         return frozen_nodes(self.graph, self.setting.weights)
+
+    @cached_property
+    def input_symbols(self) -> set[Symbol]:
+        return {binding.symbol for node in self.each(Input) for binding in node.bindings}
 
     def sole_user(self, node: Node) -> Node | None:
         return self.users[node][0] if len(self.users[node]) == 1 else None

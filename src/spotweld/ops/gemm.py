@@ -17,7 +17,7 @@ from spotweld.ir.graph import Input, Map, Node, Reindex, Store, dense_strides, p
 from spotweld.ir.index import ONE, ZERO, Expr, nonnegative, product
 from spotweld.ir.structured import Dot, LibraryOp, Placed
 from spotweld.ir.terms import Term
-from spotweld.ops import hopper_gemm, operands, weight_prepack
+from spotweld.ops import hopper_gemm, operands, skinny, weight_prepack
 from spotweld.ops.context import AtenCall, Context
 from spotweld.ops.epilogue_match import Epilogue, is_along, match_epilogue, vector_of
 from spotweld.options import Options
@@ -118,6 +118,8 @@ def is_generated(dot: Dot, options: Options) -> bool:
     m, n, k = map(_bound, dot.sizes)
     if 1 in (m, k, n) or (choice and min(m, n) <= _MOST_ROWS):
         return True
+    if min(m, n) <= skinny.MOST_ROWS and skinny.suits(dot):
+        return True
     if is_dequantised((b if m < n else a).value):  # a library would need it in memory first
         return min(m, n) <= (_ONE_TILE if is_half else _MOST_ROWS)
     if (b.memory.strides[-2] if m < n else a.memory.strides[-1]) != 1:
@@ -157,9 +159,11 @@ def sum_of_products(builder: GraphBuilder, a: Node, b: Node) -> Node:
 def expand(c: Context, dot: Dot) -> Node | None:
     """A reduction over a broadcast multiplication, which groups like any other."""
     is_empty = ZERO in dot.sizes  # no library of a package takes that
-    if not (is_empty or is_generated(dot, c.options)):
+    is_few = skinny.assumes_few_rows(c, dot)
+    if not (is_empty or is_few or is_generated(dot, c.options)):
         return None
-    if hopper_gemm.accepts(c, dot) and not is_generated(replace(dot, is_generated=False), _USUAL):
+    is_usual = is_few or is_generated(replace(dot, is_generated=False), _USUAL)
+    if hopper_gemm.accepts(c, dot) and not is_usual:
         return None  # it was asked for, and gets the better kernel
     builder, (a, b, *added), (m, n, k) = c.builder, c.inputs(dot), map(_bound, dot.sizes)
     # An operand that many tiles of the result read is computed once, into memory.
@@ -167,6 +171,7 @@ def expand(c: Context, dot: Dot) -> Node | None:
     left, right = (
         x.memory if is_tiled and uses > _ONE_TILE else x.value for x, uses in ((a, n), (b, m))
     )
+    left, right = skinny.with_decoded_weights(c, dot, left, right)
     zeros = builder.full_like(dot, 0, dot.dtype.compute)
     total = Term(builder, zeros if is_empty else sum_of_products(builder, left, right)) * dot.alpha
     for term in added:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
+from spotweld.ir.index import Expr
 from spotweld.ir.plan import Invoke, Launch, Plan, Run, Work
 from spotweld.options import Options
 from spotweld.passes.sections import Section, binds_sizes, split_plan
@@ -20,10 +22,11 @@ from spotweld.runtime.cuda_graphs.replaying import Replayer
 from spotweld.runtime.devices import TargetChooser
 from spotweld.runtime.launcher import Launcher
 from spotweld.runtime.layout_guards import as_planned, with_conforming
-from spotweld.runtime.program import gpu_of, native_program
+from spotweld.runtime.program import gpu_of, native_program, reader_of
 from spotweld.targets.interface import Target
 
 _FEWEST_RECORDED = 3  # steps; fewer launch as quickly as a graph does
+_REMEMBERED_SIZES = 512
 
 
 class _Kind(NamedTuple):
@@ -41,7 +44,8 @@ class Executable:
             self.bodies.append(Executable(body, own, choose_target))
             return self.bodies[-1].run
 
-        plan = with_bodies_bound(plan, options, build)
+        alternative = plan.alternative
+        plan = with_bodies_bound(replace(plan, alternative=None), options, build)
         self.plan, self.options = plan, options
         self.notes: list[str] = []
         self.replayers: list[Replayer] = []
@@ -62,6 +66,10 @@ class Executable:
         self.run: Run = partial(self._assemble(with_conforming(self._lean), sets_apart))
         if targets.keys() == {"cpu"}:
             self.run = nvtx.marked_while_profiling(self.run, self.observed)
+        if alternative:
+            other = cache(partial(Executable, alternative.plan, options, choose_target))
+            self.run = partial(_by_size(plan, alternative.tests, self.run, lambda: other().run))
+            self.notes.append("once its GEMMs have many rows, another plan runs")
 
     def observed(self, observer: observing.Observer) -> Run:
         """Like `run`, on one stream and without CUDA graphs, with `observer` around each step."""
@@ -117,6 +125,20 @@ class Executable:
         recorder = capturing.Recorder(device, options.cudagraphs.shared_pool)
         self.replayers.append(Replayer(section, run, recorder, options.cudagraphs))
         return partial(recorder.on_device, self.replayers[-1])
+
+
+def _by_size(plan: Plan, tests: Sequence[Expr], usual: Run, other: Callable[[], Run]) -> Run:
+    """Runs `usual` unless a test is negative. The other is built when it is first needed."""
+    symbols = frozenset().union(*(test.symbols for test in tests))
+    bound = {b: x.path[0] for x in plan.inputs for b in x.bindings if b.symbol in symbols}
+    readers = [(reader_of(binding), at) for binding, at in bound.items()]
+
+    @lru_cache(maxsize=_REMEMBERED_SIZES)
+    def choose(*values: int) -> Run:
+        sizes = {binding.symbol: value for binding, value in zip(bound, values, strict=True)}
+        return usual if all(test.evaluate(sizes) >= 0 for test in tests) else other()
+
+    return lambda args: choose(*[read(args[at]) for read, at in readers])(args)
 
 
 def _title(step: Work) -> str:

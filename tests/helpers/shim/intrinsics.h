@@ -35,6 +35,9 @@ const u32 (*exchange(const u32* words, int count))[8];
 
 SW_FN void await_previous_launch() {}
 SW_FN void prefetch(const void* at) { check_access(at, 1); }
+SW_FN void prefetch_bytes(const void* at, u32 count) {
+  for (u32 done = 0; done < count; done += 16) check_access((const char*)at + done, 16);
+}
 SW_FN void cluster_started() { cluster_arrive(); }
 SW_FN u32 shuffle_xor(u32 x, int mask) { return shuffle(x, (thread_index() ^ mask) & 31); }
 
@@ -51,6 +54,9 @@ template <int Bytes> SW_FN void store_words(void* to, const u32* from, u32 wante
 template <int Bytes> SW_FN void copy_async(void* to, const void* from) {
   check_access(from, Bytes);
   copy_later(to, from, Bytes);
+}
+template <int Bytes> SW_FN void copy_if(void* to, const void* from, u32 wanted) {
+  if (wanted) copy_async<Bytes>(to, from);
 }
 
 template <class T> SW_FN T compare_and_swap(T* at, T expected, T value) {
@@ -125,6 +131,16 @@ template <class T> SW_FN f32 half_of(u32 word, int which) {
   const u16 bits = word >> 16 * which;
   return same<T, f16> ? from_f16(bits) : bitcast<f32>(u32(bits) << 16);
 }
+template <class T> SW_FN u32 fma_pairs(u32 x, u32 y, u32 z) {
+  const auto one = [&](int n) { return __builtin_fmaf(half_of<T>(x, n), half_of<T>(y, n), half_of<T>(z, n)); };
+  return same<T, f16> ? to_f16_pair(one(0), one(1)) : to_bf16_pair(one(0), one(1));
+}
+SW_FN u32 permute_bytes(u32 low, u32 high, u32 picks) {
+  u32 word = 0;
+  for (int n = 0; n < 4; ++n) word |= u32(u8((u64(high) << 32 | low) >> 8 * (picks >> 4 * n & 7))) << 8 * n;
+  return word;
+}
+SW_FN u32 masked_into(u32 x, u32 mask, u32 into) { return (x & mask) ^ into; }
 template <bool Transposed> SW_FN void load_matrices(u32* to, const void* line) {
   const auto lines = exchange((const u32*)line, 4);
   const int group = thread_index() % 32 / 4, place = thread_index() % 4;

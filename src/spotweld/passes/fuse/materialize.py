@@ -27,6 +27,7 @@ from spotweld.ir.graph import (
 )
 from spotweld.ir.index import ZERO
 from spotweld.ir.ops import PRIMITIVES
+from spotweld.ops.skinny import MOST_ROWS
 from spotweld.options import FusionOptions
 from spotweld.passes.layouts import Grain
 
@@ -123,7 +124,7 @@ def _gemm_terms(graph: Graph, users: Mapping[Node, list[Node]]) -> set[Node]:
 
 def _serves_few_vectors(view: Node, users: list[Node], terms: set[Node]) -> bool:
     """Whether a matrix meets so few vectors that a GEMM computes each of its elements once."""
-    most = 16 if view.dtype.is_narrow else 8
+    most = MOST_ROWS if view.dtype.is_narrow else 8
     size = view.inputs[0].numel.hint
     return terms.issuperset(users) and 4 * size <= view.numel.hint <= most * size
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from spotweld.ir.builder import GraphBuilder
+from spotweld.ir.dtypes import HALVES
 from spotweld.ir.graph import Constant, Graph, Map, Node, Reduce, Reindex, Shape, at, positions
 from spotweld.ir.rewriter import rewrite
+from spotweld.ops.skinny import codes_of
 from spotweld.passes.layouts import Grain, grains
 
 _MOST_VECTORS = 2  # more go to tensor cores
@@ -43,6 +45,11 @@ def _vector_of(node: Node, found: Mapping[Node, Grain]) -> Node | None:
     (terms,) = node.inputs
     if not isinstance(terms, Map) or terms.op != "mul" or found[terms].strides[-1] != 1:
         return None
+    steps = zip(terms.shape, found[terms].strides, strict=True)
+    if any(size.constant is None and not step for size, step in steps):  # the vectors may multiply
+        return None
+    if any(map(_is_decoded_for_tensor_cores, terms.inputs)):
+        return None
     for factor in terms.inputs:
         view = factor.inputs[0] if isinstance(factor, Map) and factor.op == "cast" else factor
         if isinstance(view, Reindex) and _is_transparent(view):
@@ -52,6 +59,11 @@ def _vector_of(node: Node, found: Mapping[Node, Grain]) -> Node | None:
             if is_thin and size <= _MOST_ELEMENTS and 8 * size <= matrix:
                 return view
     return None
+
+
+def _is_decoded_for_tensor_cores(factor: Node) -> bool:
+    is_half = isinstance(factor, Map) and factor.op == "cast" and factor.inputs[0].dtype in HALVES
+    return is_half and codes_of(factor.inputs[0]) is not None
 
 
 class _Spreader:

@@ -38,10 +38,14 @@ class Operand:
 @dataclass(frozen=True, eq=False)
 class Gemm:
     half: DType
-    depth: Expr
+    summed: Axes
     operands: tuple[Operand, ...]
     result: FlatKernel  # the epilogue, at each row and column of the result
     sums: Mapping[Value, tuple[int, int]]  # of `result`, with the left and right operand of each
+
+    @property
+    def depth(self) -> Expr:
+        return product(axis.extent for axis in self.summed)
 
 
 def match_gemm(kernel: Kernel) -> Gemm | None:
@@ -74,8 +78,7 @@ def match_gemm(kernel: Kernel) -> Gemm | None:
         return None
     result, stand_ins = _result(kernel, *sides)
     operands_of = {stand_ins[v]: (n[0], n[1]) for v, n in zip(sums, places, strict=True)}
-    depth = product(axis.extent for axis in summed)
-    return Gemm(min(halves, key=str), depth, found, FlatKernel(result), operands_of)
+    return Gemm(min(halves, key=str), summed, found, FlatKernel(result), operands_of)
 
 
 def _exact_halves(kernel: Kernel, value: Value) -> frozenset[DType]:
@@ -105,9 +108,9 @@ def _sides(kernel: Kernel, summed: Axes, a: Value, b: Value) -> tuple[Axes, Axes
     kept.sort(key=step, reverse=True)
     rows = tuple(axis for axis in kept if axis in of_a - of_b)
     columns = tuple(axis for axis in kept if axis in of_b - of_a)
-    if not rows or not columns:
-        return None
     batch = tuple(axis for axis in kept if axis not in rows + columns)
+    if not rows or not columns:  # a GEMV has no rows
+        return (batch, (), rows + columns) if rows or columns else None
     return (batch, rows, columns) if step(rows[-1]) > step(columns[-1]) else (batch, columns, rows)
 
 
@@ -119,7 +122,7 @@ def _operand(
         return None
     own, body = rows if is_left else columns, tuple(kernel.needed([value]))
     largest = max((v for v in body if isinstance(v, Load)), key=kernel.footprint, default=None)
-    is_across = largest is not None and stride_along(largest.index, own[-1]) == 1
+    is_across = bool(largest and own and stride_along(largest.index, own[-1]) == 1)
     slow, fast = (summed, own) if is_across else (own, summed)
     part = replace(kernel, batch=batch, rows=slow, columns=fast, body=body)
     return Operand(FlatKernel(part), value, is_left, is_across)

@@ -102,11 +102,12 @@ def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid
     limits = f"SW_MAX_THREADS({max(part.function.max_threads for part in parts)})"
     if all(part.function.max_registers for part in parts):
         limits = f"SW_MAX_REGISTERS({max(part.function.max_registers for part in parts)})"
+    if not all(part.function.starts_early for part in parts):
+        dispatch.insert(0, "sw::await_previous_launch();")
     lines += [
         f"struct {alignment}Parameters {{ sw::Word words[{table + len(words)}]; }};",
         f"SW_ENTRY void {limits} spotweld_kernel(const SW_PARAMETER Parameters parameters) {{",
         "  const sw::Word* const w = parameters.words;",
-        "  sw::await_previous_launch();",
         *(f"  {line}" for line in dispatch),
         "}\n",
     ]

@@ -58,6 +58,13 @@ template <int Bytes> SW_FN void store_words(void* to, const u32* from, u32 wante
 
 SW_FN void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
 
+// The same for a multiple of 16 aligned bytes. Only where a launch can start early is it needed.
+SW_FN void prefetch_bytes(const void* at, u32 count) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(at), "r"(count));
+#endif
+}
+
 // cp.async: from global to shared memory, in 4, 8 or 16 bytes, without passing through registers.
 template <int Bytes> SW_FN void copy_async(void* to, const void* from) {
   const u32 address = u32(__cvta_generic_to_shared(to));
@@ -65,6 +72,14 @@ template <int Bytes> SW_FN void copy_async(void* to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(address), "l"(from));
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" :: "r"(address), "l"(from), "n"(Bytes));
+}
+template <int Bytes> SW_FN void copy_if(void* to, const void* from, u32 wanted) {
+  const u32 address = u32(__cvta_generic_to_shared(to));
+  if constexpr (Bytes == 16)
+    asm volatile(SW_IF("%2", "cp.async.cg.shared.global [%0], [%1], 16") :: "r"(address), "l"(from), "r"(wanted));
+  else
+    asm volatile(SW_IF("%2", "cp.async.ca.shared.global [%0], [%1], %3")
+                 :: "r"(address), "l"(from), "r"(wanted), "n"(Bytes));
 }
 SW_FN void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -189,6 +204,19 @@ SW_FN u32 to_bf16_pair(f32 low, f32 high) {
   u32 bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
+}
+// x * y + z in both halves of a word, rounded once.
+template <class T> SW_FN u32 fma_pairs(u32 x, u32 y, u32 z) {
+  if constexpr (same<T, bf16>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  return x;
+}
+// Each nibble of `picks` names one of the eight bytes.
+SW_FN u32 permute_bytes(u32 low, u32 high, u32 picks) { return __byte_perm(low, high, picks); }
+// (x & mask) ^ into. With two constants, the compiler would make two instructions of it.
+SW_FN u32 masked_into(u32 x, u32 mask, u32 into) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(into));
+  return x;
 }
 
 #if __CUDA_ARCH__ >= 890

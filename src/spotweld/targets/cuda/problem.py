@@ -16,6 +16,7 @@ from spotweld.targets.cuda.codegen.tile import as_tiles
 from spotweld.targets.cuda.gemm_match import Gemm, match_gemm
 from spotweld.targets.cuda.known_sizes import KnownSizes
 from spotweld.targets.cuda.online_softmax import with_online_softmax
+from spotweld.targets.cuda.skinny_match import SkinnyGemm, match_skinny
 from spotweld.targets.cuda.unroll_and_jam import GemvAxes, gemv_axes, unroll_and_jam
 from spotweld.targets.cuda.vectorization import FlatKernel, Spread, VectorAnalysis, VectorFacts
 
@@ -69,6 +70,10 @@ class Template:
     @cached_property
     def gemm(self) -> Gemm | None:
         return match_gemm(self.kernel)
+
+    @cached_property
+    def skinny(self) -> SkinnyGemm | None:
+        return match_skinny(self.gemm) if self.gemm else None
 
     @cached_property
     def gemv(self) -> GemvAxes | None:

@@ -47,6 +47,7 @@ class Pass:
     cluster: Expr = ONE
     header: str = ""  # what its body needs beyond the prelude
     tensor_maps: tuple[tuple[Expr, ...], ...] = ()  # it finds them at `maps`, and is launched alone
+    starts_early: bool = False  # it waits for the launch before by itself
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ class Config(BaseConfig):
 
 
 def accepts(problem: Problem) -> bool:
-    return problem.template.gemm is not None
+    gemm = problem.template.gemm
+    return gemm is not None and bool(gemm.result.kernel.rows)
 
 
 def _gemm(problem: Problem) -> Gemm:
