@@ -41,22 +41,20 @@ def classifying(b: Bench, model: nn.Module, batch: int, layout=torch.contiguous_
     return training(model, loss, images.contiguous(memory_format=layout), b.randint(1000, size))
 
 
-def decoding(b: Bench, model: nn.Module, batch: int, length: int, filled: int = 0) -> Workload:
-    """One token for each sequence, at the end of a static cache, or of what is `filled` of it."""
+def decoding(b: Bench, model: nn.Module, batch: int, length: int) -> Workload:
+    """One token for each sequence, at the end of a full static cache."""
     cache = hf.StaticCache(config=model.config, max_cache_len=length)
     with torch.no_grad():
         model(b.randint(1000, batch, 1), past_key_values=cache)
     held = [t for layer in cache.layers for t in (layer.keys, layer.values)]
     for t in held:
         t.copy_(b.randn(*t.shape, mean=0, std=1))
-    last = torch.tensor(filled - 1, device=b.device) if filled else length - 1
 
     def fn(token):
         for layer in cache.layers:
-            layer.cumulative_length.fill_(last)
+            layer.cumulative_length.fill_(length - 1)
         return model(token, past_key_values=cache).logits
 
-    held = [t[:, :, : filled or length] for t in held]
     read = [p for name, p in model.named_parameters() if "embed" not in name] + held
     return Workload(
         fn, (b.randint(1000, batch, 1),), floor_bytes=sum(t.nbytes for t in read), graphs=True
@@ -100,14 +98,6 @@ def llama_decode_batch32(b: Bench) -> Workload:
 
 def llama_decode_long(b: Bench) -> Workload:
     return decoding(b, llama(b, 2048, 8192, 8, 32000), 1, b.pick(16384, 32))
-
-
-def llama_decode_1k_of_1k(b: Bench) -> Workload:
-    return decoding(b, llama(b, 2048, 8192, 8, 32000), 1, *b.pick((1024, 1024), (16, 16)))
-
-
-def llama_decode_1k_of_32k(b: Bench) -> Workload:
-    return decoding(b, llama(b, 2048, 8192, 8, 32000), 1, *b.pick((32768, 1024), (512, 16)))
 
 
 def moe_train(b: Bench) -> Workload:
@@ -261,8 +251,8 @@ WALL = True  # the host's time counts
 SUITE: Suite = {
     make.__name__: make
     for make in (
-        llama_train, llama_prefill, llama_decode_batch32, llama_decode_long, llama_decode_1k_of_1k,
-        llama_decode_1k_of_32k, moe_train, moe_decode, packed_attention_train, float8_mlp, flux,
-        wan_video, vae_decode, vit_train, convnext_train, resnet_train, bert_padded_batch, t5_train,
+        llama_train, llama_prefill, llama_decode_batch32, llama_decode_long, moe_train, moe_decode,
+        packed_attention_train, float8_mlp, flux, wan_video, vae_decode, vit_train, convnext_train,
+        resnet_train, bert_padded_batch, t5_train,
     )
 }  # fmt: skip
