@@ -95,7 +95,7 @@ def epilogue_of(c: Context, node: Node, has_bias: bool) -> Epilogue:
     return match_epilogue(c, node, operands.channels_last(node.shape), 1, has_bias)
 
 
-def _with_bias(builder: GraphBuilder, result: Node, bias: Node | None) -> Node:
+def with_bias(builder: GraphBuilder, result: Node, bias: Node | None) -> Node:
     if bias is None:
         return result
     spread = builder.spread(bias, result.shape, [1])
@@ -115,7 +115,7 @@ def expand(c: Context, conv: Conv) -> Node | None:
     if c.has_torch:
         return None
     if ZERO in (conv.numel, conv.inputs[0].numel, conv.inputs[1].numel):
-        return _with_bias(builder, builder.full_like(conv, 0), new.bias)
+        return with_bias(builder, builder.full_like(conv, 0), new.bias)
     if window.output_padding is not None:
         return _untransposed(builder, new, window.output_padding)
     if conv.device == "cpu" or conv.dtype is DType.F64 or conv.dtype.is_integer:
@@ -245,4 +245,4 @@ def _alone(c: Context, conv: Conv) -> Node:
     elif bias:
         args, bias = [*args, operands.stored(builder, bias)], None
     target = Convolution(conv.window, has_bias=len(args) > 2)
-    return _with_bias(builder, c.call(target, args, conv, strides), bias)
+    return with_bias(builder, c.call(target, args, conv, strides), bias)

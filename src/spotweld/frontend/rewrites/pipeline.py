@@ -15,6 +15,7 @@ from spotweld.frontend.rewrites import hooks
 from spotweld.frontend.rewrites.attention import rewrite_attention
 from spotweld.frontend.rewrites.complexes import spell_out_complex_arithmetic
 from spotweld.frontend.rewrites.constants import choose_constant_branches, fold_constants
+from spotweld.frontend.rewrites.convolution_gradients import split_convolution_gradients
 from spotweld.frontend.rewrites.depthwise import spell_out_depthwise
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.frontend.rewrites.huge_results import recompute_huge_results
@@ -44,6 +45,7 @@ _JOINT: Rewrites = (
     (narrow_pool_indices, "patterns"),
     (gather_by_inverse_permutation, "patterns"),
     (use_channels_last, "layout"),
+    (split_convolution_gradients, "patterns"),
 )
 _SEPARATE: Rewrites = (
     (dce, "simplify"),

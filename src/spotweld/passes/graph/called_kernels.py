@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from spotweld.ir import graph
+from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.graph import Call, CallKind, Node, Shape, as_template
 from spotweld.ir.kernel import Access, Kernel, Slot, Value
 from spotweld.ir.plan import BoundKernel, Buffer, Invoke, Launch, Plan, Work, as_view, buffer_of
@@ -25,6 +26,20 @@ class KernelCall:
     arguments: tuple[int, ...]
 
 
+def kernel_call(
+    builder: GraphBuilder,
+    kernel: Kernel,
+    memory: list[Node],
+    buffers: tuple[int, ...],
+    arguments: tuple[int, ...],
+) -> Node:
+    sizes = (symbol.expr for symbol in kernel.symbols)  # so that it waits for them
+    args, _, inputs = as_template((*memory, *sizes), {})
+    target = KernelCall(kernel, buffers, arguments)
+    call: Any = {"target": target, "kind": CallKind.LIBRARY, "args": args, "inputs": inputs}
+    return builder.add(Call(**call, origin=kernel.origins[0]))
+
+
 class CalledBody(BodyBuilder):
     """Whatever cannot be inlined is put into memory, and becomes an operand."""
 
@@ -35,15 +50,9 @@ class CalledBody(BodyBuilder):
 
     def call_of(self, kernel: Kernel, results: list[Buffer]) -> Node:
         order = [*self.memory, *results]
-        target = KernelCall(
-            kernel,
-            tuple(map(order.index, self.buffers)),
-            tuple(order.index(buffer) for buffer, _ in self.arguments),
-        )
-        sizes = (symbol.expr for symbol in kernel.symbols)  # so that it waits for them
-        args, _, inputs = as_template((*self.memory.values(), *sizes), {})
-        call: Any = {"target": target, "kind": CallKind.LIBRARY, "args": args, "inputs": inputs}
-        return self.c.builder.add(Call(**call, origin=kernel.origins[0]))
+        buffers = tuple(map(order.index, self.buffers))
+        arguments = tuple(order.index(buffer) for buffer, _ in self.arguments)
+        return kernel_call(self.c.builder, kernel, [*self.memory.values()], buffers, arguments)
 
     def _inlines(self, node: Node) -> bool:
         raise NotImplementedError

@@ -214,7 +214,7 @@ class GemmEpilogue:
                 yield user, all(isinstance(x, Placed) for x in readers)
 
     def take_companions(self, hoisted: set[Node]) -> None:
-        """Stored values that follow from what the steps load anyway, as a recomputed one does.
+        """Stored or shared values that follow from what the steps load anyway.
 
         `hoisted` nodes are left alone, since earlier kernels wait for them.
         """
@@ -224,34 +224,41 @@ class GemmEpilogue:
             loaded, lambda x: (y for y in c.users[x] if _is_plain(y) or operands.is_view(y))
         )
         for node in sorted(onward - c.claimed - hoisted - set(self.steps), key=c.order.__getitem__):
-            stores = [x for x in c.users[node] if isinstance(x, Store)]
-            fits = (
-                _is_plain(node) and self._split(node.shape) is not None and node not in self.inlined
-            )
-            if not (stores and fits and self.width_of(node) == self.width and node.dtype.size <= 4):
+            follows_ours = any(map(self.holds, node.inputs))
+            if follows_ours or not (
+                _is_plain(node) and node.dtype.is_narrow and node not in self.inlined
+            ):
+                continue
+            if self._split(node.shape) is None or self.width_of(node) != self.width:
                 continue
             found, index = _Operands(), self.place(node.shape, *(axis.expr for axis in axes))
             with suppress(_RefusedError):
                 for x in node.inputs:
                     self._read(x, index, axes, found)
-                if found.loaded <= loaded and self._can_run_for(node):
+                readers = list(c.readers(node))
+                is_stored = any(isinstance(x, Store) for x in readers)
+                is_wanted = is_stored or min(len(readers), len(found.loaded)) > 1
+                if is_wanted and found.loaded <= loaded and self._can_run_for(node):
                     self.steps[node] = found
                     self.taken.append(node)
                     self.inlined |= found.inlined
 
     def _can_run_for(self, companion: Node) -> bool:
         """The kernel must come before whatever reads it, and so must all that the kernel needs."""
-        first = min(companion, self.dots[0], key=self.c.order.__getitem__)
-        needed = [*self._needed(), *companion.inputs]
-        return companion not in self.hoisted(first) and self.c.can_move(needed, first)
+        steps = [*self.taken, companion]
+        first = min(steps, key=self.c.order.__getitem__)
+        is_circular = not self.hoisted(steps, first).isdisjoint(steps)
+        return not is_circular and self.c.can_move(self._needed(steps), first)
 
-    def _needed(self) -> list[Node]:
-        return [x for step in self.taken for x in step.inputs if not self.holds(x)]
+    def _needed(self, steps: list[Node]) -> list[Node]:
+        return [x for step in steps for x in step.inputs if not self.holds(x)]
 
-    def hoisted(self, first: Node) -> set[Node]:
-        """What the kernel needs that the graph has only from that node on."""
+    def hoisted(self, steps: list[Node], first: Node) -> set[Node]:
+        """What some steps need that the graph has only from that node on."""
         order = self.c.order
-        found = reachable(self._needed(), lambda x: x.inputs if order[x] > order[first] else ())
+        found = reachable(
+            self._needed(steps), lambda x: x.inputs if order[x] > order[first] else ()
+        )
         return {x for x in found if order[x] >= order[first]}
 
     def _behind_views(self, node: Node) -> Node:

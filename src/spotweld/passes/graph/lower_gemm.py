@@ -34,7 +34,7 @@ def call_gemm_kernels(c: Context) -> None:
         if gain > 0 or _is_asked_for(c, dot):
             c.note("matmul generated", dot)
             best.take_companions(hoisted)
-            hoisted |= best.hoisted(dot)
+            hoisted |= best.hoisted(best.taken, min(best.taken, key=c.order.__getitem__))
             c.claimed.update(best.taken)
             results = cache(partial(lambda e: _Body(c, e).results(), best))
             for node in best.results(best.taken):

@@ -13,6 +13,7 @@ from spotweld.ops.context import Context, Setting
 from spotweld.passes.graph.batch_gemm import batch_sibling_gemms
 from spotweld.passes.graph.chunking import chunk_huge_gemms
 from spotweld.passes.graph.conv_rewrites import apply_im2col, fold_batch_norms, join_biases
+from spotweld.passes.graph.lower_depthwise import call_depthwise_kernels
 from spotweld.passes.graph.lower_gemm import call_gemm_kernels
 from spotweld.passes.graph.lower_skinny import call_skinny_kernel
 from spotweld.passes.graph.lower_tiled import call_tile_kernel
@@ -29,13 +30,14 @@ def lower_structured_ops(graph: Graph, setting: Setting) -> Graph:
     # An expansion may hold further structured ops, as attention holds GEMMs.
     while (expanded := _expand(Context(graph, setting))) is not graph:
         graph = expanded
-    for rewrite in (absorb_tile_epilogues, pad_gemms, _generate_gemms, batch_sibling_gemms):
+    for rewrite in (absorb_tile_epilogues, pad_gemms, _generate_kernels, batch_sibling_gemms):
         graph = rewrite(Context(graph, setting))
     return _call_libraries(Context(graph, setting))
 
 
-def _generate_gemms(c: Context) -> Graph:
+def _generate_kernels(c: Context) -> Graph:
     call_gemm_kernels(c)
+    call_depthwise_kernels(c)
     return c.run(partial(_without_copy, c)) if c.planned else c.graph
 
 

@@ -20,8 +20,6 @@ from spotweld.ir.plan import (
     buffers_used,
     buffers_written,
 )
-from spotweld.ir.sorting import SortKernel
-from spotweld.ir.tiles import TileKernel
 from spotweld.passes.dependencies import is_pure
 from spotweld.passes.memory.liveness import with_lifetimes
 
@@ -97,7 +95,7 @@ def overwritable(kernel: Kernel) -> Iterator[tuple[Write, int]]:
     """Writes, each with a slot that is read only at the very element that the write goes to."""
     # Schedules for column sums may run the kernel's parts in separate launches.
     is_in_parts = kernel.reductions(Level.COLUMN) or kernel.segment
-    if is_in_parts or isinstance(kernel, TileKernel | SortKernel):
+    if is_in_parts or type(kernel) is not Kernel:
         return
     by_slot: dict[int, list[Access]] = {}
     for access in kernel.accesses:

@@ -8,12 +8,14 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+from spotweld.ir.depthwise import DepthwiseKernel
 from spotweld.ir.gemm_kernel import GemmKernel
 from spotweld.ir.kernel import Kernel
 from spotweld.ir.sorting import SortKernel
 from spotweld.ir.tiles import TileKernel
 from spotweld.options import Options
 from spotweld.targets.cuda.arch import Gpu
+from spotweld.targets.cuda.depthwise.launch import depthwise_piece
 from spotweld.targets.cuda.hopper_gemm.launch import gemm_piece
 from spotweld.targets.cuda.hopper_gemm.problem import GemmProblem, gemm_problem
 from spotweld.targets.cuda.horizontal_fusion import Piece, fuse_launches
@@ -74,6 +76,8 @@ class CudaTarget:
             return Launches(self, dynamic_format(kernel), [piece], kernels)
         if isinstance(kernel, SortKernel):
             return Launches(self, dynamic_format(kernel), [sort_piece(kernel, sizes)], kernels)
+        if isinstance(kernel, DepthwiseKernel):
+            return Launches(self, dynamic_format(kernel), [depthwise_piece(kernel, sizes)], kernels)
         gpu = self.device.gpu
         if isinstance(kernel, GemmKernel) and (
             gemm := gemm_problem(kernel, sizes, residues[0], gpu)
@@ -89,7 +93,7 @@ class CudaTarget:
     def search_space(
         self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
     ) -> CudaSearchSpace[CudaVariant] | None:
-        if isinstance(kernel, TileKernel | GemmKernel | SortKernel):
+        if type(kernel) is not Kernel:
             return None
         return self.space_of(self.problem(kernel, ExactSizes(sizes, residues)))
 

@@ -1,0 +1,82 @@
+// A thread takes one channel of a strip of columns, and walks down the image. Each line is loaded
+// once, and meets all lines of the filter in registers.
+
+namespace sw {
+
+template <class I, class T, int High, int Wide, int Strip> struct Depthwise {
+  static constexpr int span = Strip + Wide - 1;
+  template <int N> struct Line { Pack<T, 1> own[N]; };
+  I lines, columns, channels;  // of the result
+  int top, left;               // padding
+  I part, image, channel, column, first, end;
+
+  // False for a thread past the end.
+  SW_FN bool locate(I thread, I images, int bands) {
+    const I strips = (columns + Strip - 1) / Strip, band_lines = (lines + bands - 1) / bands;
+    part = thread / channels, channel = thread % channels, column = part % strips * Strip;
+    image = part / strips / bands, first = part / strips % bands * band_lines, end = min(first + band_lines, lines);
+    return image < images;
+  }
+  SW_FN bool has_line(I line) const { return line >= top && line < lines + High - 1 - top; }
+
+  // `line` counts the padding.
+  SW_FN Line<span> of_image(const T* x, I line) const {
+    const I height = lines + High - 1 - 2 * top, width = columns + Wide - 1 - 2 * left;
+    const T* const from = x + ((image * height + line - top) * width + column - left) * channels + channel;
+    Line<span> got;
+    SW_UNROLL for (int j = 0; j < span; ++j)
+      got.own[j] = load<1>(from + j * channels, has_line(line) && column + j >= left && column + j - left < width);
+    return got;
+  }
+  SW_FN I in_result(I line) const { return ((image * lines + line) * columns + column) * channels + channel; }
+
+  SW_FN void convolve(const T* x, const T* filters, T* y) const {
+    f32 taps[High * Wide], sums[High][Strip] = {};  // sums[k] has had k + 1 lines of the filter
+    SW_UNROLL for (int n = 0; n < High * Wide; ++n) taps[n] = load<1>(filters + n * channels + channel, 1)[0];
+    Line<span> next = of_image(x, first);
+    SW_NO_UNROLL for (I line = first; line < end + High - 1; ++line) {
+      const Line<span> now = next;
+      next = of_image(x, line + 1);
+      if (has_line(line)) {
+        SW_UNROLL for (int k = High - 1; k >= 0; --k)
+          SW_UNROLL for (int i = 0; i < Wide; ++i)
+            SW_UNROLL for (int j = 0; j < Strip; ++j)
+              sums[k][j] = fma(now.own[i + j][0], taps[k * Wide + i], i ? sums[k][j] : k ? sums[k - 1][j] : 0.0f);
+      } else {
+        SW_UNROLL for (int n = High * Strip - 1; n >= 0; --n) sums[n / Strip][n % Strip] = n < Strip ? 0.0f : sums[n / Strip - 1][n % Strip];
+      }
+      T* const to = y + in_result(line - High + 1);
+      SW_UNROLL for (int j = 0; j < Strip; ++j)
+        store_one(to + j * channels, sums[High - 1][j], line >= first + High - 1 && column + j < columns);
+    }
+  }
+
+  // `IsWhole` says that no strip passes the last column.
+  template <bool IsWhole> SW_FN void correlate(const T* x, const T* gradient, f32* partial) const {
+    f32 sums[High * Wide] = {}, window[High][Strip] = {};  // window[k] is k lines above
+    const auto of_gradient = [&](I line) {
+      Line<Strip> got;
+      SW_UNROLL for (int j = 0; j < Strip; ++j)
+        got.own[j] = load<1>(gradient + in_result(line) + j * channels, line < end && (IsWhole || column + j < columns));
+      return got;
+    };
+    Line<span> next = of_image(x, first);
+    Line<Strip> entering = of_gradient(first);
+    SW_NO_UNROLL for (I line = first; line < end + High - 1; ++line) {
+      SW_UNROLL for (int n = High * Strip - 1; n >= 0; --n)
+        window[n / Strip][n % Strip] = n < Strip ? entering.own[n][0] : window[n / Strip - 1][n % Strip];
+      const Line<span> now = next;
+      next = of_image(x, line + 1), entering = of_gradient(line + 1);
+      // A result that does not exist has no gradient, not even a zero for an infinity to meet.
+      SW_UNROLL for (int k = 0; k < High; ++k) {
+        if (!has_line(line) || line - k < first || line - k >= end) continue;
+        SW_UNROLL for (int j = 0; j < Strip; ++j)
+          if (IsWhole || column + j < columns)
+            SW_UNROLL for (int i = 0; i < Wide; ++i) sums[k * Wide + i] = fma(now.own[i + j][0], window[k][j], sums[k * Wide + i]);
+      }
+    }
+    SW_UNROLL for (int n = 0; n < High * Wide; ++n) store_one(partial + (part * High * Wide + n) * channels + channel, sums[n], 1);
+  }
+};
+
+}  // namespace sw

@@ -1,0 +1,83 @@
+"""Depthwise convolutions with large filters, and the gradient of a convolution's bias, on a GPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from spotweld.ir.depthwise import DepthwiseKernel
+from spotweld.ir.plan import Invoke, Launch
+from spotweld.ops import depthwise
+
+
+@pytest.fixture
+def on(gpu_platform, monkeypatch):
+    monkeypatch.setattr(depthwise, "is_on_gpu", lambda device: True)
+    return gpu_platform
+
+
+def whole(on, *shape):
+    """Small integers, whose sums are exact in any order."""
+    x = on.randint(-1, 2, *shape).bfloat16()
+    return (x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x).requires_grad_()
+
+
+def counts(plans):
+    """Of our kernel's launches, and of calls."""
+    steps = [step for plan in plans for step in plan.steps]
+    launches = (step.parts[0].kernel for step in steps if isinstance(step, Launch))
+    calls = (x for x in steps if isinstance(x, Invoke) and "onvolution" in str(x.call.target))
+    return sum(isinstance(x, DepthwiseKernel) for x in launches), len(list(calls))
+
+
+def exactly(fn, compiled, *args):
+    results = []
+    for f, own in ((compiled, args), (fn, [x.double() for x in args])):
+        y = f(*own)
+        seed = torch.arange(y.numel(), device=y.device).view(y.shape) % 3 - 1
+        results.append([y.bfloat16(), *torch.autograd.grad(y, args, seed.to(y))])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("image", "taps", "padding"),
+    [
+        ((2, 14, 14), (7, 7), 3),
+        ((1, 29, 9), (5, 5), (1, 2)),
+        ((3, 7, 19), (7, 5), 0),
+        ((2, 2, 3), (7, 7), 6),
+    ],
+)
+def test_all_three_passes(on, image, taps, padding):
+    def fn(x, w, b):
+        return F.conv2d(x, w, b, padding=padding, groups=33)
+
+    plans, (count, *sides) = on.plans(), image
+    exactly(
+        fn, on.compile(fn), whole(on, count, 33, *sides), whole(on, 33, 1, *taps), whole(on, 33)
+    )
+    assert counts(plans) == (3, 0)
+
+
+def test_symbolic_sizes(on):
+    plans, layer = on.plans(), torch.nn.Parameter(whole(on, 32, 1, 5, 5))
+    fn = lambda x: F.conv2d(x, layer.to(x.dtype), padding=2, groups=32)  # noqa: E731
+    compiled = on.compile(fn, dynamic=True)
+    for count, *sides in ((2, 25, 9), (3, 4, 16)):
+        exactly(fn, compiled, whole(on, count, 32, *sides))
+    assert counts(plans) == (3, 0)
+
+
+def test_an_infinite_pixel_reaches_only_the_taps_that_meet_it(on):
+    x, w = whole(on, 1, 32, 9, 9).detach(), whole(on, 32, 1, 7, 7)
+    x[0, 0, 8, 8] = x[0, 1, 0, 0] = torch.inf
+    y = on.compile(lambda x, w: F.conv2d(x, w, padding=3, groups=32))(x.requires_grad_(), w)
+    (got,) = torch.autograd.grad(y.sum(), w)
+    assert (~got.isfinite()).sum((1, 2, 3))[:3].tolist() == [16, 16, 0]
+
+
+def test_a_bias_gets_its_gradient_from_our_sum(on):
+    plans = on.plans()
+    args = on.leaf(2, 3, 9), on.leaf(4, 3, 2), on.leaf(4)
+    on.check(lambda *args: F.conv1d(*args).relu(), *args, tolerance=(1e-2, 1e-2))
+    (call,) = (step.call for step in plans[1].steps if isinstance(step, Invoke))
+    assert list(call.args[-1]) == [True, True, False]
