@@ -101,7 +101,7 @@ def _call(
         batch=(), rows=axes[:4], columns=axes[4:], body=(*loads, write), buffers=(),
         origins=(like.origin,), padding=padding, strip=strip, bands=bands, is_gradient=is_gradient,
     )  # fmt: skip
-    own = {"shape": shape, "strides": operands.channels_last(shape)}
+    own: dict[str, Any] = {"shape": shape, "strides": operands.channels_last(shape)}
     if is_gradient:
         parts = (images * bands * strips, *taps, channels)
         own = {"shape": parts, "strides": dense_strides(parts), "dtype": DType.F32}
