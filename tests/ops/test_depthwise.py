@@ -75,6 +75,17 @@ def test_an_infinite_pixel_reaches_only_the_taps_that_meet_it(on):
     assert (~got.isfinite()).sum((1, 2, 3))[:3].tolist() == [16, 16, 0]
 
 
+def test_an_infinity_meets_the_padding_as_in_cudnn(on):
+    x, w = whole(on, 1, 32, 9, 9), whole(on, 32, 1, 7, 7)
+    w.data[0, 0, 0, 3] = w.data[1, 0, 3, 0] = torch.inf
+    y = on.compile(lambda x, w: F.conv2d(x, w, padding=3, groups=32))(x, w)
+    seed = torch.ones_like(y)
+    seed[0, 2, 0, 5] = seed[0, 3, 5, 0] = torch.inf
+    (got,) = torch.autograd.grad(y, w, seed)
+    assert not y[0, :2].isfinite().any() and y[0, 2:].isfinite().all()
+    assert not got[2:4].isfinite().any() and got[4:].isfinite().all()
+
+
 def test_a_bias_gets_its_gradient_from_our_sum(on):
     plans = on.plans()
     args = on.leaf(2, 3, 9), on.leaf(4, 3, 2), on.leaf(4)

@@ -104,12 +104,12 @@ def test_an_epilogue_is_part_of_the_kernel(on, fn, count):
 def test_gradients_recompute_a_gated_activation_in_an_epilogue(on, monkeypatch):
     monkeypatch.setattr(gated_activations, "_LEAST_ELEMENTS", 0)
     plans = on.plans()
-    args = whole(on, 72, 32), whole(on, 48, 32) / 4, whole(on, 48, 32), whole(on, 40, 48) / 8
+    args = whole(on, 72, 32), whole(on, 80, 32) / 4, whole(on, 80, 32), whole(on, 88, 80) / 8
     args = [x.requires_grad_() for x in args]
     fn = lambda x, w, v, down: F.linear(gated(x, w, v), down)  # noqa: E731
     on.check(fn, *args, options=ALWAYS, tolerance=(0.03, 0.3))
     assert sums(plans[0]) == [2, 1] and sums(plans[1]) == [1] * 6
-    saved = [x for x in plans[1].inputs if x.buffer.span == 72 * 48]
+    saved = [x for x in plans[1].inputs if x.buffer.span == 72 * 80]
     assert len(saved) == 2
 
 
@@ -191,10 +191,12 @@ def test_grouped(on, ends):
         )
 
     def by_loops(x, w, dy, offsets):
+        x, w, dy = x.double(), w.double(), dy.double()  # a CPU's GEMM of halves may leak a NaN
         y, dx, dw = torch.zeros_like(dy), torch.zeros_like(x), torch.zeros_like(w)
         for n, own in enumerate(itertools.starmap(slice, itertools.pairwise((0, *ends)))):
             y[own], dx[own], dw[n] = x[own] @ w[n].T, dy[own] @ w[n], dy[own].T @ x[own]
-        return y[:, :40].relu() * y[:, 40:], dx, dw
+        y = y.to(BF16)
+        return y[:, :40].relu() * y[:, 40:], dx.to(BF16), dw.to(BF16)
 
     agree(on.compile(fn), by_loops, x, w, dy, offsets, tolerance=EXACT)
     assert sums(plans[0]) == [2, 1, 1]

@@ -167,8 +167,8 @@ def _firings(monkeypatch, module, name):
         fired.append(_outline(result) != _outline(args[0]) if is_pass else bool(result))
         return result
 
-    for user in list(sys.modules.values()):
-        if user.__name__.startswith("spotweld") and vars(user).get(name) is original:
+    for title, user in list(sys.modules.items()):
+        if title.startswith("spotweld") and vars(user).get(name) is original:
             monkeypatch.setattr(user, name, noting)
     return fired
 
@@ -221,7 +221,8 @@ def test_equal_values_normalise_to_zero(platform):
         return F.layer_norm(x, (1000,)), across, (x - mean) / (variance + 1e-5).sqrt()
 
     values = platform.tensor([0.1, 1000.1, 12345.678, 1e10, -3e17, -0.0])
-    platform.check(fn, values[:, None, None].repeat(1, 12, 1000), tolerance=(0, 0))
+    # On a GPU, eager's own mean of equal values can be a last digit off.
+    assert not any(x.any() for x in platform.compile(fn)(values[:, None, None].repeat(1, 12, 1000)))
 
 
 def test_equal_values_have_eagers_gradient_in_a_layer_norm(cpu):

@@ -162,7 +162,8 @@ def expand(c: Context, dot: Dot) -> Node | None:
     is_few = skinny.assumes_few_rows(c, dot)
     if not (is_empty or is_few or is_generated(dot, c.options)):
         return None
-    is_usual = is_few or is_generated(replace(dot, is_generated=False), _USUAL)
+    is_small = _bound(dot.shape[-2]) < hopper_gemm.FEWEST_ROWS
+    is_usual = is_few or is_small or is_generated(replace(dot, is_generated=False), _USUAL)
     if hopper_gemm.accepts(c, dot) and not is_usual:
         return None  # it was asked for, and gets the better kernel
     builder, (a, b, *added), (m, n, k) = c.builder, c.inputs(dot), map(_bound, dot.sizes)

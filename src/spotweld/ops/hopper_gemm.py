@@ -12,6 +12,8 @@ from spotweld.ir.structured import Dot, GroupedDot, QuantizedDot
 from spotweld.ops import gemm_cost, operands
 from spotweld.ops.context import AtenCall, Context
 
+FEWEST_ROWS = 65  # and columns. With fewer, a GEMM is bound by memory, and needs split-K.
+
 
 def node(
     builder: GraphBuilder, like: AtenCall, kind: type[Node], inputs: tuple[Node, ...], **own: Any

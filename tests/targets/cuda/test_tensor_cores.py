@@ -10,9 +10,16 @@ from gemms import ON, steps, weight
 from offline import A100, H100, methods, sources
 
 from spotweld.ir.plan import Invoke, Launch
+from spotweld.ops import gemm_cost
 from spotweld.targets.cuda import nvrtc
 
 BF16, F16 = torch.bfloat16, torch.float16
+
+
+@pytest.fixture(autouse=True)
+def as_on_other_gpus(monkeypatch):
+    """On Hopper, large GEMMs have a kernel of their own."""
+    monkeypatch.setattr(gemm_cost, "hopper_multiprocessors", lambda device: 0)
 
 
 def tiled(platform, rows, columns, depth, stages, threads, **more):

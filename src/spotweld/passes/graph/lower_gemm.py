@@ -21,8 +21,6 @@ from spotweld.passes.fuse.stage import Home
 from spotweld.passes.graph.called_kernels import CalledBody
 from spotweld.passes.graph.gemm_epilogue import GemmEpilogue, strides_in_memory
 
-_FEWEST_ROWS = 65  # and columns. With fewer, the GEMM is bound by memory, and needs split-K.
-
 
 def call_gemm_kernels(c: Context) -> None:
     dots = [x for x in c.graph.nodes if hopper_gemm.accepts(c, x)]
@@ -49,7 +47,7 @@ def _is_asked_for(c: Context, dot: Node) -> bool:
 
 def _may_gain(dot: Node) -> bool:
     adds_matrix = isinstance(dot, Dot) and dot.added and not gemm.has_bias(dot)
-    return not adds_matrix and min(size.hint for size in dot.shape[-2:]) >= _FEWEST_ROWS
+    return not adds_matrix and min(size.hint for size in dot.shape[-2:]) >= hopper_gemm.FEWEST_ROWS
 
 
 def _candidates(c: Context, dot: Node, dots: list[Node]) -> Iterator[tuple[float, GemmEpilogue]]:

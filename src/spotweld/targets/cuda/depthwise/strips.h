@@ -30,6 +30,13 @@ template <class I, class T, int High, int Wide, int Strip> struct Depthwise {
   }
   SW_FN I in_result(I line) const { return ((image * lines + line) * columns + column) * channels + channel; }
 
+  // What a line of padding adds. As in cuDNN, an infinity makes a NaN of it.
+  template <int N> static SW_FN f32 times_zero(const f32* x) {
+    f32 sum = 0.0f;
+    SW_UNROLL for (int n = 0; n < N; ++n) sum = fma(x[n], 0.0f, sum);
+    return sum;
+  }
+
   SW_FN void convolve(const T* x, const T* filters, T* y) const {
     f32 taps[High * Wide], sums[High][Strip] = {};  // sums[k] has had k + 1 lines of the filter
     SW_UNROLL for (int n = 0; n < High * Wide; ++n) taps[n] = load<1>(filters + n * channels + channel, 1)[0];
@@ -43,7 +50,10 @@ template <class I, class T, int High, int Wide, int Strip> struct Depthwise {
             SW_UNROLL for (int j = 0; j < Strip; ++j)
               sums[k][j] = fma(now.own[i + j][0], taps[k * Wide + i], i ? sums[k][j] : k ? sums[k - 1][j] : 0.0f);
       } else {
-        SW_UNROLL for (int n = High * Strip - 1; n >= 0; --n) sums[n / Strip][n % Strip] = n < Strip ? 0.0f : sums[n / Strip - 1][n % Strip];
+        SW_UNROLL for (int k = High - 1; k >= 0; --k) {
+          const f32 zero = times_zero<Wide>(taps + k * Wide);
+          SW_UNROLL for (int j = 0; j < Strip; ++j) sums[k][j] = k ? sums[k - 1][j] + zero : zero;
+        }
       }
       T* const to = y + in_result(line - High + 1);
       SW_UNROLL for (int j = 0; j < Strip; ++j)
@@ -69,7 +79,12 @@ template <class I, class T, int High, int Wide, int Strip> struct Depthwise {
       next = of_image(x, line + 1), entering = of_gradient(line + 1);
       // A result that does not exist has no gradient, not even a zero for an infinity to meet.
       SW_UNROLL for (int k = 0; k < High; ++k) {
-        if (!has_line(line) || line - k < first || line - k >= end) continue;
+        if (line - k < first || line - k >= end) continue;
+        if (!has_line(line)) {
+          const f32 zero = times_zero<Strip>(window[k]);
+          SW_UNROLL for (int i = 0; i < Wide; ++i) sums[k * Wide + i] += zero;
+          continue;
+        }
         SW_UNROLL for (int j = 0; j < Strip; ++j)
           if (IsWhole || column + j < columns)
             SW_UNROLL for (int i = 0; i < Wide; ++i) sums[k * Wide + i] = fma(now.own[i + j][0], window[k][j], sums[k * Wide + i]);
