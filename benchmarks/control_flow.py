@@ -1,4 +1,4 @@
-"""Branches, loops and scans. The host takes part in them, so run measure.py with --wall."""
+"""Branches, loops and scans. Run them with race.py, or with measure.py and --wall."""
 
 import torch
 import torch.nn.functional as F
@@ -76,6 +76,7 @@ def linear_recurrence(b: Bench) -> Workload:
     return Workload(fn, tuple(b.randn(*shape, dtype=torch.float32) for _ in range(2)))
 
 
+WALL = True  # the host takes part
 SUITE: Suite = {
     fn.__name__: fn
     for fn in (early_exit, newton, counted_loop, gru_scan, mapped_rows, linear_recurrence)
