@@ -182,6 +182,26 @@ def test_associative_scan(platform, dynamic, lengths):
         torch.testing.assert_close(found, torch.stack(states, 1) + 1, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("dynamic", "lengths"), [(False, [64]), (False, [5]), (True, [70, 2, 9, 600])]
+)
+def test_an_associative_scan_fuses_its_first_level(platform, dynamic, lengths):
+    def fn(a, b):
+        def combine(a1, b1, a2, b2):
+            return [a2 * a1, a2 * b1 + b2]
+
+        return associative_scan_op(combine, [a.sigmoid().movedim(1, 0), b.movedim(1, 0)], ())[1]
+
+    plans, compiled = platform.plans(), platform.compile(fn, dynamic=dynamic)
+    for length in lengths:
+        a, b = platform.randn(3, length, 5), platform.randn(3, length, 5)
+        states = [b[:, 0]]
+        for at in range(1, length):
+            states.append(a[:, at].sigmoid() * states[-1] + b[:, at])
+        torch.testing.assert_close(compiled(a, b), torch.stack(states), rtol=1e-4, atol=1e-4)
+    assert lengths != [64] or len(plans[0].work) == 3  # totals, their scan, and the result
+
+
 def test_an_associative_sum_is_a_cumulative_sum(cpu, graphs):
     def fn(x):
         return associative_scan_op(lambda a, b: [a + b], [x], ())[0]

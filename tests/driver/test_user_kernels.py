@@ -90,3 +90,26 @@ def test_a_triton_op_and_its_gradient(on):
     torch.testing.assert_close(y, 3 * x.sin().sum(1))
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 3 * x.cos())
     assert [sum(isinstance(step, Launch) for step in plan.work) for plan in plans] == [2, 2]
+
+
+@triton.jit
+def of_each_kind(one, target, absent, wide, factor, negative, flag, source, BLOCK: tl.constexpr):
+    at = (tl.program_id(0) * 3 + tl.program_id(1)) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(source + at) * factor + wide // 2**32 + negative + one
+    tl.store(target + at, tl.where(flag, value, 0))
+
+
+def test_each_kind_of_argument_and_tritons_hooks(cuda, monkeypatch):
+    def fn(x):
+        y = torch.empty_like(x)
+        of_each_kind[2, 3](1, y, None, 5 * 2**32, 0.25, -7, True, x, BLOCK=16)
+        return y
+
+    compiled, launches = cuda.compile(fn), []
+    compiled(cuda.randn(96))
+    with monkeypatch.context() as patch:
+        patch.setattr(triton.compiler.CompiledKernel, "launch_metadata", None)
+        torch.testing.assert_close(compiled(x := cuda.randn(96)), x / 4 - 1)
+    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", launches.append)
+    torch.testing.assert_close(compiled(x), x / 4 - 1)
+    assert len(launches) == 1

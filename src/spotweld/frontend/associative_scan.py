@@ -19,16 +19,17 @@ from spotweld.ir.graph import (
     Node,
     Result,
     Store,
+    Strided,
     Update,
     dense_strides,
     positions,
 )
-from spotweld.ir.index import ZERO, Expr, Symbol, maximum, minimum
+from spotweld.ir.index import ONE, ZERO, Expr, Symbol, maximum, minimum
 from spotweld.ir.ops import FOLDS
 from spotweld.ir.terms import Term, where
 from spotweld.ops import control_flow
 from spotweld.ops.control_flow import RADIX
-from spotweld.ops.operands import order_of
+from spotweld.ops.operands import order_of, strided
 from spotweld.torch_shim.dtypes import is_plain
 
 
@@ -42,8 +43,13 @@ def associative_scan(t: Values, example: Any, combine_fn: Any, xs: Any, fixed: A
         wide = t.builder.scan(op, t.builder.cast(values[0], values[0].dtype.compute), 0)
         results = [t.builder.cast(wide, values[0].dtype)]
     else:
-        results = _blocked(t, combine, values, list(map(order_of, layouts)), fixed)
-    return [_stored(t.builder, *pair, True) for pair in zip(results, layouts, strict=True)]
+        shapes = [x.shape for x in _inputs_of(combine)]
+        scan = _fused if shapes == [x.shape[1:] for x in values] * 2 else _blocked
+        results = scan(t, combine, values, list(map(order_of, layouts)), fixed)
+    return [
+        x if isinstance(x, Strided) and x.strides == own else _stored(t.builder, x, own, True)
+        for x, own in zip(results, layouts, strict=True)
+    ]
 
 
 def _stored(builder: GraphBuilder, x: Node, strides: Any, fresh: bool) -> Node:
@@ -57,6 +63,28 @@ def _as_fold(combine: Graph) -> str | None:
         return None
     takes_both = {getattr(x, "position", None) for x in result.inputs} == {0, 1}
     return next((name for name, op in FOLDS.items() if takes_both and op == result.op), None)
+
+
+def _inputs_of(combine: Graph) -> list[Input]:
+    return sorted((x for x in combine.nodes if isinstance(x, Input)), key=lambda x: x.position)
+
+
+def _fused(
+    t: Values, combine: Graph, xs: list[Node], orders: list[list[int]], fixed: Any
+) -> list[Node]:
+    """The first level, which has most of the work, is part of the graph and fuses with it."""
+    builder, length = t.builder, xs[0].shape[0]
+    blocks, origin = _Blocks(builder, combine, len(xs), length), builder.origin
+    totals = blocks.totals(xs, blocks.count)
+    builder.origin = origin
+    rows, results = blocks.scanned(xs, _blocked(t, combine, totals, orders, fixed)), []
+    for x, order, own in zip(xs, orders, zip(*rows, strict=True), strict=True):
+        parts = [builder.reshape(row, (blocks.count, ONE, *x.shape[1:])) for row in own]
+        whole = builder.concat(parts, 1, (blocks.count, ONE * RADIX, *x.shape[1:]))
+        step, *steps = dense_strides((blocks.count * RADIX, *x.shape[1:]), order)
+        memory = _stored(builder, whole, (step * RADIX, step, *steps), True)
+        results.append(strided(builder, memory, x.shape, (step, *steps)))
+    return results
 
 
 def _blocked(
@@ -78,32 +106,35 @@ def _blocked(
     return results
 
 
-class _Level:
-    """A body that serves every level of the scan, since its length is a symbol."""
+class _Blocks:
+    """The arithmetic of one level, on blocks of RADIX rows."""
 
-    def __init__(self, combine: Graph, orders: list[list[int]], traced: Expr) -> None:
-        self.combine, self.orders, self.builder = combine, orders, GraphBuilder()
-        inputs = sorted(
-            (x for x in combine.nodes if isinstance(x, Input)), key=lambda x: x.position
-        )
-        count, self.arity = len(orders), 0
-        self.left, self.operands = inputs[:count], inputs[: 2 * count]
-        self.length, self.xs = self._tensors(Symbol("length", 1, traced.hint), binds_sizes=True)
-        self.fixed: dict[Node, Node] = {x: self._input(x) for x in inputs[2 * count :]}
+    def __init__(self, builder: GraphBuilder, combine: Graph, tensors: int, length: Expr) -> None:
+        self.builder, self.combine, self.last = builder, combine, length - 1
+        self.operands, self.fixed = _inputs_of(combine)[: 2 * tensors], dict[Node, Node]()
+        self.count = (length + RADIX - 1) // RADIX
 
-    def _input(self, like: Input, **changes: Any) -> Node:
-        self.arity += 1
-        return self.builder.add(replace(like, position=self.arity - 1, **changes))
+    def totals(self, xs: list[Node], blocks: Expr) -> list[Node]:
+        """Of the first so many blocks. That of a block that is not full means nothing."""
+        totals = self._row(xs, blocks, 0)
+        for r in range(1, RADIX):
+            totals = self._combined(totals, self._row(xs, blocks, r))
+        return totals
 
-    def _tensors(self, length: Symbol, binds_sizes: bool = False) -> tuple[Expr, list[Node]]:
-        made: list[Node] = []
-        for x, order in zip(self.left, self.orders, strict=True):
-            bindings = [] if made else [Binding(length, "size", 0)]
-            bindings += [replace(b, dim=b.dim + 1) for b in x.bindings if binds_sizes]
-            shape = (length.expr, *x.shape)
-            strides = dense_strides(shape, order)
-            made.append(self._input(x, shape=shape, strides=strides, bindings=tuple(bindings)))
-        return length.expr, made
+    def scanned(self, xs: list[Node], totals: list[Node]) -> list[list[Node]]:
+        """Each row of the blocks in each result, given the scanned totals."""
+        builder, first = self.builder, self._row(xs, self.count, 0)
+        before = self._rows(totals, self.count, lambda j: maximum(j - 1, ZERO))
+        rows: list[list[Node]] = [[]]
+        for x, y in zip(first, self._combined(before, first), strict=True):
+            block = Term(builder, builder.iota(positions(x.shape)[0], x.device, x.shape))
+            rows[0].append(where(block > 0, Term(builder, y), Term(builder, x)).to(x.dtype).node)
+        for r in range(1, RADIX):
+            rows.append(self._combined(rows[-1], self._row(xs, self.count, r)))
+        return rows
+
+    def _row(self, xs: list[Node], blocks: Expr, r: int) -> list[Node]:
+        return self._rows(xs, blocks, lambda j: minimum(j * RADIX + r, self.last))
 
     def _rows(self, xs: list[Node], blocks: Expr, row: Any) -> list[Node]:
         """Of each tensor, the row that the function `row` gives for each block."""
@@ -134,14 +165,35 @@ class _Level:
                 plain[node] = builder.rebuild(node, tuple(plain[x] for x in node.inputs))
         return list(map(widened, self.combine.outputs))
 
+
+class _Level:
+    """A body that serves every level of the scan, since its length is a symbol."""
+
+    def __init__(self, combine: Graph, orders: list[list[int]], traced: Expr) -> None:
+        self.orders, self.builder = orders, GraphBuilder()
+        inputs, count, self.arity = _inputs_of(combine), len(orders), 0
+        self.left = inputs[:count]
+        self.length, self.xs = self._tensors(Symbol("length", 1, traced.hint), binds_sizes=True)
+        self.blocks = _Blocks(self.builder, combine, count, self.length)
+        self.blocks.fixed = {x: self._input(x) for x in inputs[2 * count :]}
+
+    def _input(self, like: Input, **changes: Any) -> Node:
+        self.arity += 1
+        return self.builder.add(replace(like, position=self.arity - 1, **changes))
+
+    def _tensors(self, length: Symbol, binds_sizes: bool = False) -> tuple[Expr, list[Node]]:
+        made: list[Node] = []
+        for x, order in zip(self.left, self.orders, strict=True):
+            bindings = [] if made else [Binding(length, "size", 0)]
+            bindings += [replace(b, dim=b.dim + 1) for b in x.bindings if binds_sizes]
+            shape = (length.expr, *x.shape)
+            strides = dense_strides(shape, order)
+            made.append(self._input(x, shape=shape, strides=strides, bindings=tuple(bindings)))
+        return length.expr, made
+
     def reducing(self) -> Graph:
         """The total of each block but the last, which nothing follows."""
-        blocks = (self.length - 1) // RADIX
-        totals = self._rows(self.xs, blocks, lambda j: j * RADIX)
-        for r in range(1, RADIX):
-            totals = self._combined(
-                totals, self._rows(self.xs, blocks, lambda j, r=r: j * RADIX + r)
-            )
+        totals = self.blocks.totals(self.xs, (self.length - 1) // RADIX)
         pairs = zip(totals, self.orders, strict=True)
         outputs = [
             _stored(self.builder, x, dense_strides(x.shape, order), True) for x, order in pairs
@@ -150,17 +202,9 @@ class _Level:
 
     def scanning(self) -> Graph:
         """Takes the scanned totals, and then memory for each row of a block in each result."""
-        builder, last, blocks = self.builder, self.length - 1, (self.length + RADIX - 1) // RADIX
+        builder, blocks = self.builder, self.blocks.count
         _, totals = self._tensors(Symbol("totals", 1, max(blocks.hint, 1)))
-        first = self._rows(self.xs, blocks, lambda j: j * RADIX)
-        later = self._combined(self._rows(totals, blocks, lambda j: maximum(j - 1, ZERO)), first)
-        rows: list[list[Node]] = [[]]
-        for x, y in zip(first, later, strict=True):
-            block = Term(builder, builder.iota(positions(x.shape)[0], x.device, x.shape))
-            rows[0].append(where(block > 0, Term(builder, y), Term(builder, x)).to(x.dtype).node)
-        for r in range(1, RADIX):
-            row = self._rows(self.xs, blocks, lambda j, r=r: minimum(j * RADIX + r, last))
-            rows.append(self._combined(rows[-1], row))
+        rows = self.blocks.scanned(self.xs, totals)
         for like, order, values in zip(
             self.left, self.orders, zip(*rows, strict=True), strict=True
         ):

@@ -28,6 +28,25 @@ struct CudaDriver : Library {
   }
 };
 
+struct LaunchAttribute { unsigned id, padding, values[16]; };  // CUlaunchAttribute
+struct LaunchConfig {                                          // CUlaunchConfig
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+// Of another compiler's kernel, each of whose parameters is the low end of a word. `record` has the
+// function, the grid, the threads, the shared bytes, and then those words.
+inline int launch_foreign(Words& record, void* stream) {
+  constexpr size_t HEAD = 6;
+  std::vector<void*> parameters;
+  for (size_t at = HEAD; at < record.size(); ++at) parameters.push_back(&record[at]);
+  const auto count = [&](int at) { return unsigned(record[at]); };
+  const LaunchConfig config{{count(1), count(2), count(3)}, {count(4), 1, 1}, count(5), stream, nullptr, 0};
+  return CudaDriver::get().launch(&config, (void*)record[0], parameters.data(), (void**)nullptr);
+}
+
 // Each grid's only parameter is the words of the call, the workspace, and then its constants.
 struct CudaKernel : Kernel {
   struct Grid {
@@ -73,23 +92,16 @@ struct CudaKernel : Kernel {
   }
 
   int launch(const Grid& grid, void* stream, const Words& words, char* workspace) const {
-    struct Attribute { unsigned id, padding, values[16]; };       // CUlaunchAttribute
-    struct Config {                                               // CUlaunchConfig
-      unsigned grid[3], block[3], shared_bytes;
-      void* stream;
-      Attribute* attributes;
-      unsigned attribute_count;
-    };
     constexpr unsigned CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6;
     const CudaDriver& driver = CudaDriver::get();
     thread_local Words parameter;
     parameter = words;
     parameter.push_back(i64(workspace));
     parameter.insert(parameter.end(), grid.constants.begin(), grid.constants.end());
-    alignas(8) Attribute attributes[] = {{PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
-                                         {CLUSTER_DIMENSION, 0, {grid.cluster, 1, 1}}};
-    const Config config{{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream,
-                        attributes + !starts_early, unsigned(starts_early + (grid.cluster > 1))};
+    alignas(8) LaunchAttribute attributes[] = {{PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
+                                               {CLUSTER_DIMENSION, 0, {grid.cluster, 1, 1}}};
+    const LaunchConfig config{{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream,
+                              attributes + !starts_early, unsigned(starts_early + (grid.cluster > 1))};
     void* parameters[] = {parameter.data()};
     const auto attempt = [&] {
       for (unsigned n = grid.tensor_maps; n > 0; --n) {

@@ -128,6 +128,23 @@ PyObject* cpu_kernel(PyObject*, PyObject* arguments) {
   });
 }
 
+// Says whether it has launched. `places` are those of the pointers in the record.
+PyObject* foreign_launch(PyObject*, PyObject* arguments) {
+  return guarded([&] {
+    const Object args = Object::share(arguments), pointers = args[2];
+    Words record = args[0].words();
+    const Words places = args[1].words();
+    for (size_t at = 0; at < places.size(); ++at) record.at(places[at]) = pointers[at].word(false);
+    void* const stream = (void*)args[3].word(false);
+    CudaDriver::get();  // may throw, so not while the lock is given up
+    Interpreter interpreter;
+    interpreter.leave();
+    const int status = launch_foreign(record, stream);
+    interpreter.enter();
+    return Object::share(status ? Py_False : Py_True);
+  });
+}
+
 // Whether no tensor that is written shares a byte with another. For each tensor, `table` has its
 // position among `args`, its bytes, and whether it is written.
 PyObject* are_apart(PyObject*, PyObject* arguments) {
@@ -170,6 +187,7 @@ PyMethodDef functions[] = {
     {"cuda_kernel", cuda_kernel, METH_VARARGS,
      "cuda_kernel(format, grids, workspace_bytes, context, starts_early, memory, without_clusters)"},
     {"cpu_kernel", cpu_kernel, METH_VARARGS, "cpu_kernel(format, entry, schedule, error)"},
+    {"foreign_launch", foreign_launch, METH_VARARGS, "foreign_launch(record, places, pointers, stream)"},
     {"are_apart", are_apart, METH_VARARGS, "are_apart(address, args, table)"},
     {"guarded_materializer", guarded_materializer, METH_VARARGS,
      "guarded_materializer(materialize, is_copy_on_write, memory_offset)"},

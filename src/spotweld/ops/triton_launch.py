@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
+import re
+import struct
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
+from spotweld import torch_shim
+from spotweld.native.loading import engine
+from spotweld.torch_shim import running
+
 Grid = tuple[int, ...]
+Direct = Callable[[list[int]], bool]
+_FLOATS = {"fp32": ctypes.c_float, "fp64": ctypes.c_double}
+_NEEDS = (
+    "global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl",
+    "tensordesc_meta",
+)  # fmt: skip
 _REMEMBERED = 256  # signatures
 
 
@@ -37,23 +50,27 @@ class TritonLaunch:
         self.has_hooks = bool(function.pre_run_hooks) or any(c.pre_hook for c in self.configs)
         self.places = [function.arg_names.index(name) for name in tensors]
         self.gpu = device.index if device.type == "cuda" else None
-        self.known: dict[Any, tuple[Callable[..., None], list[Any]]] = {}
+        self.known: dict[Any, tuple[Callable[..., None], list[Any], Direct | None]] = {}
 
     def __call__(
         self, tensors: Sequence[torch.Tensor], numbers: tuple[Any, ...], grids: tuple[Grid, ...]
     ) -> None:
-        if self.gpu is not None and self.gpu != torch.cuda.current_device():
+        if self.gpu is not None and self.gpu != running.current_gpu():
             with torch.cuda.device(self.gpu):
                 return self(tensors, numbers, grids)
         # Triton specialises on values, and on whether pointers are multiples of 16. By `repr`, a
         # NaN equals itself and the two zeros differ.
-        key = repr(numbers), grids, *[x.data_ptr() % 16 for x in tensors]
-        if known := self.known.get(key):
-            launch, arguments = known[0], known[1].copy()
+        pointers = list(map(torch.Tensor.data_ptr, tensors))
+        key = repr(numbers), grids, *[x % 16 for x in pointers]
+        if not (known := self.known.get(key)):
+            return self._launch_through_triton(key, tensors, numbers, grids)
+        launch, arguments, direct = known
+        if not (direct and direct(pointers)):
+            arguments = arguments.copy()
             for place, tensor in zip(self.places, tensors, strict=True):
                 arguments[place] = tensor
-            return launch(*arguments)
-        return self._launch_through_triton(key, tensors, numbers, grids)
+            launch(*arguments)
+        return None
 
     def _launch_through_triton(self, key: Any, tensors: Any, numbers: Any, grids: Any) -> None:
         latest: list[Any] = []
@@ -76,4 +93,45 @@ class TritonLaunch:
             arguments[place] = None
         if len(self.known) >= _REMEMBERED:
             self.known.clear()
-        self.known[key] = compiled[grid], arguments
+        launch = compiled[grid]
+        is_local = self.gpu is not None and all(x.is_cuda for x in tensors)
+        direct = _direct(compiled, grid, arguments, self.places, self.gpu) if is_local else None
+        self.known[key] = launch, arguments, direct
+
+
+def _direct(compiled: Any, grid: Grid, values: list[Any], tensors: list[int], gpu: Any) -> Any:
+    """A launch by our engine, without Triton's Python. None if Triton must do more.
+
+    It returns False where Triton must launch after all: for its hooks, or to raise an error.
+    """
+    from triton import knobs
+
+    facts, kinds = compiled.metadata, list(compiled.src.signature.values())
+    is_plain = facts.num_ctas == 1 and not any(getattr(facts, name, 0) for name in _NEEDS)
+    if not is_plain or len(kinds) != len(values) or not all(isinstance(x, str) for x in kinds):
+        return None
+    words, places = [compiled.function, *grid, 32 * facts.num_warps, facts.shared], {}
+    for at, (kind, value) in enumerate(zip(kinds, values, strict=True)):
+        if at in tensors and kind.startswith("*"):
+            places[at], value = len(words), 0
+        elif kind in _FLOATS:
+            value = int.from_bytes(bytes(_FLOATS[kind](value)), "little")
+        elif kind != "constexpr" and not re.fullmatch(r"[iu]\d+", kind):
+            return None
+        words += [] if kind == "constexpr" else [int(value)]
+    if len(places) != len(tensors):
+        return None
+    # Triton's own last parameters point to scratch memory, of which it needs none.
+    record = struct.pack(f"{len(words) + 4}Q", *(x % 2**64 for x in words), 0, 0, 0, 0)
+    order, launch = (
+        struct.pack(f"{len(tensors)}Q", *map(places.get, tensors)),
+        engine().foreign_launch,
+    )
+
+    def direct(pointers: list[int]) -> bool:
+        hooks = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+        if getattr(hooks[0], "calls", hooks[0]) or getattr(hooks[1], "calls", hooks[1]):
+            return False
+        return launch(record, order, pointers, torch_shim.current_stream(gpu))
+
+    return direct

@@ -49,3 +49,8 @@ def span(tensor: torch.Tensor) -> int:
     if tensor.is_contiguous():  # as an empty one always is
         return tensor.numel()
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def current_gpu() -> int:
+    """For a process that has a tensor on one already."""
+    return torch._C._cuda_getDevice()

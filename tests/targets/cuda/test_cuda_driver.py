@@ -47,6 +47,11 @@ if major >= 9:
     load(8, 32, cluster=4, workspace_bytes=512)(2**40)
     assert list(seen) == [8, 32, 0, 0, *overlaps, 4, 2**40, 512, 7]
 library.cuCtxSetCurrent(ctypes.c_void_p(555))
+from spotweld.native.loading import engine
+for threads in (64, 2048):
+    record, places = struct.pack("9q", 1, 5, 2, 1, threads, 16, 0, 11, 0), struct.pack("2q", 8, 6)
+    assert engine().foreign_launch(record, places, [2**46, 32], 9) == (threads == 64)
+assert list(seen) == [5, 64, 16, 9, 0, 0, 0, 32, 11, 2**46]
 with pytest.raises(SpotweldError, match="CUDA error INVALID: refused"):
     load(1, 2048)(0)
 context = ctypes.c_void_p()
