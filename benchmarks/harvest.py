@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import itertools
+import math
 import re
 import weakref
 from collections import Counter
@@ -24,6 +25,7 @@ from spotweld.driver.backend import Backend
 from spotweld.driver.compilation import Compilation
 from spotweld.driver.diagnostics.describing import traffic_of
 from spotweld.driver.watching import Watcher, watching
+from spotweld.ir.gemm_kernel import GemmKernel
 from spotweld.ir.index import Expr
 from spotweld.ir.plan import (
     Allocate,
@@ -135,6 +137,10 @@ class Harvester(Watcher):
             if step.call.target not in (alias_saved, claim_saved):  # these move no data
                 size = sum(map(bytes_of, (*step.operands, *buffers_written(step))))
                 found.calls.append((count, size, arithmetic_of(step)))
+        elif isinstance(gemm := step.parts[0].kernel, GemmKernel):  # tensor cores set its floor
+            axes = gemm.axes[bool(gemm.group_end) :]
+            arithmetic = 2 * len(gemm.sums) * math.prod(axis.extent.hint for axis in axes)
+            found.calls.append((count, traffic_of(step), arithmetic))
         elif step.parts[0].kernel.schedule == "attention":
             found.attention_launches += count
         else:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from support import EXACT, agree
 from sweeps import gemms as fuzzer
 
+import spotweld
 from spotweld.frontend import gated_activations
 from spotweld.ir.gemm_kernel import GemmKernel
 from spotweld.ir.plan import Invoke, Launch
@@ -205,6 +206,14 @@ def test_grouped(on, ends):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs(on, seed):
     assert not fuzzer.check(seed, on)["failures"]
+
+
+def test_explain_and_verify_know_the_kernel(on):
+    """Without a GPU, the CPU runs it as an ordinary kernel."""
+    args = whole(on, 70, 64), whole(on, 48, 64) / 4, whole(on, 48, 64)
+    report = spotweld.explain(gated, *args, options=ALWAYS)
+    assert len(report.kernels) == 1 and "mm, silu, mul: in kernel 0" in str(report)
+    assert spotweld.verify(gated, *args, options=ALWAYS).ok
 
 
 def planned(monkeypatch, fn, *shapes, dtype=BF16):

@@ -4,6 +4,7 @@ The factors are small integers, so their sums are exact, and the reference compu
 """
 
 import itertools
+import math
 import random
 import traceback
 from contextlib import nullcontext
@@ -92,7 +93,9 @@ def _arguments(draw, p, kind, dtype, sizes, turns):
     def matrix(*shape, is_turned):
         if is_turned:
             return matrix(*shape[:-2], shape[-1], shape[-2], is_turned=False).mT
-        return whole(*shape[:-1], shape[-1] // 16 * 16 + 16, dtype=factor)[..., : shape[-1]]
+        start = int(kind in ("plain", "biased", "batched") and draw.random() < 0.05)  # misaligned
+        memory = whole(*shape[:-1], shape[-1] // 16 * 16 + 16, dtype=factor)
+        return memory[..., start : start + shape[-1]]
 
     left = [groups] * (kind == "batched")
     right = [groups] * (kind in ("batched", "rows in groups", "float8 in groups"))
@@ -100,10 +103,11 @@ def _arguments(draw, p, kind, dtype, sizes, turns):
     total = k if kind == "terms in groups" else m
     ends = sorted(draw.choice((0, total, draw.randint(0, total))) for _ in range(groups - 1))
     scales = (2.0 ** whole(*own).float() for own in ((m, 1), (*(right or [1]), n)))
+    full = whole(math.prod(shape) + 1)[draw.random() < 0.1 :][: math.prod(shape)]
     return (
         matrix(*left, m, k, is_turned=turns_a),
         *(matrix(*right, k, n, is_turned=turns_b) for _ in "bc"),
-        whole(n), *scales, p.tensor([*ends, total], torch.int32), whole(*shape), whole(n, m),
+        whole(n), *scales, p.tensor([*ends, total], torch.int32), full.view(shape), whole(n, m),
         whole(*shape[:-1], 1), whole(n), p.randint(0, n, n), draw.choice((0.5, 2.0)),
     )  # fmt: skip
 

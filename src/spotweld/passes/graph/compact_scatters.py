@@ -20,7 +20,7 @@ from spotweld.ir.graph import (
     dense_strides,
     positions,
 )
-from spotweld.ir.index import ONE, DataAxis, dot, product
+from spotweld.ir.index import ONE, DataAxis, dot, nonnegative, product
 from spotweld.ir.rewriter import rewrite
 from spotweld.ir.terms import Term, where
 from spotweld.ops.operands import is_view
@@ -53,10 +53,11 @@ def _is_sparse(node: Any) -> bool:
     is_by_row = node.index[0] == node.lookups[0].axis.expr and len(node.shape) > 1
     if not (is_by_row and is_view(picks) and isinstance(base, Constant) and base.value == 0):
         return False
-    rows, count = node.shape[0].hint, product(picks.shape[d] for d in _moving(picks)).hint
+    rows, count = node.shape[0].hint, product(picks.shape[d] for d in _moving(picks))
     is_large = node.numel.hint >= max(_LEAST_ELEMENTS, _LEAST_WIDTH * rows)
     is_large &= not any(node.lookups[0].axis in entry.axes for entry in node.index[1:])
-    return is_large and node.device != "cpu" and 0 < count * _LEAST_SPARSITY <= rows
+    is_sparse = nonnegative(count - 1) and count.hint * _LEAST_SPARSITY <= rows
+    return is_large and is_sparse and node.device != "cpu"
 
 
 def _moving(view: Any) -> list[int]:
