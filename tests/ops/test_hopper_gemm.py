@@ -222,12 +222,18 @@ def planned(monkeypatch, fn, *shapes, dtype=BF16):
     return [x for x in variants if isinstance(x.kernels[0], GemmKernel)]
 
 
+def written_out_gelu(x):
+    return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.045 * x**3)))
+
+
 @pytest.mark.parametrize(
     ("fn", "k", "count"),
     [
         (lambda x, w: F.gelu(x @ w), 768, 1),
         (lambda x, w: x @ w, 768, 0),
         (lambda x, w: F.gelu(x[:128] @ w[:, :256]), 16384, 0),  # the library would split k
+        (lambda x, w: written_out_gelu(x @ w), 768, 0),  # eight roundings
+        (lambda x, w: F.dropout(x @ w) + 1, 768, 0),
     ],
 )
 def test_the_default_goes_by_what_the_epilogue_saves(monkeypatch, fn, k, count):

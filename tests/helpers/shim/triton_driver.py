@@ -35,7 +35,7 @@ def install(monkeypatch):
     )
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        get_current_device=lambda: 0,
+        get_current_device=lambda: -1,  # Triton caches by device, and a real GPU may be 0
         get_current_stream=lambda _: 0,
         get_benchmarker=lambda: benchmark,
         launcher_cls=launcher,

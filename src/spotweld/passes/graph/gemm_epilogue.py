@@ -40,6 +40,7 @@ from spotweld.ops.gemm_cost import BANDWIDTH, LAUNCH_SECONDS, instructions_of
 _KEPT_APART = ("random", "probability")  # a draw, and a check with an error of its own
 _MOST_STEPS, _MOST_INLINED = 48, 64
 _MOST_LOADED = 8  # bytes for each element, which wait in registers
+_ROUNDING = 2.5  # in instructions. Each step rounds, with a slow conversion and the way back.
 _HIDDEN = 0.3  # what traffic costs under a GEMM, against that of a kernel of its own
 
 
@@ -162,6 +163,8 @@ class GemmEpilogue:
             for source in node.inputs:
                 self._read(source, index, axes, found)
         elif is_full:
+            if isinstance(node, Map) and node.op == "random":  # any other kernel draws it in place
+                raise _RefusedError
             if vector_start(dot(index, strides_in_memory(node)), axes[1]) is None:
                 raise _RefusedError
             found.loaded.add(node)
@@ -295,8 +298,9 @@ class GemmEpilogue:
     def instructions(self) -> int:
         """For each of the kernel's rows and columns."""
         maps = (x for x in (*self.taken, *self.inlined) if isinstance(x, Map))
-        full = (x for x in maps if x.numel.hint >= (self.rows * self.width).hint)
-        return instructions_of(x.op for x in full)
+        full = [x for x in maps if x.numel.hint >= (self.rows * self.width).hint]
+        roundings = sum(x.dtype.is_narrow and x.op != "cast" for x in full)
+        return instructions_of(x.op for x in full) + int(_ROUNDING * roundings)
 
 
 def _is_plain(node: Node) -> bool:
