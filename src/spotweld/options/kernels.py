@@ -32,8 +32,8 @@ class FusionOptions(Group):
     persistent: bool = option(True, "On a GPU, hold a row on the chip between passes")
     matmul: bool | None = option(
         None,
-        "Generate [GEMVs and GEMMs with few rows](gemm.md), and fuse their neighbours"
-        " into them. `None` does so where it is known to be quicker",
+        "Generate [GEMVs and GEMMs](gemm.md), and fuse their neighbours into them."
+        " `None` does so where it is known to be quicker",
     )
     attention: Literal["auto"] | bool = option(
         "auto",

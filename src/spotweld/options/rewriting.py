@@ -43,7 +43,7 @@ class RewriteOptions(Group):
         "auto", "Run a convolution with few channels or pixels through im2col."
     )
     depthwise: Switch = option(
-        "auto", "Generate a depthwise convolution with a short filter, so that it fuses."
+        "auto", "Generate [depthwise convolutions](rewrites.md#switches) with a stride of 1."
     )
     pad_matmul: Switch = option("auto", "Pad a GEMM's sizes to multiples of 16 bytes.")
     layout: Switch = option("auto", "Run convolutions channels-last. Outputs keep eager's strides.")
