@@ -6,6 +6,7 @@ from torch._higher_order_ops.associative_scan import associative_scan_op
 
 import spotweld
 from spotweld.ir.graph import Cond, For, While
+from spotweld.ir.plan import Launch
 from spotweld.ir.printing import format_graph
 
 STRICT = {"compile.fallback": False}
@@ -183,9 +184,9 @@ def test_associative_scan(platform, dynamic, lengths):
 
 
 @pytest.mark.parametrize(
-    ("dynamic", "lengths"), [(False, [64]), (False, [5]), (True, [70, 2, 9, 600])]
+    ("dynamic", "lengths"), [(False, [64]), (False, [5]), (False, [587]), (True, [70, 2, 9, 600])]
 )
-def test_an_associative_scan_fuses_its_first_level(platform, dynamic, lengths):
+def test_an_associative_scan_fuses_with_its_graph(platform, dynamic, lengths):
     def fn(a, b):
         def combine(a1, b1, a2, b2):
             return [a2 * a1, a2 * b1 + b2]
@@ -199,7 +200,8 @@ def test_an_associative_scan_fuses_its_first_level(platform, dynamic, lengths):
         for at in range(1, length):
             states.append(a[:, at].sigmoid() * states[-1] + b[:, at])
         torch.testing.assert_close(compiled(a, b), torch.stack(states), rtol=1e-4, atol=1e-4)
-    assert lengths != [64] or len(plans[0].work) == 3  # totals, their scan, and the result
+    assert dynamic or all(isinstance(step, Launch) for step in plans[0].work)
+    assert lengths != [64] or len(plans[0].work) <= 3  # totals, their scan, and the result
 
 
 def test_an_associative_sum_is_a_cumulative_sum(cpu, graphs):

@@ -72,12 +72,20 @@ def _inputs_of(combine: Graph) -> list[Input]:
 def _fused(
     t: Values, combine: Graph, xs: list[Node], orders: list[list[int]], fixed: Any
 ) -> list[Node]:
-    """The first level, which has most of the work, is part of the graph and fuses with it."""
+    """The first level, which has most of the work, is part of the graph and fuses with it.
+
+    So are the others if the length is static, which leaves no loop for Python to run.
+    """
     builder, length = t.builder, xs[0].shape[0]
     blocks, origin = _Blocks(builder, combine, len(xs), length), builder.origin
-    totals = blocks.totals(xs, blocks.count)
-    builder.origin = origin
-    rows, results = blocks.scanned(xs, _blocked(t, combine, totals, orders, fixed)), []
+    before = xs  # a lone block reads none of it
+    if blocks.count != 1:
+        pairs = zip(blocks.totals(xs, blocks.count), orders, strict=True)
+        builder.origin = origin
+        totals = [_stored(builder, x, dense_strides(x.shape, order), False) for x, order in pairs]
+        scan = _blocked if length.constant is None else _fused
+        before = scan(t, combine, totals, orders, fixed)
+    rows, results = blocks.scanned(xs, before), []
     for x, order, own in zip(xs, orders, zip(*rows, strict=True), strict=True):
         parts = [builder.reshape(row, (blocks.count, ONE, *x.shape[1:])) for row in own]
         whole = builder.concat(parts, 1, (blocks.count, ONE * RADIX, *x.shape[1:]))
