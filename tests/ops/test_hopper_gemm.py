@@ -15,6 +15,7 @@ from spotweld.frontend import gated_activations
 from spotweld.ir.gemm_kernel import GemmKernel
 from spotweld.ir.plan import Invoke, Launch
 from spotweld.ops import gemm_cost
+from spotweld.passes.graph import lower_gemm
 from spotweld.targets.cuda import nvrtc
 from spotweld.targets.cuda.hopper_gemm.problem import GemmProblem
 
@@ -136,6 +137,22 @@ def test_symbolic_rows(on):
         x = whole(on, 2, rows, 64)
         assert torch.equal(compiled(x, w), F.linear(x, w).relu())
     assert list(map(sums, plans)) == [[1]]
+
+
+def test_symbolic_rows_go_to_the_library_once_they_are_few(on, monkeypatch):
+    def fn(x, w):
+        return F.linear(x, w).relu() * 2
+
+    monkeypatch.setattr(lower_gemm, "_gain", lambda *_: 1.0)
+    executables, w = on.executables(), whole(on, 72, 64)
+    compiled = on.compile(fn, options={"cpu.matmul": False})
+    for rows in (130, 200, 129, 3):
+        x = whole(on, rows, 64)
+        torch._dynamo.mark_dynamic(x, 0)
+        assert torch.equal(compiled(x, w), fn(x, w))
+    (usual,) = executables
+    assert sums(usual.plan) == [1]
+    assert {key[0] for key in usual.launchers[0]._loaded} == {130, 200}
 
 
 def test_a_misaligned_operand_takes_the_ordinary_kernel(on):

@@ -70,19 +70,21 @@ class Compilation:
             setting = self.rewriter.after_autograd(self.module)
             self._finished("rewriting", self.module)
         self.rewrites = setting.applied
-        whole, limits = translate(self.module, self.options), dict[Expr, int]()
+        whole = translate(self.module, self.options)
+        limits, floors = dict[Expr, int](), dict[Expr, int]()
         # A second Plan could share neither folded weights nor what a backward pass is given.
         may_assume = self.rewriter and not (self.rewriter.is_training or setting.weights)
-        assuming = replace(setting, row_limits=limits) if may_assume else setting
+        assuming = replace(setting, row_limits=limits, row_floors=floors) if may_assume else setting
         graph = self._frozen(lower_structured_ops(whole, assuming), setting)
         self._finished("lowering", graph)
         judge_for = partial(merges.judge_for, self.options, self.choose_target)
         plan = plan_graph(graph, self.options, self._finished, judge_for)
-        if not limits:
-            return plan
         tests = tuple(most - rows for rows, most in limits.items())
-        for_many = lower_structured_ops(whole, replace(setting, applied=[]))
-        return replace(plan, alternative=Alternative(tests, plan_graph(for_many, self.options)))
+        tests += tuple(rows - fewest for rows, fewest in floors.items())
+        if not tests:
+            return plan
+        other = lower_structured_ops(whole, replace(setting, applied=[], is_alternative=True))
+        return replace(plan, alternative=Alternative(tests, plan_graph(other, self.options)))
 
     def _frozen(self, graph: Graph, setting: Setting) -> Graph:
         graph, folding = freeze(graph, setting)

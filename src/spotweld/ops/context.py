@@ -42,6 +42,8 @@ class Setting:
     applied: list[Origin] = field(default_factory=list)  # gets each rewrite, with the user's line
     # If given, it gets each symbolic number of rows that GEMMs take to be few, with its limit.
     row_limits: dict[Expr, int] | None = None
+    row_floors: dict[Expr, int] | None = None  # the same, for those that they take to be many
+    is_alternative: bool = False  # it runs when either was wrong
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,12 @@ class GemmSize:
             self.batches * -(-self.m // (TILE_ROWS * cluster)) * -(-self.n * self.sums // columns)
         )
 
+    @property
+    def fewest_rows(self) -> int:
+        """Those that give most multiprocessors a square tile."""
+        across = self.batches * -(-self.n * self.sums // TILE_ROWS)
+        return max(self.multiprocessors // across, 1) * TILE_ROWS
+
     def waves(self, columns: int, cluster: int = 1) -> int:
         return -(-self.tiles(columns, cluster) // (self.multiprocessors // cluster))
 

@@ -69,7 +69,7 @@ class Executable:
         if alternative:
             other = cache(partial(Executable, alternative.plan, options, choose_target))
             self.run = partial(_by_size(plan, alternative.tests, self.run, lambda: other().run))
-            self.notes.append("once its GEMMs have many rows, another plan runs")
+            self.notes.append("if its GEMMs get far more or fewer rows, another plan runs")
 
     def observed(self, observer: observing.Observer) -> Run:
         """Like `run`, on one stream and without CUDA graphs, with `observer` around each step."""

@@ -29,7 +29,7 @@ def call_gemm_kernels(c: Context) -> None:
         if dot in c.claimed or not (_is_asked_for(c, dot) or _may_gain(dot)):
             continue
         gain, best = max(_candidates(c, dot, dots), key=lambda pair: pair[0])
-        if gain > 0 or _is_asked_for(c, dot):
+        if _is_asked_for(c, dot) or (gain > 0 and _assumes_many_rows(c, best)):
             c.note("matmul generated", dot)
             best.take_companions(hoisted)
             hoisted |= best.hoisted(best.taken, min(best.taken, key=c.order.__getitem__))
@@ -48,6 +48,17 @@ def _is_asked_for(c: Context, dot: Node) -> bool:
 def _may_gain(dot: Node) -> bool:
     adds_matrix = isinstance(dot, Dot) and dot.added and not gemm.has_bias(dot)
     return not adds_matrix and min(size.hint for size in dot.shape[-2:]) >= hopper_gemm.FEWEST_ROWS
+
+
+def _assumes_many_rows(c: Context, e: GemmEpilogue) -> bool:
+    """With too few tiles for the GPU, the library is quicker, so the door needs another Plan."""
+    dot, floors = e.dots[0], c.setting.row_floors
+    rows = dot.shape[-2]
+    if not rows.symbols or dot.dtype is DType.I32:
+        return True
+    if floors is not None and rows.symbols <= c.input_symbols:
+        floors[rows] = max(floors.get(rows, 0), min(_size(e).fewest_rows, rows.hint))
+    return not c.setting.is_alternative
 
 
 def _candidates(c: Context, dot: Node, dots: list[Node]) -> Iterator[tuple[float, GemmEpilogue]]:
@@ -83,18 +94,22 @@ def _is_fast_accum(dot: Node) -> bool:
     return isinstance(dot, QuantizedDot | GroupedDot) and dot.is_fast_accum
 
 
-def _gain(c: Context, e: GemmEpilogue) -> float:
-    dot, by_library = e.dots[0], list(e.dots)
-    a, b = dot.inputs[:2]
-    own = gemm.epilogue_of(c, dot) if len(e.dots) == 1 and isinstance(dot, Dot) else None
-    if own:
-        by_library = [x for x in e.steps if c.order[x] <= c.order[own.last]]
-    size = GemmSize(
+def _size(e: GemmEpilogue) -> GemmSize:
+    dot, a = e.dots[0], e.dots[0].inputs[0]
+    return GemmSize(
         product(dot.shape[:-2]).hint, dot.shape[-2].hint, e.width.hint,
         a.shape[-1].hint * a.dtype.size, len(e.dots) * e.columns.hint // e.width.hint,
         gemm_cost.hopper_multiprocessors(dot.device), e.instructions,
         a.dtype.is_float and a.dtype.size == 1 and not _is_fast_accum(dot),
     )  # fmt: skip
+
+
+def _gain(c: Context, e: GemmEpilogue) -> float:
+    dot, by_library, size = e.dots[0], list(e.dots), _size(e)
+    a, b = dot.inputs[:2]
+    own = gemm.epilogue_of(c, dot) if len(e.dots) == 1 and isinstance(dot, Dot) else None
+    if own:
+        by_library = [x for x in e.steps if c.order[x] <= c.order[own.last]]
     factors = (a.numel.hint + b.numel.hint * len(e.dots)) * a.dtype.size
     ours = size.our_seconds(factors + e.traffic(e.taken))
     theirs = size.library_seconds(factors + e.traffic(by_library), dot.dtype is DType.I32)
