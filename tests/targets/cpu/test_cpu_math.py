@@ -133,6 +133,18 @@ def test_integer_divisions_are_exact(simd, dtype):
     torch.testing.assert_close(compiled(fn, simd)(x, y), fn(x, y), rtol=0, atol=0)
 
 
+@WIDTHS
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_narrow_integer_divisions_are_exact(simd, dtype):
+    def fn(x, y):
+        return x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc")
+
+    values = (torch.arange(256) * 257).to(dtype)
+    values[128] = torch.iinfo(dtype).min or 128
+    x, y = torch.cartesian_prod(values, values[1:]).T.contiguous()
+    torch.testing.assert_close(compiled(fn, simd)(x, y), fn(x, y), rtol=0, atol=0)
+
+
 NARROW = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 

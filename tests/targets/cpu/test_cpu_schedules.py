@@ -299,6 +299,27 @@ def test_an_index_that_wraps_is_loaded_in_runs(cpu, simd):
         torch.testing.assert_close(compiled(fenced(x)), fn(x), rtol=0, atol=0)
 
 
+@WIDTHS
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float64, 9), (torch.bfloat16, 33), (torch.uint8, 16)], ids=str
+)
+def test_short_padded_rows_are_unrolled(cpu, simd, dtype, width):
+    def fn(x):
+        modes = "constant", "circular", "reflect", "replicate"
+        return [F.pad(x, (3 + n, 2, 1, n), mode) for n, mode in enumerate(modes)]
+
+    x, options = (cpu.randn(2, 5, width) * 40).abs().to(dtype), {"cpu.simd": simd, **EAGER_TO_SPLIT}
+    found = cpu.compile(fn, options=options)(fenced(x))
+    torch.testing.assert_close(found, fn(x), rtol=0, atol=0)
+
+
+def test_a_short_reflected_row_needs_no_loop_over_lanes():
+    report = spotweld.explain(lambda x: F.pad(x, (2, 2), "reflect"), torch.randn(50, 20))
+    assert (
+        "sw::pick<" in report.kernels[0].source and "sw::lanewise" not in report.kernels[0].source
+    )
+
+
 def test_a_chain_of_rolls_is_cut_before_its_loads_multiply(cpu):
     def fn(x):
         for power in range(6):

@@ -56,6 +56,11 @@ template <class T> SW_FN Pack<T> floored_quotient(Vec<T> x, Vec<T> y) {
   SW_DIVISION(T, fmod, rest_of) SW_DIVISION(T, remainder, floored_rest) \
   SW_DIVISION(T, floordiv, floored_quotient)
 SW_DIVISIONS(f32) SW_DIVISIONS(i32) SW_DIVISION(i32, truncdiv, whole_quotient)
+#define SW_WIDENED(T, name) \
+  SW_FN Vec<T> name(Vec<T> x, Vec<T> y) { return cast<T>(name(cast<i32>(x), cast<i32>(y))); }
+#define SW_ALL_WIDENED(T) \
+  SW_WIDENED(T, fmod) SW_WIDENED(T, remainder) SW_WIDENED(T, floordiv) SW_WIDENED(T, truncdiv)
+SW_ALL_WIDENED(u8) SW_ALL_WIDENED(i8) SW_ALL_WIDENED(i16)
 #if SW_LANES * 8 <= SW_VECTOR_BYTES
 SW_DIVISIONS(i64) SW_DIVISION(i64, truncdiv, whole_quotient)
 #ifdef SW_FUSES

@@ -72,6 +72,8 @@ class _Emitter:
         self.length = nest.vectors.constant if self.whole_rows and not kernel.columns[1:] else None
         self.is_short = self.length is not None and self.length <= _SHORT_ROW
         largest = _SHORT_ROW * nest.lanes if self.is_short else _SMALL_CONSTANT
+        if nest.is_unrolled:  # with room for an offset, and for both sides of a reflection
+            largest = 4 * nest.run_vectors.hint * nest.lanes
         self.printer, self.code = SizePrinter(kernel, largest), Code()
         self.values = ValueWriter(nest, self.printer, self.code)
         self.names, self.size = self.values.names, self.printer.size
@@ -433,6 +435,14 @@ class _Emitter:
         position, whole = self.printer.atoms[last], self.size(last.extent // lanes)
         place = f"const I {position} = (k - origin) * {lanes};"
         has_tail = last.extent % lanes != 0
+        if self.nest.is_unrolled:
+            for k, first in enumerate(range(0, last.extent.hint, lanes)):
+                places = self.values.places = range(first, last.extent.hint)[:lanes]
+                count = "sw::Full count" if len(places) == lanes else f"int count = {len(places)}"
+                with code.block(f"if (const I k = origin + {k}; start <= k && k < stop)"):
+                    code(f"const I {position} = {first};", f"const {count};")
+                    step()
+            return
         with code.block():
             code("I k = start;")
             code(f"const I whole = {f'sw::min(stop, origin + {whole})' if has_tail else 'stop'};")

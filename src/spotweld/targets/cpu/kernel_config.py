@@ -15,6 +15,7 @@ from spotweld.ir.kernel import (
     Prefix,
     Random,
     Reduction,
+    Test,
     Value,
     Write,
     stride_along,
@@ -41,6 +42,7 @@ _COST_PER_POINT = 16  # the arithmetic that takes as long as a point's memory ac
 _WORST_IMBALANCE = 1.25  # of whole rows among threads, beyond which rows are split
 _SHORTEST_PART = 2048  # of a split row, in elements
 _MOST_TRANSPOSED = 8
+_LONGEST_UNROLLED, _MOST_UNROLLED = 17, 160  # vectors and values, which bound the time to build
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class LoopNest(Vectorization):
         self.vectors = self.run_vectors * product(axis.extent for axis in kernel.columns[:-1])
         self.across, self.transposed = self._find_transposes()
         self.woven = self._find_woven()
+        self.is_unrolled = self._has_short_edged_runs()
         self.slabs = _separate_slabs(kernel) if self.writes_may_meet else ONE
         self.is_serial = self.writes_may_meet and self.slabs == 1
         self.weight = 1 + self.total_cost(self._usual()) // _COST_PER_POINT
@@ -87,6 +90,19 @@ class LoopNest(Vectorization):
         if isinstance(value, Access):
             return 1 if self.step(value) == 1 else self.lanes
         return PRIMITIVES["random"].cost if isinstance(value, Random | Prefix) else 1
+
+    def _has_short_edged_runs(self) -> bool:
+        """As in padding. Unrolled, what happens at the edges is known at compile time."""
+        kernel, last = self.kernel, self.last
+        if kernel.schedule != "tile" or self.transposed or not (last and last.extent.constant):
+            return False
+        has_edges = any(
+            isinstance(x, Test) or (isinstance(x, Load) and not x.args and self.step(x) is None)
+            for x in filter(self.is_vector, kernel.body)
+        )
+        length = self.run_vectors.hint
+        fits = length <= _LONGEST_UNROLLED and length * len(kernel.body) <= _MOST_UNROLLED
+        return has_edges and fits
 
     def _find_transposes(self) -> tuple[Axis | None, list[Load]]:
         """An axis along which some loads are contiguous, that stride along the last one."""

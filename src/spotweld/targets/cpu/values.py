@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from spotweld.ir.index import ZERO, Expr
+from spotweld.ir.index import ZERO, Expr, as_expr
 from spotweld.ir.kernel import (
     Access,
     Bind,
@@ -27,6 +27,8 @@ from spotweld.ir.kernel import (
 from spotweld.ir.ops import FOLDS
 from spotweld.targets.cpu.vectorization import Vectorization, if_small
 from spotweld.targets.printer import Code, Printer
+
+_MOST_WINDOWS = 4  # loads for one vector
 
 
 class SizePrinter(Printer):
@@ -53,6 +55,7 @@ class ValueWriter:
     def __init__(self, nest: Vectorization, printer: SizePrinter, code: Code) -> None:
         self.nest, self.kernel, self.printer, self.code = nest, nest.kernel, printer, code
         self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
+        self.places = range(0)  # in an unrolled loop, each lane's position along the last axis
         printer.atoms |= {v.axis: self.names[v] for v in self.kernel.body if isinstance(v, Bind)}
 
     def vector(self, value: Value) -> str:
@@ -122,6 +125,8 @@ class ValueWriter:
             return f"stream_{name}.at({self.names[value.args[0]]}, {index(value.index)})"
         if step is not None and (even := self._even(value, step)):
             return even
+        if isinstance(value, Load) and (picked := self._picked(value)):
+            return picked
         if isinstance(value, Load) and (found := self._places(value)):
             return f"sw::gather({', '.join(found)}, {self._wanted(value)})"
         with self._one_lane(value):
@@ -151,6 +156,26 @@ class ValueWriter:
         if isinstance(value, Test) and (small := if_small(step)) is not None:
             return f"sw::le(sw::Vec<i32>{{}}, sw::gap({index(value.index)}, 0, {small}))"
         return None
+
+    def _picked(self, load: Load) -> str | None:
+        """If each lane's offset is a known number, a few loads and shuffles make the vector."""
+        last, lanes = self.nest.last, self.nest.lanes
+        if load.args or not (self.places and last):
+            return None
+        indices = [load.index.substitute({last: as_expr(at)}) for at in self.places]
+        offsets = [x for index in indices if (x := (index - indices[0]).constant) is not None]
+        if len(offsets) < len(indices):
+            return None
+        text, left = f"sw::Vec<{load.dtype}>{{}}", set(offsets)
+        while left:
+            window = range(min(left), max(x for x in left if x < min(left) + lanes) + 1)
+            left -= set(window)
+            order = [lanes + x - window[0] if x in window else at for at, x in enumerate(offsets)]
+            order += range(len(order), lanes)
+            start = f"p{load.slot} + {self.printer.index(indices[0] + window[0])}"
+            loaded = f"sw::load({start}, {'sw::Full()' if len(window) == lanes else len(window)})"
+            text = f"sw::pick<{', '.join(map(str, order))}>({text}, {loaded})"
+        return text if text.count("sw::pick") <= _MOST_WINDOWS else None
 
     def _wanted(self, load: Load) -> str:
         return f"sw::among({self.vector(load.args[0])}, count)" if load.masked else "count"

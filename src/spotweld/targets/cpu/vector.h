@@ -77,6 +77,13 @@ template <class Order, class N, int... I> SW_FN N shuffle(N x, N y, Numbers<I...
 template <class Order, class N> SW_FN N shuffle(N x, N y) {
   return shuffle<Order>(x, y, UpTo<sizeof(N) / sizeof(x[0])>());
 }
+template <int... At> struct Listed {
+  static constexpr int order[] = {At...};
+  static constexpr int at(int i, int) { return order[i]; }
+};
+template <int... At, class T> SW_FN Vec<T> pick(Vec<T> x, Vec<T> y) {
+  return {shuffle<Listed<At...>>(x.v, y.v)};
+}
 #define SW_ORDER(Name, lane) \
   template <int K = 0> struct Name { static constexpr int at(int i, int n) { return lane; } };
 
