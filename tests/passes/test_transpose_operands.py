@@ -1,4 +1,4 @@
-"""Reductions over tensors in two layouts, of which a GPU first copies one."""
+"""Reductions over tensors in two layouts, of which one is first copied."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ BF16 = torch.bfloat16
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(transpose_operands, "_is_large_on_a_gpu", lambda node: True)
+    monkeypatch.setattr(transpose_operands, "_is_large", lambda node: True)
 
 
 def launches(plan):
@@ -58,13 +58,23 @@ def test_a_copy_holds_what_was_there_before_an_update(gpu_platform):
         (diagonal_of_gemm, [(3, 48), (48, 3)], 1),
         (lambda x: diagonal_of_gemm(x, x), [(32, 32)], 1),
         (lambda x, y: diagonal_of_gemm(x, y[:, :32]), [(32, 48), (48, 320)], 1),
+        (lambda x: F.pad(x.t(), (1, 2)).contiguous(), [(32, 48)], 2),
+        (lambda x: F.pad(x, (1, 2)), [(32, 48)], 1),
     ],
-    ids=["crosswise", "neighbours share sectors", "the same tensor", "a small part"],
+    ids=["crosswise", "shared sectors", "the same tensor", "a small part", "padded", "straight"],
 )
 def test_only_a_copy_that_pays_is_made(cpu, fn, shapes, count):
     plans = cpu.plans()
     cpu.check(fn, *(cpu.randn(*shape) for shape in shapes))
     assert list(map(launches, plans)) == [count]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_convolution_across_the_layout_on_a_cpu(cpu, dynamic):
+    def fn(x, weight):
+        return F.silu(F.conv1d(x.mT, weight, padding=3, groups=24)[..., :-3]).mT
+
+    cpu.check(fn, cpu.leaf(2, 20, 24), cpu.leaf(24, 1, 4), dynamic=dynamic)
 
 
 def test_the_copy_is_verified():

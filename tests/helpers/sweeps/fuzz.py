@@ -123,7 +123,7 @@ def check(seed, platform):
         for name in _THRESHOLDS if seed % 3 == 0 else ():
             stack.enter_context(mock.patch(f"spotweld.{name}", 1))
         if seed % 3 == 0:
-            everywhere = {"_FAR": 2, "_is_large_on_a_gpu": lambda node: node.numel.hint > 0}
+            everywhere = {"_FAR": 2, "_is_large": lambda node: node.numel.hint > 0}
             stack.enter_context(
                 mock.patch.multiple("spotweld.passes.graph.transpose_operands", **everywhere)
             )

@@ -1,7 +1,8 @@
-"""Where a GPU's reduction meets large tensors in two layouts, copies those of one into the other.
+"""Where a reduction meets large tensors in two layouts, copies those of one into the other.
 
-A reduction walks along one layout, and its reads of the other would be uncoalesced, using a single
-element of each sector. A kernel without reductions transposes at the speed of memory.
+A reduction walks along one layout, and its reads of the other would use a single element of each
+sector or cache line. A kernel without reductions transposes at the speed of memory, except that on
+a CPU it cannot transpose what it pads.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from spotweld.ir.graph import (
 )
 from spotweld.ir.rewriter import rewrite
 
-_LARGE = 1 << 20  # elements, from which uncoalesced reads cost more than a launch
+_LARGE_ON_GPU, _LARGE_ON_CPU = 1 << 20, 1 << 16  # elements, from which a copy pays for its launch
 _FAR = 16  # elements between neighbours, from which they share no sector
 _MOST_READS = 32  # that are followed for one value
 
@@ -34,6 +35,7 @@ class _Read(NamedTuple):
 
     tensor: External | Store | Strided
     moving: tuple[frozenset[int], ...]
+    is_padded: bool = False
 
     def step(self, dim: int) -> float:
         strides = self.tensor.strides or ()
@@ -64,11 +66,15 @@ def transpose_operands(graph: Graph) -> Graph:
     reads: dict[Node, list[_Read]] = {}
     for node in graph.nodes:
         reads[node] = _reads_of(node, reads)
-        if not isinstance(node, Reduce):
+        if not isinstance(node, Reduce | Store) or isinstance(node, Transposed):
             continue
         points = node.inputs[0].numel.hint
         met = [r for r in reads[node.inputs[0]] if points / 2 < r.tensor.numel.hint < 2 * points]
-        guide = _guide(node, [read for read in met if read.tensor not in orders], guides)
+        if isinstance(node, Reduce):
+            guide = _guide(node, [read for read in met if read.tensor not in orders], guides)
+        else:
+            guide = next(iter(reads[node]), None)
+            met = [read for read in met if read.is_padded and node.device == "cpu"]
         for read in met:
             if guide and read.tensor not in guides | _alike(guide, met):
                 orders.setdefault(read.tensor, read.order_like(guide))
@@ -95,13 +101,13 @@ def transpose_operands(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _is_large_on_a_gpu(node: Node) -> bool:
-    return node.device != "cpu" and node.numel.hint >= _LARGE
+def _is_large(node: Node) -> bool:
+    return node.numel.hint >= (_LARGE_ON_CPU if node.device == "cpu" else _LARGE_ON_GPU)
 
 
 def _reads_of(node: Node, known: dict[Node, list[_Read]]) -> list[_Read]:
     """The large tensors that a value is computed from, element by element."""
-    if not _is_large_on_a_gpu(node):
+    if not _is_large(node):
         return []
     if isinstance(node, External | Store | Strided):
         moving = tuple(frozenset([dim] if n != 1 else []) for dim, n in enumerate(node.shape))
@@ -116,8 +122,12 @@ def _reads_of(node: Node, known: dict[Node, list[_Read]]) -> list[_Read]:
         for position in positions(node.shape)
     ]
     return [
-        _Read(tensor, tuple(frozenset().union(*(moving[d] for d in dims)) for dims in sources))
-        for tensor, moving in known[node.inputs[0]]
+        _Read(
+            tensor,
+            tuple(frozenset().union(*(moving[d] for d in dims)) for dims in sources),
+            is_padded or bool(node.mask),
+        )
+        for tensor, moving, is_padded in known[node.inputs[0]]
     ]
 
 
