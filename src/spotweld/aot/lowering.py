@@ -105,6 +105,9 @@ def _rewrite(module: fx.GraphModule, machine: Machine, options: Options) -> Sett
     rewriter = Rewriter(options)
     use_one_form_of_attention(Editor(module, rewriter.options))
     _move(module.graph, machine.device)
+    for node in module.graph.nodes:  # other bodies are planned, and moved, on their own
+        if getattr(node.target, "__name__", "") == "associative_scan":
+            _move(getattr(module, node.args[0].target).graph, machine.device)
     autotune_gemms(module, rewriter.options, None)
     return replace(rewriter.after_autograd(module), has_torch=False, weights=())
 
@@ -115,7 +118,8 @@ def _plan_body(
     """Of control flow. It takes its tensors alone, and they and its results are row-major."""
     module = graphs.copied(body)
     edit, end = Editor(module, outer.options), module.graph.output_node()
-    inputs, results = module.graph.find_nodes(op="placeholder"), list(leaves(end.args))
+    inputs = module.graph.find_nodes(op="placeholder")
+    results = [x for x in leaves(end.args) if x is not None]
     with edit.before(end):
         if is_test:
             device = {"dtype": torch.int64, "device": machine.device}

@@ -22,7 +22,7 @@ from spotweld.ops import library
 from spotweld.torch_shim import exporting, graphs
 
 Reasons = Mapping[tuple[str, str], str]  # why a lowering declined, by the operation and its line
-FLOW = "cond", "while_loop"
+FLOW = "cond", "while_loop", "scan", "map_impl", "associative_scan"
 _MOST_NAMED = 5
 _OUTSIDE = "compute it outside the package"
 _GENERATED = f"use operators that docs/operator-table.md lists as generated, or {_OUTSIDE}"
@@ -110,7 +110,10 @@ def _reason(call: Call, cause: str) -> str:
     target: Any = call.target
     space = getattr(target, "namespace", "")
     if space == "higher_order" or call.kind is CallKind.CONTROL_FLOW:
-        return cause or "a package's control flow is torch.cond and torch.while_loop; use those"
+        return cause or (
+            "a package's control flow is cond, while_loop, scan, map and associative_scan; use"
+            f" those, or {_OUTSIDE}"
+        )
     if call.kind is CallKind.HOST:
         return cause or (
             "it computes with a Python number; keep floats in tensors, and scale sizes with"

@@ -10,6 +10,8 @@ from spotweld.ir.index import Expr
 from spotweld.ir.plan import Plan
 from spotweld.ir.structured import LibraryOp
 
+SLICE_ALIGNMENT = 16  # bytes, which a body assumes of all its tensors
+
 
 @dataclass(frozen=True, eq=False)
 class Read(LibraryOp):
@@ -43,6 +45,17 @@ class Branch(LibraryOp):
 @dataclass(frozen=True, eq=False)
 class Loop(LibraryOp):
     """Its bodies are a test, which gives an int64, and a step. The first operands are carried."""
+
+    bodies: tuple[Plan, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(LibraryOp):
+    """Runs its body on each slice. The first operands and results are carried, and the rest stack.
+
+    Its sizes are the number of slices, the number of carried values, and then the bytes from one
+    slice to the next for each operand. A stack's slices are padded to SLICE_ALIGNMENT.
+    """
 
     bodies: tuple[Plan, ...]
 

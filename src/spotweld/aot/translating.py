@@ -15,29 +15,51 @@ from spotweld.aot import gemms, steps
 from spotweld.aot.formulas import least, most
 from spotweld.aot.refusals import FLOW
 from spotweld.aot.shapes import expression, margin
+from spotweld.frontend.associative_scan import unrolled
 from spotweld.frontend.lowering import Unsupported
 from spotweld.frontend.lowering.context import from_the_end
 from spotweld.frontend.lowering.views import slice_start
 from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.translate import Translator, origin_of
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Binding, CallKind, Lookup, Node, Result, dense_strides, positions
-from spotweld.ir.index import ONE, ZERO, DataAxis, Expr, Symbol, as_expr, maximum
+from spotweld.ir.graph import (
+    Binding,
+    CallKind,
+    Lookup,
+    Node,
+    Result,
+    dense_strides,
+    leaves,
+    positions,
+)
+from spotweld.ir.index import ONE, ZERO, DataAxis, Expr, Symbol, as_expr, maximum, product
 from spotweld.ir.plan import Plan
 from spotweld.ir.terms import Term, where
 from spotweld.ops import operands
 from spotweld.options import Options
 from spotweld.torch_shim import exporting, graphs
-from spotweld.torch_shim.dtypes import dtype_of
+from spotweld.torch_shim.dtypes import dtype_of, is_plain
 
 _ITEM = aten._local_scalar_dense.default
 _RANGES = aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default
 _FAR = 2**63 - 1
+_LONGEST_SCAN = 8**10  # an associative scan has kernels for each factor of 8
 # By the names of Python's and torch's functions on numbers.
 _PRIMITIVES = {
     "add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "pow": "pow", "neg": "neg",
     "sym_max": "max", "sym_min": "min", "sqrt": "sqrt", "_sym_sqrt": "sqrt",
 }  # fmt: skip
+
+
+def _tensors_at(node: fx.Node) -> list[torch.Tensor]:
+    return list(
+        filter(torch.is_tensor, leaves([example(x) for x in (node, *node.all_input_nodes)]))
+    )
+
+
+def _stack_strides(shape: tuple[Expr, ...], dtype: DType) -> tuple[Expr, ...]:
+    unit = steps.SLICE_ALIGNMENT // dtype.size
+    return (product(shape[1:]) + unit - 1) // unit * unit, *dense_strides(shape[1:])
 
 
 class PackageTranslator(Translator):
@@ -74,10 +96,7 @@ class PackageTranslator(Translator):
     def _call_node(self, node: fx.Node, kind: CallKind, reason: str = "") -> Any:
         if not reason and torch_shim.makes_sizes(node):
             reason = "its size depends on data"
-        if any(
-            torch.is_tensor(x) and x.is_complex()
-            for x in map(example, (node, *node.all_input_nodes))
-        ):
+        if any(x.is_complex() for x in _tensors_at(node)):
             reason = "it needs complex numbers in memory; write it with real and imaginary parts"
         self.reasons.setdefault((str(node.target), origin_of(node).line), reason)
         return super()._call_node(node, kind, reason)
@@ -104,7 +123,10 @@ class PackageTranslator(Translator):
             if target in _RANGES:  # reading a number checks its range
                 return None
             if name in FLOW:
-                return (self._branch if name == "cond" else self._loop)(result, *node.args)
+                if not all(is_plain(x) for x in _tensors_at(node)):
+                    raise Unsupported("it passes a tensor of a type that a package cannot hold")
+                builders = self._branch, self._loop, self._scan, self._map, self._associative_scan
+                return builders[FLOW.index(name)](result, *node.args)
             has_integers = isinstance(result, torch.Tensor) and not result.is_floating_point()
             if lowering := gemms.lowering_for(target, has_integers):
                 return self._lower(node, lowering, node.args, node.kwargs, result)
@@ -221,12 +243,16 @@ class PackageTranslator(Translator):
         if not all(map(self.sizes.knows, sizes)):
             raise Unsupported("its results' sizes depend on data; pad them to one shape")
 
-    def _rows(self, call: Node, likes: Sequence[torch.Tensor]) -> list[Node]:
+    def _rows(
+        self, call: Node, likes: Sequence[torch.Tensor], first_stack: int | None = None
+    ) -> list[Node]:
         """Row-major results."""
         made: list[Node] = []
         for at, like in enumerate(likes):
             shape, dtype = tuple(map(self.sizes, like.shape)), dtype_of(like.dtype)
-            layout: Any = {"shape": shape, "strides": dense_strides(shape), "dtype": dtype}
+            is_stack = first_stack is not None and at >= first_stack
+            strides = _stack_strides(shape, dtype) if is_stack else dense_strides(shape)
+            layout: Any = {"shape": shape, "strides": strides, "dtype": dtype}
             result = Result(inputs=(call,), path=(at,), device=str(like.device), **layout)
             made.append(self.builder.add(result))
         return made
@@ -246,6 +272,41 @@ class PackageTranslator(Translator):
         bodies = tuple(self.plan_body(self.values[x], self, x is test) for x in (test, step))
         call = self._step(steps.Loop(bodies), *self._passed([*initial, *fixed]))
         return self._rows(call, result)
+
+    def _scan(self, result: Any, step: Any, initial: Any, xs: Any, fixed: Any) -> list[Node | None]:
+        likes = [like for like in result if like is not None]
+        self._check_results(likes)
+        stacks = [
+            operands.stored(self.builder, x, _stack_strides(x.shape, x.dtype))
+            for x in map(self.values.__getitem__, xs)
+        ]
+        given = [*self._passed(initial), *stacks, *self._passed(fixed)]
+        gaps = [ZERO] * len(given)
+        for at, x in enumerate(stacks, len(initial)):
+            gaps[at] = _stack_strides(x.shape, x.dtype)[0] * x.dtype.size
+        scan = steps.Scan((self.plan_body(self.values[step], self, False),))
+        call = self._step(scan, stacks[0].shape[0], as_expr(len(initial)), *gaps, *given)
+        made = iter(self._rows(call, likes, len(initial)))
+        return [None if like is None else next(made) for like in result]
+
+    def _map(self, result: Any, step: Any, xs: Any, fixed: Any) -> list[Node | None]:
+        return self._scan(result, step, [], xs, fixed)
+
+    def _associative_scan(self, result: Any, combine: Any, xs: Any, fixed: Any) -> list[Node]:
+        inner, length = Translator(self.values[combine], self.options), result[0].shape[0]
+        inner.sizes = self.sizes
+        nodes, arity = list(inner.module.graph.nodes), len(inner.receive())
+        inner.translate(nodes)
+        graph = inner.builder.finish([inner.values[x] for x in leaves(nodes[-1].args)], arity)
+        longest = exporting.range_of(length)[1]
+        if longest is None or longest > _LONGEST_SCAN:
+            longest = _LONGEST_SCAN
+            self._step(steps.Check(f"it is longer than {longest}"), longest - self.sizes(length))
+        values, others = ([self.values.get(x, x) for x in own] for own in (xs, fixed))
+        try:
+            return unrolled(self.builder, graph, values, others, longest)
+        except Unsupported as refusal:
+            raise Unsupported(f'{refusal}; use combine_mode="generic", or scan') from None
 
     def in_kernels(self, number: Node, device: str) -> Node | None:
         """Such as `x.shape[1] ** -0.5`."""

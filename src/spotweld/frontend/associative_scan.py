@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -40,8 +41,7 @@ def associative_scan(t: Values, example: Any, combine_fn: Any, xs: Any, fixed: A
     combine = body.finish([body.values.values[x] for x in body.results])
     layouts = [tuple(map(t.sizes, x.stride())) for x in example]
     if op := _as_fold(combine):
-        wide = t.builder.scan(op, t.builder.cast(values[0], values[0].dtype.compute), 0)
-        results = [t.builder.cast(wide, values[0].dtype)]
+        results = [_folded(t.builder, op, values[0])]
     else:
         shapes = [x.shape for x in _inputs_of(combine)]
         scan = _fused if shapes == [x.shape[1:] for x in values] * 2 else _blocked
@@ -65,6 +65,10 @@ def _as_fold(combine: Graph) -> str | None:
     return next((name for name, op in FOLDS.items() if takes_both and op == result.op), None)
 
 
+def _folded(builder: GraphBuilder, op: str, x: Node) -> Node:
+    return builder.cast(builder.scan(op, builder.cast(x, x.dtype.compute), 0), x.dtype)
+
+
 def _inputs_of(combine: Graph) -> list[Input]:
     return sorted((x for x in combine.nodes if isinstance(x, Input)), key=lambda x: x.position)
 
@@ -73,11 +77,38 @@ def _fused(
     t: Values, combine: Graph, xs: list[Node], orders: list[list[int]], fixed: Any
 ) -> list[Node]:
     """The first level, which has most of the work, is part of the graph and fuses with it."""
-    builder, length = t.builder, xs[0].shape[0]
-    blocks, origin = _Blocks(builder, combine, len(xs), length), builder.origin
+    blocks = _Blocks(t.builder, combine, len(xs), xs[0].shape[0])
+    return _level(blocks, xs, orders, lambda totals: _blocked(t, combine, totals, orders, fixed))
+
+
+def unrolled(
+    builder: GraphBuilder, combine: Graph, xs: list[Node], fixed: list[Any], longest: int
+) -> list[Node]:
+    """Every level is part of the graph, so nothing loops. `combine` has the graph's own sizes."""
+    if op := _as_fold(combine):
+        return [_folded(builder, op, xs[0])]
+
+    def scanned(totals: list[Node]) -> list[Node]:
+        if longest <= RADIX:  # nothing reads the total of the only block
+            return xs
+        totals = [_stored(builder, x, dense_strides(x.shape), False) for x in totals]
+        return unrolled(builder, combine, totals, fixed, -(-longest // RADIX))
+
+    blocks = _Blocks(builder, combine, len(xs), xs[0].shape[0])
+    blocks.fixed = {x: fixed[x.position - 2 * len(xs)] for x in _inputs_of(combine)[2 * len(xs) :]}
+    return _level(blocks, xs, [list(range(len(x.shape))) for x in xs], scanned)
+
+
+def _level(
+    blocks: _Blocks,
+    xs: list[Node],
+    orders: list[list[int]],
+    scan_totals: Callable[[list[Node]], list[Node]],
+) -> list[Node]:
+    builder, origin = blocks.builder, blocks.builder.origin
     totals = blocks.totals(xs, blocks.count)
     builder.origin = origin
-    rows, results = blocks.scanned(xs, _blocked(t, combine, totals, orders, fixed)), []
+    rows, results = blocks.scanned(xs, scan_totals(totals)), []
     for x, order, own in zip(xs, orders, zip(*rows, strict=True), strict=True):
         parts = [builder.reshape(row, (blocks.count, ONE, *x.shape[1:])) for row in own]
         whole = builder.concat(parts, 1, (blocks.count, ONE * RADIX, *x.shape[1:]))

@@ -198,8 +198,23 @@ class CheckingOnTheCpu(TorchDispatchMode):
 
     _INDEXING = "index", "gather", "scatter", "embedding", "take", "put", "nll_loss"
     _OTHERS = "_assert_async", "binary_cross_entropy"
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would skip torch's own control flow, and go on doing so after this mode."""
+        return True
+
+    def _around(self, body: Any) -> Callable[..., Any]:
+        def checked(*args: Any) -> Any:
+            with self:
+                return body(*args)
+
+        return checked
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "higher_order":
+            return op(*(self._around(x) if callable(x) else x for x in args), **(kwargs or {}))
         is_indexing = any(word in op.__name__ for word in self._INDEXING)
 
         def on_the_cpu(x: torch.Tensor) -> torch.Tensor:

@@ -58,6 +58,7 @@ class Workspace::Call : public Run {
     else if (kind == "Check") check(step);
     else if (kind == "Branch") branch(step, operands);
     else if (kind == "Loop") loop(step, operands);
+    else if (kind == "Scan") scan(step, operands);
     else if (kind == "GroupedGemm") multiply_groups(step, operands);
     else if (kind == "Fourier") transform(detail(step), operands.at(0));
     else call_cudnn(detail(step), operands);
@@ -148,9 +149,34 @@ class Workspace::Call : public Run {
       run_body(step, 1, operands, buffers[turn]);
       std::copy(buffers[turn].begin(), buffers[turn].end(), operands.begin());
     }
-    for (size_t at = 0; at < buffers[0].size(); ++at)
-      if (operands[at] != buffers[0][at])
-        workspace.device.copy((void*)buffers[0][at], (void*)operands[at], size(detail(step)["results"].at(at).at(1)), stream);
+    settle(step, buffers[0], operands, buffers[0].size());
+  }
+
+  i64 result_bytes(i64 step, size_t at) const { return size(detail(step)["results"].at(at).at(1)); }
+
+  // Brings the last carried values into the step's own results.
+  void settle(i64 step, const Words& own, const Words& carried, size_t count) {
+    for (size_t at = 0; at < count; ++at)
+      if (carried[at] != own[at]) workspace.device.copy((void*)own[at], (void*)carried[at], result_bytes(step, at), stream);
+  }
+
+  void scan(i64 step, Words operands) {
+    constexpr i64 SLICE_ALIGNMENT = 16;
+    const auto own = [&](size_t at) { return size(detail(step)["sizes"].at(at)); };
+    const size_t carried = own(1);
+    std::vector<Block> held;
+    Words made = results(step, held), spare;  // their carried values take turns
+    const Words first = made;
+    for (size_t at = 0; at < carried; ++at) spare.push_back(i64(held.emplace_back(workspace.borrow(result_bytes(step, at))).get()));
+    for (i64 left = own(0); left > 0; --left) {
+      run_body(step, 0, operands, made);
+      for (size_t at = 0; at < carried; ++at) operands[at] = made[at], std::swap(made[at], spare[at]);
+      for (size_t at = carried; at < operands.size(); ++at) operands[at] += own(2 + at);
+      for (size_t at = carried; at < made.size(); ++at)
+        if (detail(step)["results"].at(at).at(0).integer() >= 0)  // or nothing reads it, and it has one slice
+          made[at] += (result_bytes(step, at) + SLICE_ALIGNMENT - 1) / SLICE_ALIGNMENT * SLICE_ALIGNMENT;
+    }
+    settle(step, first, operands, carried);
   }
 
   void multiply_groups(i64 step, const Words& operands) {
