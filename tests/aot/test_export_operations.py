@@ -279,6 +279,14 @@ def has_a_constant_in_a_branch(x):
     return torch.cond(x.sum() > 0, lambda: x + torch.tensor([1, 2, 3, 4]), lambda: x + 1, ())
 
 
+def inverts_in_a_branch(x):
+    return torch.cond(x.sum() > 0, lambda: x.inverse().contiguous(), lambda: x + 1, ())
+
+
+def gives_a_spectrum(x):
+    return torch.fft.fft(x)
+
+
 @pytest.mark.parametrize(
     ("model", "op", "remedy"),
     [
@@ -288,6 +296,8 @@ def has_a_constant_in_a_branch(x):
         (drops_out, "attention", "pass dropout_p=0"),
         (has_a_constant_in_a_branch, "cond", "do that before it"),
         (draws_in_a_branch, "rand_like", "draw outside"),
+        (inverts_in_a_branch, "inverse", "no kernel for it"),
+        (gives_a_spectrum, "fft", "view_as_real"),
     ],
 )
 def test_a_refusal_names_the_operation_the_line_and_a_remedy(tmp_path, model, op, remedy):

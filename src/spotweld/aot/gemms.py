@@ -26,7 +26,10 @@ def _grouped(
 ) -> Node:
     builder, ranks = c.builder, (len(a.shape), len(b.shape))
     if ranks == (2, 2) or bias is not None or a.dtype not in gemm.TYPES:
-        raise Unsupported("it has a bias, 8-bit floats, or groups along the inner dimension")
+        raise Unsupported(
+            "it has a bias, 8-bit floats, or groups along the inner dimension; add the bias"
+            " afterwards, convert the floats, or multiply each group with mm"
+        )
     if ranks == (3, 3):
         return gemm.matmul(builder, operands.placed(builder, a), operands.placed(builder, b))
     if ranks == (3, 2):

@@ -151,6 +151,8 @@ def _finish_graph(traced: Traced, edit: Editor) -> None:
             else edit.call(aten.full.default, [], node, **integer)
             for node in traced.outputs.values()
         ]
+        for node in results:  # while it still has the user's line
+            _check_type(node)
         if any(torch.is_tensor(x) and x.is_complex() for x in map(example, graph.nodes)):
             results = [edit.copy(x, example(x).stride()) for x in results]  # no views of those
         end.args = (tuple(results),)
@@ -218,11 +220,7 @@ def _give_own_memory(edit: Editor, is_row_major: bool = False) -> None:
     results = []
     for node in end.args[0]:
         value, base = example(node), nodes.base_of(node)
-        if not is_plain(value):
-            reason = f"it gives {value.dtype}, which is no type of a package"
-            raise refusal(
-                origin_of(node), reason + "; return view_as_real of it" * value.is_complex()
-            )
+        _check_type(node)
         strides = nodes.dense_strides(value.shape, None if is_row_major else memory_order(value))
         fills = nodes.has_strides(value, strides) and _spans_alike(value, example(base))
         if not fills or base in taken or base.op != "call_function":
@@ -231,6 +229,13 @@ def _give_own_memory(edit: Editor, is_row_major: bool = False) -> None:
         taken.add(base)
         results.append(node)
     end.args = (tuple(results),)
+
+
+def _check_type(result: fx.Node) -> None:
+    if not is_plain(value := example(result)):
+        remedy = "return view_as_real of it" if value.is_complex() else "convert it to another"
+        reason = f"it gives {value.dtype}, which is no type of a package; {remedy}"
+        raise refusal(origin_of(result), reason)
 
 
 def _spans_alike(view: torch.Tensor, base: Any) -> bool:

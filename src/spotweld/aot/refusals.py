@@ -26,6 +26,11 @@ FLOW = "cond", "while_loop", "scan", "map_impl", "associative_scan"
 _MOST_NAMED = 5
 _OUTSIDE = "compute it outside the package"
 _GENERATED = f"use operators that docs/operator-table.md lists as generated, or {_OUTSIDE}"
+_NO_KERNEL = f"spotweld has no kernel for it; {_GENERATED}"
+_HAS_EFFECT = "it has a side effect that needs torch; remove it from the model"
+_CHECK_THEIR_RESULTS = (
+    "inv", "inverse", "cholesky", "solve", "lu_factor", "ldl_factor", "tensorinv", "tensorsolve",
+)  # fmt: skip
 
 
 def _sentence(origin: Origin, reason: str) -> str:
@@ -44,12 +49,18 @@ def draws(node: fx.Node) -> bool:
 
 
 def check_bodies(module: fx.GraphModule) -> None:
-    """torch cannot decompose a body of control flow that makes a constant tensor."""
+    """torch cannot decompose a body of control flow that makes a constant, or has an effect."""
     for call in (x for x in graphs.all_nodes(module) if getattr(x.target, "__name__", "") in FLOW):
         names = (x.target for x in call.all_input_nodes if x.op == "get_attr")
         for body in (getattr(call.graph.owning_module, name) for name in names):
             if any(x.target is torch.ops.aten.lift_fresh_copy.default for x in body.graph.nodes):
                 raise refusal(origin_of(call), "a body calls torch.tensor; do that before it")
+            for node in body.graph.nodes:
+                name = getattr(node.target, "__name__", "").partition(".")[0]
+                if name.removeprefix("linalg_") in _CHECK_THEIR_RESULTS:
+                    raise refusal(origin_of(node), _NO_KERNEL)
+                if name == "_print":
+                    raise refusal(origin_of(node), _HAS_EFFECT)
 
 
 def check_graph(module: fx.GraphModule) -> None:
@@ -74,9 +85,8 @@ def _with_effects(node: fx.Node) -> ExportError:
     op, source = node.args[1], node.args[2] if node.args[2:] else None
     if "check_errors" in str(op) and isinstance(source, fx.Node):
         culprit = source.args[0] if source.target is operator.getitem else source
-        return refusal(origin_of(culprit), f"spotweld has no kernel for it; {_GENERATED}")
-    reason = "it has a side effect that needs torch; remove it from the model"
-    return refusal(Origin(str(op), origin_of(node).line), reason)
+        return refusal(origin_of(culprit), _NO_KERNEL)
+    return refusal(Origin(str(op), origin_of(node).line), _HAS_EFFECT)
 
 
 def check_plan(plan: Plan, reasons: Reasons) -> None:
@@ -123,4 +133,4 @@ def _reason(call: Call, cause: str) -> str:
         return f"a package cannot call a custom operator; write it with torch's own, or {_OUTSIDE}"
     if ";" in cause:  # it has its own remedy
         return cause
-    return f"{cause or 'spotweld has no kernel for it'}; {_GENERATED}"
+    return f"{cause}; {_GENERATED}" if cause else _NO_KERNEL
