@@ -72,9 +72,9 @@ def output_of(*command, **variables):
     return done.stdout
 
 
-def build_caller(path):
+def build_caller(path, source=CALLER):
     caller, linked = path.with_name("call"), [f"-L{path}", "-lspotweld_model", f"-Wl,-rpath,{path}"]
-    output_of("cc", CALLER, f"-I{path}", *linked, "-o", caller)
+    output_of("cc", source, f"-I{path}", *linked, "-o", caller)
     if re.search("lib(torch|python|c10)", output_of("ldd", caller)):
         raise RuntimeError("the program needs torch or Python")
     return caller
