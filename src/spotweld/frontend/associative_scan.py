@@ -99,7 +99,7 @@ def unrolled(
 
 def _levels(
     builder: GraphBuilder, combine: Graph, xs: list[Node], orders: list[list[int]],
-    fixed: dict[Node, Node], longest: int,
+    fixed: dict[Any, Node], longest: int,
 ) -> list[Node]:  # fmt: skip
     def scanned(totals: list[Node]) -> list[Node]:
         if longest <= RADIX:  # nothing reads the total of the only block
