@@ -73,6 +73,16 @@ def test_infinities_and_nans_are_eagers(platform):
         torch.testing.assert_close(*parts, rtol=1e-5, atol=1e-37, equal_nan=True)
 
 
+def test_cubes_keep_eagers_infinities(device_platform):
+    def fn(z):
+        return view_as_real(z**3), view_as_real(z**-2)
+
+    parts = device_platform.tensor([0, -2.5, 1e13, -1e20, INF, NAN])
+    z = view_as_complex(torch.cartesian_prod(parts, parts))
+    found = device_platform.compile(fn, options=WITH_FALLBACK)(z)
+    torch.testing.assert_close(found, fn(z), rtol=1e-5, atol=1e-37, equal_nan=True)
+
+
 def test_a_gpu_contracts_products_and_lets_an_exponential_overflow(gpu_platform, monkeypatch):
     monkeypatch.setattr(complex_formulas, "is_on_gpu", lambda _: True)
     z = gpu_platform.tensor([1e30 + 1e30j, 88.9 + 88.9j, 88.9 + 1j])

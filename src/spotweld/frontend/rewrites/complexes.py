@@ -34,6 +34,7 @@ _FILLS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.zeros, aten.zeros_like, aten.new_zeros), lambda *_: 0),
     **dict.fromkeys((aten.ones, aten.ones_like, aten.new_ones), lambda *_: 1),
 }
+_POLAR_ON_GPU = 3, -2  # exponents that eager takes through a logarithm, with other infinities
 
 
 def spell_out_complex_arithmetic(edit: Editor) -> None:
@@ -82,7 +83,8 @@ def _can_spell(node: fx.Node) -> bool:
     if _is_among(node, (aten.complex, aten.polar)):  # eager refuses other types
         return all(x.dtype == tensors[0].dtype.to_real() for x in tensors[1:])
     if _is_among(node, (aten.pow,)):
-        return node.target is aten.pow.Tensor_Scalar and node.args[1] in POWERS
+        is_known = node.target is aten.pow.Tensor_Scalar and node.args[1] in POWERS
+        return is_known and (tensors[0].is_cpu or node.args[1] not in _POLAR_ON_GPU)
     if _is_among(node, (*_MOVES, *_SUMS)):
         sources = node.args[0] if isinstance(node.args[0], list | tuple) else node.args[:1]
         return all(example(x).dtype == example(node).dtype for x in sources)
