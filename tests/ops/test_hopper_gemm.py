@@ -222,7 +222,10 @@ def test_grouped(on, ends):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs(on, seed):
-    assert not fuzzer.check(seed, on)["failures"]
+    record = fuzzer.check(seed, on)
+    if record.get("excluded"):
+        pytest.skip(record["excluded"][0])
+    assert not record["failures"]
 
 
 def test_explain_and_verify_know_the_kernel(on):

@@ -162,6 +162,8 @@ def check(seed, platform):
                         )
                         assert (error <= allowed).all(), f"off by {error.max():.3g}"
                 sizes[1] += 48
-    except Exception:
+    except Exception as raised:
+        if "only supports per-tensor scaling" in str(raised):  # torch 2.11's library, on the host
+            return {"failures": [], "excluded": ["this torch has no scales by row on a CPU"]}
         return {"failures": [f"{described}\n{traceback.format_exc()[-1500:]}"]}
     return {"failures": [], "agree": 1}
