@@ -7,6 +7,7 @@ import offline
 import pytest
 import torch
 import torch.nn.functional as F
+from shim import DeviceFault
 from support import EXACT, agree
 from sweeps import gemms as fuzzer
 
@@ -217,7 +218,20 @@ def test_grouped(on, ends):
         return y[:, :40].relu() * y[:, 40:], dx.to(BF16), dw.to(BF16)
 
     agree(on.compile(fn), by_loops, x, w, dy, offsets, tolerance=EXACT)
-    assert sums(plans[0]) == [2, 1, 1]
+    assert sums(plans[0]) == [0, 2, 1, 1]  # the first checks the offsets for all
+
+
+@pytest.mark.parametrize("divides_k", [False, True])
+@pytest.mark.parametrize("ends", [(-8, 16, 72), (32, 16, 72), (16, 32, 80)], ids=str)
+def test_bad_offsets_are_an_error(on, ends, divides_k):
+    if on.name == "cuda":
+        pytest.skip("the assert would end the context")
+    x, w = whole(on, 72, 64), whole(on, 3, 64, 64)
+    args = (x.T, x) if divides_k else (x, w)
+    compiled = on.compile(lambda a, b, offsets: torch._grouped_mm(a, b, offsets))
+    compiled(*args, on.tensor((0, 16, 72), torch.int32))
+    with pytest.raises(DeviceFault, match="out of bounds"):
+        compiled(*args, on.tensor(ends, torch.int32))
 
 
 @pytest.mark.parametrize("seed", range(12))

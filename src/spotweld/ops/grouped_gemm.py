@@ -8,9 +8,11 @@ import torch
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import HALVES, DType
-from spotweld.ir.graph import Node
+from spotweld.ir.graph import Node, positions
+from spotweld.ir.index import Expr
 from spotweld.ir.structured import GroupedDot, Placed
-from spotweld.ops import hopper_gemm
+from spotweld.ir.terms import Term, where
+from spotweld.ops import hopper_gemm, operands
 from spotweld.ops.context import AtenCall, Context
 
 aten = torch.ops.aten
@@ -62,6 +64,15 @@ FROM_ATEN: dict[Any, Any] = {
     aten._grouped_mm.default: _from_aten,
     aten._scaled_grouped_mm.default: _from_float8,
 }
+
+
+def checked_ends(c: Context, dot: GroupedDot, length: Expr) -> Node:
+    """As in eager, it is an error if they fall, or pass the length that the groups divide."""
+    builder, ends = c.builder, c[dot.inputs[2].value]
+    before = [positions(ends.shape)[0] - 1]
+    starts = Term(builder, builder.reindex(ends, ends.shape, before, mask=before))
+    rising = where(Term(builder, ends) >= starts, Term(builder, ends), -1)
+    return operands.stored(builder, operands.checked(builder, rising.node, length + 1))
 
 
 def expand(c: Context, dot: GroupedDot) -> None:

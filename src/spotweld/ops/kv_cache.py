@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import (
     External,
-    Lookup,
     Map,
     Node,
     Reindex,
@@ -22,7 +20,7 @@ from spotweld.ir.graph import (
     dense_strides,
     positions,
 )
-from spotweld.ir.index import ZERO, DataAxis, Expr, dot
+from spotweld.ir.index import ZERO, Expr, dot
 from spotweld.ir.structured import Attention, Placed
 from spotweld.ir.tiled import Paged
 from spotweld.ops import operands
@@ -126,18 +124,8 @@ def _paged(builder: GraphBuilder, x: Node) -> Paged | None:
     pages = (lookup.axis.extent,)
     whole = operands.in_place(builder, source) or operands.stored(builder, source, strides)
     pool = operands.strided(builder, whole, (*pages, x.shape[1], size, x.shape[3]), *layout)
-    lookup = _shared_lookup(*pages, lookup.wraps)
-    every = builder.cast(builder.iota(positions(pages)[0], x.device, pages), DType.I32)
-    numbers = builder.reindex(
-        every, shape, [lookup.axis.expr], lookups=[(lookup, builder.cast(table, DType.I64))]
-    )
+    numbers = operands.checked(builder, table, *pages, lookup.wraps)
     return builder.derive(Paged, x, inputs=(pool, operands.stored(builder, numbers)))
-
-
-@lru_cache(maxsize=16)
-def _shared_lookup(pages: Expr, wraps: bool) -> Lookup:
-    """With it, one kernel checks a table for the keys and the values of all layers."""
-    return Lookup(DataAxis(pages), wraps)
 
 
 def _pool_layout(place: Expr, page: Expr, shape: Shape, size: Expr) -> tuple[Shape, Expr] | None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from spotweld.ir.builder import GraphBuilder
+from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import (
     Concat,
     Constant,
     External,
     Iota,
+    Lookup,
     Map,
     Node,
     Reindex,
@@ -23,7 +26,7 @@ from spotweld.ir.graph import (
     positions,
     slowest_first,
 )
-from spotweld.ir.index import ZERO, Expr, dot, nonnegative
+from spotweld.ir.index import ZERO, DataAxis, Expr, dot, nonnegative
 from spotweld.ir.ops import PRIMITIVES
 from spotweld.ir.structured import Placed, Structured
 
@@ -172,3 +175,17 @@ def padded(builder: GraphBuilder, x: Node, extra: Sequence[int]) -> Node:
     mask = [size - 1 - i for size, i in zip(x.shape, own, strict=True)]
     index = [ZERO if size == 1 else i for size, i in zip(x.shape, own, strict=True)]
     return builder.reindex(x, shape, index, mask)
+
+
+def checked(builder: GraphBuilder, picks: Node, count: Expr, wraps: bool = False) -> Node:
+    """Positions as int32, for a kernel that cannot report one outside of `count` by itself."""
+    lookup, shape = _shared_lookup(count, wraps), (count,)
+    every = builder.cast(builder.iota(positions(shape)[0], picks.device, shape), DType.I32)
+    lookups = [(lookup, builder.cast(picks, DType.I64))]
+    return builder.reindex(every, picks.shape, [lookup.axis.expr], lookups=lookups)
+
+
+@lru_cache(maxsize=16)
+def _shared_lookup(count: Expr, wraps: bool) -> Lookup:
+    """With it, one kernel checks a table for all that read it."""
+    return Lookup(DataAxis(count), wraps)

@@ -13,7 +13,7 @@ from spotweld.ir.index import ZERO, Axis, Expr, product, recombine
 from spotweld.ir.kernel import Level, Load, Reduction, Value, Write
 from spotweld.ir.plan import Buffer
 from spotweld.ir.structured import Dot, GroupedDot, Placed, QuantizedDot
-from spotweld.ops import gemm, gemm_cost, hopper_gemm, operands
+from spotweld.ops import gemm, gemm_cost, grouped_gemm, hopper_gemm, operands
 from spotweld.ops.context import Context
 from spotweld.ops.gemm_cost import GemmSize
 from spotweld.passes.fuse.body import Mask
@@ -141,8 +141,10 @@ class _Body(CalledBody):
         for node, buffer in zip(nodes, made, strict=True):
             self._write(node, buffer)
         if isinstance(dot, GroupedDot):
-            end = self._inline(dot.inputs[2].memory, (self.batch,), None)
-            self._add(GroupEnd, args=(end,), dtype=end.dtype, axis=k if len(dot.shape) > 2 else m)
+            axis = k if hopper_gemm.divides_k(dot) else m
+            ends = grouped_gemm.checked_ends(self.c, dot, axis.extent)
+            end = self._read(ends, (self.batch,))
+            self._add(GroupEnd, args=(end,), dtype=end.dtype, axis=axis)
         origins = tuple(dict.fromkeys(x.origin for x in e.taken))
         kernel = GemmKernel(
             batch=(batch,), rows=(m, n), columns=(k,), body=tuple(self.values.values()), buffers=(),
