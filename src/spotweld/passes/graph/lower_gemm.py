@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
@@ -24,19 +25,31 @@ from spotweld.passes.graph.gemm_epilogue import GemmEpilogue, strides_in_memory
 
 def call_gemm_kernels(c: Context) -> None:
     dots = [x for x in c.graph.nodes if hopper_gemm.accepts(c, x)]
+    by_left: dict[Node, list[Node]] = defaultdict(list)
+    for dot in dots:
+        by_left[_left_of(dot)].append(dot)
     hoisted: set[Node] = set()
     for dot in dots:
         if dot in c.claimed or not (_is_asked_for(c, dot) or _may_gain(dot)):
             continue
-        gain, best = max(_candidates(c, dot, dots), key=lambda pair: pair[0])
+        gain, best = max(_candidates(c, dot, by_left[_left_of(dot)]), key=lambda pair: pair[0])
         if _is_asked_for(c, dot) or (gain > 0 and _assumes_many_rows(c, best)):
             c.note("matmul generated", dot)
             best.take_companions(hoisted)
             hoisted |= best.hoisted(best.taken, min(best.taken, key=c.order.__getitem__))
             c.claimed.update(best.taken)
-            results = cache(partial(lambda e: _Body(c, e).results(), best))
-            for node in best.results(best.taken):
-                c.plan(node, partial(lambda results, x: results()[x], results, node), origin=dot)
+            _plan_kernel(c, best)
+
+
+def _left_of(dot: Any) -> Node:
+    return dot.inputs[0].value
+
+
+def _plan_kernel(c: Context, e: GemmEpilogue) -> None:
+    """Whichever of its results comes first builds it."""
+    results = cache(lambda: _Body(c, e).results())
+    for node in e.results(e.taken):
+        c.plan(node, partial(lambda x: results()[x], node), origin=e.dots[0])
 
 
 def _is_asked_for(c: Context, dot: Node) -> bool:
@@ -62,7 +75,7 @@ def _assumes_many_rows(c: Context, e: GemmEpilogue) -> bool:
 
 
 def _candidates(c: Context, dot: Node, dots: list[Node]) -> Iterator[tuple[float, GemmEpilogue]]:
-    """Each with the seconds that it saves."""
+    """Each with the seconds that it saves. `dots` are those that share its left operand."""
     alone = GemmEpilogue(c, (dot,))
     yield _gain(c, alone), alone
     if dot.shape[-1] % 16 == 0 and not hopper_gemm.divides_k(dot):
@@ -82,10 +95,10 @@ def _candidates(c: Context, dot: Node, dots: list[Node]) -> Iterator[tuple[float
 
 def _are_siblings(c: Context, first: Any, second: Any) -> bool:
     def form(dot: Any) -> tuple[Any, ...]:
-        a, b, *rest = dot.inputs
+        _, b, *rest = dot.inputs
         ends = rest[0].value if isinstance(dot, GroupedDot) else None
         is_fast = _is_fast_accum(dot)
-        return type(dot), a.value, dot.shape, dot.dtype, b.dtype, b.memory.strides, ends, is_fast
+        return type(dot), dot.shape, dot.dtype, b.dtype, b.memory.strides, ends, is_fast
 
     return form(first) == form(second) and c.can_move(second.inputs[1:], first)
 
