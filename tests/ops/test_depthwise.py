@@ -58,6 +58,15 @@ def test_all_three_passes(on, image, taps, padding):
     assert counts(plans) == (3, 0)
 
 
+def test_the_switch_leaves_it_to_the_library(on):
+    plans, args = on.plans(), (whole(on, 1, 32, 9, 9).detach(), whole(on, 32, 1, 7, 7).detach())
+    for is_on in (True, False):
+        torch.compiler.reset()
+        options = {"rewrite.depthwise": is_on}
+        on.compile(lambda x, w: F.conv2d(x, w, padding=3, groups=32), options=options)(*args)
+    assert [counts([plan]) for plan in plans] == [(1, 0), (0, 1)]
+
+
 def test_symbolic_sizes(on):
     plans, layer = on.plans(), torch.nn.Parameter(whole(on, 32, 1, 5, 5))
     fn = lambda x: F.conv2d(x, layer.to(x.dtype), padding=2, groups=32)  # noqa: E731

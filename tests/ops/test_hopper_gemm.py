@@ -156,6 +156,13 @@ def test_symbolic_rows_go_to_the_library_once_they_are_few(on, monkeypatch):
     assert {key[0] for key in usual.launchers[0]._loaded} == {130, 200}
 
 
+def test_the_switch_leaves_it_to_the_library(on, monkeypatch):
+    monkeypatch.setattr(lower_gemm, "_gain", lambda *_: 1.0)
+    plans, options = on.plans(), {"fusion.matmul": False}
+    on.check(lambda x, w: (x @ w).relu() * 2, whole(on, 72, 64), whole(on, 64, 72), options=options)
+    assert any(isinstance(step, Invoke) for step in plans[0].steps)
+
+
 def test_a_misaligned_operand_takes_the_ordinary_kernel(on):
     compiled, b = on.compile(torch.mm, options=ALWAYS), whole(on, 64, 40)
     for start in (0, 1):
