@@ -62,10 +62,10 @@ class Linear(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, name: str, width: int, inner: int) -> None:
+    def __init__(self, linear: Callable[[int, int], nn.Module], width: int, inner: int) -> None:
         super().__init__()
-        self.gate, self.up = Linear(name, width, inner), Linear(name, width, inner)
-        self.down = Linear(name, inner, width)
+        self.gate, self.up = linear(width, inner), linear(width, inner)
+        self.down = linear(inner, width)
 
     def forward(self, x: Tensor) -> Tensor:
         h = F.rms_norm(x, x.shape[-1:])
@@ -115,7 +115,7 @@ def main() -> None:
     names = ["eager", *options.backends.split(","), "exported"]
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; times in ms")
     for name in options.only.split(","):
-        model = Mlp(name, options.width, options.inner)
+        model = Mlp(partial(Linear, name), options.width, options.inner)
         size = sum(t.nbytes for t in model.parameters())
         inputs = [torch.randn(rows, options.width).to(FORMATS[name][0]) for rows in counts]
         for group in [inputs] if options.symbolic else [[x] for x in inputs]:

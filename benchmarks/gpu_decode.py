@@ -9,11 +9,13 @@ larger than L2. The floor is one layer's bytes over the bandwidth of a large cop
 import argparse
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import measure
 import torch
 import torch.nn.functional as F
+from cpu_decode import Mlp
 from torch import Tensor, nn
 
 GROUP = 128
@@ -94,17 +96,6 @@ class Linear(nn.Module):
         return self.multiply(x, *self.tensors)
 
 
-class Mlp(nn.Module):
-    def __init__(self, name: str, width: int, inner: int) -> None:
-        super().__init__()
-        self.gate, self.up = Linear(name, width, inner), Linear(name, width, inner)
-        self.down = Linear(name, inner, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = F.rms_norm(x, x.shape[-1:])
-        return x + self.down(F.silu(self.gate(h)) * self.up(h))
-
-
 def captured(layers: list[Callable[[Tensor], Tensor]], x: Tensor) -> measure.Step:
     """Each layer takes the result of the one before."""
 
@@ -148,7 +139,10 @@ def main() -> None:
     shares: dict[tuple[int, str], list[float]] = {}
     for name in options.only.split(","):
         with device:
-            layers = [Mlp(name, options.width, options.inner) for _ in range(options.layers)]
+            layers = [
+                Mlp(partial(Linear, name), options.width, options.inner)
+                for _ in range(options.layers)
+            ]
         floor = sum(t.nbytes for own in layers[0].children() for t in own.tensors) / bandwidth
         for rows in map(int, options.rows.split(",")):
             torch.compiler.reset()

@@ -29,10 +29,7 @@ from spotweld.ops.flash import LOG2_E, Flash, TableGradient, Visits
 
 aten = torch.ops.aten
 _WHOLE_LENGTH = 1 << 30  # the block size of a flex_attention without a BlockMask
-_SPREADING = (
-    "replace",
-    "add",
-)  # the ways of hiding a score after which eager still reads its value
+_SPREADING = "replace", "add"  # the ways of hiding a score after which eager still reads its value
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,10 @@ class Node:
     def numel(self) -> Expr:
         return product(self.shape)
 
+    @property
+    def likely_bytes(self) -> int:
+        return self.numel.hint * self.dtype.size
+
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class External(Node):

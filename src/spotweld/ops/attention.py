@@ -13,11 +13,7 @@ from torch import Tensor
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import HALVES, DType
-from spotweld.ir.graph import (
-    Node,
-    dense_strides,
-    positions,
-)
+from spotweld.ir.graph import Node, dense_strides, positions
 from spotweld.ir.index import ONE, ZERO, product
 from spotweld.ir.plan import View
 from spotweld.ir.structured import Attention, Placed

@@ -67,15 +67,11 @@ def is_worth_keeping(node: Node) -> bool:
     sources = ancestors([node])
     if node.dtype.is_integer and _is_unpacked(sources):
         return False
-    weights = sum(_bytes(x) for x in sources if isinstance(x, Input))
-    return bool(weights) and _bytes(node) <= _MOST_GROWTH * weights + _SMALL
+    weights = sum(x.likely_bytes for x in sources if isinstance(x, Input))
+    return bool(weights) and node.likely_bytes <= _MOST_GROWTH * weights + _SMALL
 
 
 def _is_unpacked(sources: set[Node]) -> bool:
     """Each field of packed codes is as large as they are, so all together would be larger."""
     is_pointwise = all(isinstance(x, Map | Reindex | Constant | Iota | Input) for x in sources)
     return is_pointwise and any(isinstance(x, Map) and x.op in _UNPACKING for x in sources)
-
-
-def _bytes(node: Node) -> int:
-    return node.numel.hint * node.dtype.size

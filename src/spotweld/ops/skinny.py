@@ -95,11 +95,11 @@ def _steps(value: Node) -> list[Node]:
 def codes_of(value: Node) -> Input | None:
     """The argument that holds a quantised value: bytes, or several codes in each integer."""
     tensors = [x for x in _steps(value) if isinstance(x, Input) or (x.inputs and not _is_step(x))]
-    largest = max(tensors, key=lambda x: x.numel.hint * x.dtype.size, default=None)
+    largest = max(tensors, key=lambda x: x.likely_bytes, default=None)
     if not isinstance(largest, Input) or largest.dtype is DType.BOOL:
         return None
     is_packed = largest.dtype in (DType.I16, DType.I32)
-    is_packed &= 0 < largest.numel.hint * largest.dtype.size <= value.numel.hint
+    is_packed &= 0 < largest.likely_bytes <= value.numel.hint
     return largest if largest.numel.hint and (largest.dtype.size == 1 or is_packed) else None
 
 

@@ -80,7 +80,7 @@ class _Lifetimes:
 
         The kernel that reads it first writes it, and a later one reads at least that much less.
         """
-        now, size = self.now[node], node.numel.hint * node.dtype.size
+        now, size = self.now[node], node.likely_bytes
         dying = sum(read for source, read in recipe.reads.items() if self.last[source] <= now)
         is_read_across = self.first[node] == now < self.last[node]
         return is_read_across and node.numel.hint >= _LARGE and dying >= 2 * size
@@ -151,7 +151,7 @@ def choose_staged(
     staged: set[Node] = set()
     recipes: dict[Node, _Recipe] = {}
     for node in graph.nodes:
-        size = node.numel.hint * node.dtype.size
+        size = node.likely_bytes
         recipe = _Recipe({}, {})
         if isinstance(node, Map | Reindex | Concat):
             recipe = _combined(node, [recipes[x] for x in node.inputs], node in steady)

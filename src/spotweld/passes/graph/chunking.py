@@ -211,12 +211,10 @@ class _Region:
         if self.later & body.read.keys() or any(isinstance(x, Call) and x.ordered for x in moved):
             return False
         # A total has a partial sum beside it.
-        kept = sum(_bytes(x) * 3 if self._contracted(x) else _bytes(x) for x in parts)
-        return sum(node is self.root for node, _ in body.made) == 1 and kept < _bytes(self.root)
-
-
-def _bytes(node: Node) -> int:
-    return node.numel.hint * node.dtype.size
+        kept = sum(x.likely_bytes * 3 if self._contracted(x) else x.likely_bytes for x in parts)
+        return (
+            sum(node is self.root for node, _ in body.made) == 1 and kept < self.root.likely_bytes
+        )
 
 
 def _in_memory(builder: GraphBuilder, node: Node, strides: Any) -> Node:

@@ -58,7 +58,7 @@ class _Operands:
 
 
 def _bytes(nodes: Any) -> int:
-    return sum(x.numel.hint * x.dtype.size for x in nodes)
+    return sum(x.likely_bytes for x in nodes)
 
 
 def strides_in_memory(node: Node) -> Shape:

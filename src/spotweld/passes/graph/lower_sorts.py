@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Call, Graph, Node, Operand, Result, as_template
+from spotweld.ir.graph import Call, Graph, Node, Operand, Result
 from spotweld.ir.index import Axis
 from spotweld.ir.kernel import Index, Load, Value, Write
 from spotweld.ir.rewriter import Rewriter
 from spotweld.ir.sorting import SortKernel
 from spotweld.ops import operands
-from spotweld.passes.graph.called_kernels import KernelCall
+from spotweld.passes.graph.called_kernels import kernel_call
 from spotweld.torch_shim import running
 
 _SORTS = (torch.ops.aten.sort.default, torch.ops.aten.sort.stable)
@@ -69,6 +68,4 @@ def _kernel_call(rewriter: Rewriter, call: Call, results: list[Result], descendi
         batch=(), rows=(row,), columns=(column,), body=(*sources.values(), *writes), buffers=(),
         origins=(call.origin,), descending=descending,
     )  # fmt: skip
-    args, _, inputs = as_template((x, x.numel), {})
-    target: Any = KernelCall(kernel, tuple(range(1 + len(writes))), ())
-    return rewriter.builder.add(replace(call, target=target, args=args, kwargs=(), inputs=inputs))
+    return kernel_call(rewriter.builder, kernel, [x], tuple(range(1 + len(writes))), ())
