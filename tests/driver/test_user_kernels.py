@@ -6,6 +6,7 @@ from torch import Tensor
 
 from spotweld.ir.graph import CallKind
 from spotweld.ir.plan import Launch
+from spotweld.ops.triton_launch import TritonLaunch
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -113,3 +114,18 @@ def test_each_kind_of_argument_and_tritons_hooks(cuda, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", launches.append)
     torch.testing.assert_close(compiled(x), x / 4 - 1)
     assert len(launches) == 1
+
+
+def test_the_engine_launches_on_views_with_numbers_from_data(cuda, monkeypatch):
+    def fn(x, count):
+        y = torch.zeros_like(x)
+        scale[(1,)](x[3:], y[8:], count.item(), 2.0, BLOCK=64)
+        return y
+
+    compiled = cuda.compile(fn)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for turn, count in enumerate((16, 1, 37, 16, 1, 37)):
+            if turn == 3:
+                monkeypatch.setattr(TritonLaunch, "__call__", None)
+            x, count = cuda.randn(96), torch.tensor(count)
+            torch.testing.assert_close(compiled(x, count), fn(x, count))

@@ -26,6 +26,16 @@ struct CudaDriver : Library {
     error_name(status, &name), error_text(status, &text);
     throw Error("CUDA error " + (name ? name : std::to_string(status)) + ": " + (text ? text : ""));
   }
+
+  // A thread that has made no CUDA call yet has no context. Any other keeps the one that it has.
+  template <class Attempt>
+  int in_context(void* context, Attempt attempt) const {
+    const int status = attempt();
+    void* current = nullptr;
+    if (!status || get_context(&current) || current) return status;
+    check(set_context(context));
+    return attempt();
+  }
 };
 
 struct LaunchAttribute { unsigned id, padding, values[16]; };  // CUlaunchAttribute
@@ -36,16 +46,29 @@ struct LaunchConfig {                                          // CUlaunchConfig
   unsigned attribute_count;
 };
 
-// Of another compiler's kernel, each of whose parameters is the low end of a word. `record` has the
-// function, the grid, the threads, the shared bytes, and then those words.
-inline int launch_foreign(Words& record, void* stream) {
-  constexpr size_t HEAD = 6;
-  std::vector<void*> parameters;
-  for (size_t at = HEAD; at < record.size(); ++at) parameters.push_back(&record[at]);
-  const auto count = [&](int at) { return unsigned(record[at]); };
-  const LaunchConfig config{{count(1), count(2), count(3)}, {count(4), 1, 1}, count(5), stream, nullptr, 0};
-  return CudaDriver::get().launch(&config, (void*)record[0], parameters.data(), (void**)nullptr);
-}
+// Another compiler's kernel. Each of its parameters is the low end of a word.
+struct ForeignKernel : Kernel {
+  void* function;
+  LaunchConfig config;
+  Words parameters;
+  Words places;  // among them, of each word of a call
+  void* cuda_context = nullptr;
+
+  void launch(Context& context, const Words& words) const override {
+    const CudaDriver& driver = CudaDriver::get();
+    thread_local Words values;
+    thread_local std::vector<void*> pointers;
+    values = parameters, pointers.clear();
+    for (size_t at = 0; at < places.size(); ++at) values.at(places[at]) = words.at(at);
+    for (i64& value : values) pointers.push_back(&value);
+    LaunchConfig own = config;
+    own.stream = context.stream;
+    context.leave_host();
+    driver.check(driver.in_context(cuda_context, [&] {
+      return driver.launch(&own, function, pointers.data(), (void**)nullptr);
+    }));
+  }
+};
 
 // Each grid's only parameter is the words of the call, the workspace, and then its constants.
 struct CudaKernel : Kernel {
@@ -123,19 +146,13 @@ struct CudaKernel : Kernel {
     const LaunchConfig config{{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream,
                               attributes + !starts_early, unsigned(starts_early + (grid.cluster > 1))};
     void* parameters[] = {parameter.data()};
-    const auto attempt = [&] {
+    return driver.in_context(cuda_context, [&] {
       for (unsigned n = grid.tensor_maps; n > 0; --n) {
         const i64* const description = &grid.constants[grid.constants.size() - MAP_WORDS * n];
         if (const int status = encode(description, words, &parameter[parameter.size() - MAP_WORDS * n])) return status;
       }
       return driver.launch(&config, grid.function, parameters, (void**)nullptr);
-    };
-    const int status = attempt();
-    // A thread that has made no CUDA call yet has no context. Any other keeps the one that it has.
-    void* current = nullptr;
-    if (!status || driver.get_context(&current) || current) return status;
-    driver.check(driver.set_context(cuda_context));
-    return attempt();
+    });
   }
 
   // A TMA tensor map of halves, in four dimensions. Its description has the number of the pointer's

@@ -1,4 +1,4 @@
-// The Python module of the engine. `program`, `cuda_kernel` and `cpu_kernel` each make a callable.
+// The Python module of the engine. `program` and the functions named for kernels each make a callable.
 
 #include "torch_run.h"
 // Python's header must come first.
@@ -129,20 +129,18 @@ PyObject* cpu_kernel(PyObject*, PyObject* arguments) {
   });
 }
 
-// Says whether it has launched. `places` are those of the pointers in the record.
-PyObject* foreign_launch(PyObject*, PyObject* arguments) {
+// It runs in the current context. `owner` keeps the function loaded.
+PyObject* foreign_kernel(PyObject*, PyObject* arguments) {
+  struct OwnedKernel : ForeignKernel { Object owner; };
   return guarded([&] {
-    const Object args = Object::share(arguments), pointers = args[2];
-    Words record = args[0].words();
-    const Words places = args[1].words();
-    for (size_t at = 0; at < places.size(); ++at) record.at(places[at]) = pointers[at].word(false);
-    void* const stream = (void*)args[3].word(false);
-    CudaDriver::get();  // may throw, so not while the lock is given up
-    Interpreter interpreter;
-    interpreter.leave();
-    const int status = launch_foreign(record, stream);
-    interpreter.enter();
-    return Object::share(status ? Py_False : Py_True);
+    const Object args = Object::share(arguments);
+    const auto count = [&](int at) { return unsigned(args[1][at].integer()); };
+    auto kernel = std::make_shared<OwnedKernel>();
+    kernel->function = (void*)args[0].word(false);
+    kernel->config = {{count(0), count(1), count(2)}, {count(3), 1, 1}, count(4), nullptr, nullptr, 0};
+    kernel->parameters = args[2].words(), kernel->places = args[3].integers(), kernel->owner = args[4];
+    CudaDriver::get().check(CudaDriver::get().get_context(&kernel->cuda_context));
+    return wrapped({nullptr, kernel, nullptr, std::string(kernel->places.size(), 'q')});
   });
 }
 
@@ -188,7 +186,8 @@ PyMethodDef functions[] = {
     {"cuda_kernel", cuda_kernel, METH_VARARGS,
      "cuda_kernel(format, grids, workspace_bytes, context, starts_early, memory, without_clusters, counters)"},
     {"cpu_kernel", cpu_kernel, METH_VARARGS, "cpu_kernel(format, entry, schedule, error)"},
-    {"foreign_launch", foreign_launch, METH_VARARGS, "foreign_launch(record, places, pointers, stream)"},
+    {"foreign_kernel", foreign_kernel, METH_VARARGS,
+     "foreign_kernel(function, (*grid, threads, shared_bytes), parameters, places, owner)"},
     {"are_apart", are_apart, METH_VARARGS, "are_apart(address, args, table)"},
     {"guarded_materializer", guarded_materializer, METH_VARARGS,
      "guarded_materializer(materialize, is_copy_on_write, memory_offset)"},

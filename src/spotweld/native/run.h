@@ -41,6 +41,7 @@ class Run : public Context {
   std::shared_ptr<Tape> tape;
   std::vector<char*> addresses;  // of each slot
   char* arena = nullptr;
+  Words words, signature;  // of the current step
   bool is_deterministic = false;  // results must not depend on where the operands lie
 
   explicit Run(const Program& program) : program(program), addresses(program.packable.size()) {}
@@ -79,7 +80,6 @@ class Run : public Context {
   }
 
  private:
-  Words words, signature;
   std::shared_ptr<const Kernel> latest;  // lives until it has run, even if it is not remembered
 
   template <class Choose>

@@ -166,11 +166,14 @@ struct CallRecord {
   std::vector<Object> keywords;
   std::vector<Placement> results;
   Words disturbed;  // slots whose memory the call may move
+  // A user's kernel has pairs of a slot and the size that gives an offset in bytes, and pairs of a
+  // slot and a Step::Word. Its call may return the kernel that does the same for the same signature.
+  Words pointers, numbers;
 
   explicit CallRecord(const Object& record)
       : function(record[0]), args(record[1]), keyword_values(record[3]),
         keywords(record[2].items<Object>()), results(record[4].items<Placement>()),
-        disturbed(record[5].integers()) {}
+        disturbed(record[5].integers()), pointers(record[6].integers()), numbers(record[7].integers()) {}
 };
 
 struct TorchProgram {
@@ -324,9 +327,24 @@ class TorchRun : public InPython<Run> {
   }
 
   void call(i64 step) override {
+    const CallRecord& record = *owner.calls[step];
+    if (record.pointers.empty()) return void(call_python(record));
+    words.clear(), signature.clear();
+    for (size_t at = 0; at < record.pointers.size(); at += 2) {
+      words.push_back(i64(addresses[record.pointers[at]]) + tape->sizes[record.pointers[at + 1]]);
+      signature.push_back(words.back() % 16);
+    }
+    for (size_t at = 0; at < record.numbers.size(); at += 2)
+      signature.push_back(number(record.numbers[at], record.numbers[at + 1] == Step::REAL));
+    const auto* const known = tape->choices[step].find(signature);
+    if (known && *known) return (*known)->launch(*this, words);
+    const Object result = call_python(record);
+    if (!known) tape->choices[step].add(signature, native_kernel(result));
+  }
+
+  Object call_python(const CallRecord& record) {
     interpreter.enter();
     drop_scratch();
-    const CallRecord& record = *owner.calls[step];
     const Object keywords = record.keywords.empty() ? Object() : Object::own(PyDict_New());
     for (size_t at = 0; at < record.keywords.size(); ++at) {
       const Object value = build(record.keyword_values.items[at]);
@@ -337,6 +355,7 @@ class TorchRun : public InPython<Run> {
     for (const Placement& placement : record.results) place(placement, result);
     for (const i64 slot : record.disturbed) locate(slot);
     read_stream();
+    return result;
   }
 };
 

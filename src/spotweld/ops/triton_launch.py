@@ -5,18 +5,17 @@ from __future__ import annotations
 import ctypes
 import re
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
-from spotweld import torch_shim
 from spotweld.native.loading import engine
 from spotweld.torch_shim import running
 
 Grid = tuple[int, ...]
-Direct = Callable[[list[int]], bool]
 _FLOATS = {"fp32": ctypes.c_float, "fp64": ctypes.c_double}
 _NEEDS = (
     "global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl",
@@ -36,7 +35,10 @@ def _restoring(tuner: Any, written: tuple[str, ...]) -> Any:
 
 
 class TritonLaunch:
-    """A call with a known signature skips Triton's autotuner and its binding of arguments."""
+    """A call with a known signature skips Triton's autotuner and its binding of arguments.
+
+    It returns the engine's kernel for that signature, if the engine may launch it from then on.
+    """
 
     def __init__(
         self, kernel: Any, constants: dict[str, Any], tensors: list[str], numbers: list[str],
@@ -50,27 +52,26 @@ class TritonLaunch:
         self.has_hooks = bool(function.pre_run_hooks) or any(c.pre_hook for c in self.configs)
         self.places = [function.arg_names.index(name) for name in tensors]
         self.gpu = device.index if device.type == "cuda" else None
-        self.known: dict[Any, tuple[Callable[..., None], list[Any], Direct | None]] = {}
+        self.known: dict[Any, tuple[Callable[..., None], list[Any], Any]] = {}
 
     def __call__(
         self, tensors: Sequence[torch.Tensor], numbers: tuple[Any, ...], grids: tuple[Grid, ...]
-    ) -> None:
+    ) -> Any:
         if self.gpu is not None and self.gpu != running.current_gpu():
             with torch.cuda.device(self.gpu):
                 return self(tensors, numbers, grids)
         # Triton specialises on values, and on whether pointers are multiples of 16. By `repr`, a
         # NaN equals itself and the two zeros differ.
-        pointers = list(map(torch.Tensor.data_ptr, tensors))
-        key = repr(numbers), grids, *[x % 16 for x in pointers]
-        if not (known := self.known.get(key)):
-            return self._launch_through_triton(key, tensors, numbers, grids)
-        launch, arguments, direct = known
-        if not (direct and direct(pointers)):
-            arguments = arguments.copy()
+        key = repr(numbers), grids, *[x.data_ptr() % 16 for x in tensors]
+        if known := self.known.get(key):
+            launch, arguments = known[0], known[1].copy()
             for place, tensor in zip(self.places, tensors, strict=True):
                 arguments[place] = tensor
             launch(*arguments)
-        return None
+        else:
+            self._launch_through_triton(key, tensors, numbers, grids)
+            known = self.known.get(key)
+        return known[2] if known and not has_launch_hooks() else None
 
     def _launch_through_triton(self, key: Any, tensors: Any, numbers: Any, grids: Any) -> None:
         latest: list[Any] = []
@@ -95,22 +96,26 @@ class TritonLaunch:
             self.known.clear()
         launch = compiled[grid]
         is_local = self.gpu is not None and all(x.is_cuda for x in tensors)
-        direct = _direct(compiled, grid, arguments, self.places, self.gpu) if is_local else None
+        direct = _direct(compiled, grid, arguments, self.places) if is_local else None
         self.known[key] = launch, arguments, direct
 
 
-def _direct(compiled: Any, grid: Grid, values: list[Any], tensors: list[int], gpu: Any) -> Any:
-    """A launch by our engine, without Triton's Python. None if Triton must do more.
+def has_launch_hooks() -> bool:
+    """Profilers set them, and only Triton's own launcher calls them."""
+    knobs = sys.modules["triton"].knobs.runtime
+    enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
-    It returns False where Triton must launch after all: for its hooks, or to raise an error.
-    """
-    from triton import knobs
 
+def _direct(compiled: Any, grid: Grid, values: list[Any], tensors: list[int]) -> Any:
+    """A kernel of our engine that takes the tensors' pointers. None if Triton must do more."""
     facts, kinds = compiled.metadata, list(compiled.src.signature.values())
     is_plain = facts.num_ctas == 1 and not any(getattr(facts, name, 0) for name in _NEEDS)
-    if not is_plain or len(kinds) != len(values) or not all(isinstance(x, str) for x in kinds):
+    is_flat = len(kinds) == len(values) and all(isinstance(x, str) for x in kinds)
+    if not (is_plain and is_flat and min(grid) > 0):
         return None
-    words, places = [compiled.function, *grid, 32 * facts.num_warps, facts.shared], {}
+    words: list[int] = []
+    places = {}
     for at, (kind, value) in enumerate(zip(kinds, values, strict=True)):
         if at in tensors and kind.startswith("*"):
             places[at], value = len(words), 0
@@ -122,16 +127,6 @@ def _direct(compiled: Any, grid: Grid, values: list[Any], tensors: list[int], gp
     if len(places) != len(tensors):
         return None
     # Triton's own last parameters point to scratch memory, of which it needs none.
-    record = struct.pack(f"{len(words) + 4}Q", *(x % 2**64 for x in words), 0, 0, 0, 0)
-    order, launch = (
-        struct.pack(f"{len(tensors)}Q", *map(places.get, tensors)),
-        engine().foreign_launch,
-    )
-
-    def direct(pointers: list[int]) -> bool:
-        hooks = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
-        if getattr(hooks[0], "calls", hooks[0]) or getattr(hooks[1], "calls", hooks[1]):
-            return False
-        return launch(record, order, pointers, torch_shim.current_stream(gpu))
-
-    return direct
+    parameters = struct.pack(f"{len(words) + 4}Q", *(x % 2**64 for x in words), 0, 0, 0, 0)
+    shape, order = (*grid, 32 * facts.num_warps, facts.shared), [places[at] for at in tensors]
+    return engine().foreign_kernel(compiled.function, shape, parameters, order, compiled)

@@ -81,6 +81,17 @@ class Encoding:
             words += [kind, len(operands), *operands]
         return struct.pack(f"{len(words)}Q", *(word % 2**64 for word in words))
 
+    def user_kernel(self, step: Invoke) -> tuple[list[int], list[int]]:
+        """Where its pointers come from, and the numbers that are neither constants nor sizes."""
+        views = [as_view(step.operands[x.position]) for x in step.call.args[0]]
+        self.addressed.update(view.buffer for view in views)
+        pointers, numbers = [], []
+        for view in views:
+            pointers += [self.slot(view.buffer), self.size(view.offset * view.buffer.dtype.size)]
+        for buffer in (x for x in step.operands if isinstance(x, Buffer) and x.strides is None):
+            numbers += [self.slot(buffer), Word.REAL if buffer.dtype.is_float else Word.INTEGER]
+        return pointers, numbers
+
     def _formula(self, op: str, left: int, right: int = 0) -> int:
         number = len(self.symbols) + len(self._formulas)
         return self._formulas.setdefault((_OPS.index(op), left, right), number)

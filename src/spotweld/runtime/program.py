@@ -17,6 +17,7 @@ from spotweld.ir.graph import Binding, CallKind, Operand
 from spotweld.ir.index import Expr
 from spotweld.ir.plan import Buffer, Invoke, Launch, Plan, Step, View, Work, buffer_of, buffers_used
 from spotweld.native.loading import engine
+from spotweld.ops import triton_launch
 from spotweld.ops.gemm import Gemm
 from spotweld.options import Options
 from spotweld.runtime import alignment, pool
@@ -28,7 +29,7 @@ from spotweld.torch_shim import running
 from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
 Template = tuple[int, Any, tuple[Any, ...]]
-_THREADS_SHIFT = 8  # in the settings, above the bits of the GEMMs' precision
+_HOOKS_SHIFT, _THREADS_SHIFT = 7, 8  # in the settings, above the bits of the GEMMs' precision
 
 
 class _Part(IntEnum):
@@ -43,7 +44,8 @@ class _Part(IntEnum):
 def gpu_of(step: Step) -> str | None:
     """The GPU that must be the current one for a step."""
     if isinstance(step, Invoke):
-        return buffer_of(step.operands[0]).device if is_gpu_gemm(step) else None
+        is_launched = is_gpu_gemm(step) or _is_user_kernel(step)
+        return buffer_of(step.operands[0]).device if is_launched else None
     return next((b.device for b in buffers_used(step) if b.device.startswith("cuda")), None)
 
 
@@ -51,6 +53,14 @@ def is_gpu_gemm(step: Work) -> bool:
     """The engine gives these to cuBLASLt itself."""
     is_gemm = isinstance(step, Invoke) and isinstance(step.call.target, Gemm)
     return is_gemm and buffers_used(step)[0].device != "cpu"
+
+
+def _is_user_kernel(step: Step) -> bool:
+    """The engine launches these itself, once Triton has."""
+    if not (isinstance(step, Invoke) and isinstance(step.call.target, triton_launch.TritonLaunch)):
+        return False
+    tensors = (buffer_of(step.operands[x.position]) for x in step.call.args[0])
+    return all(tensor.device == f"cuda:{step.call.target.gpu}" for tensor in tensors)
 
 
 def native_program(
@@ -87,8 +97,12 @@ def _allocate_on(device: torch.device, shape: Any, strides: Any, dtype: Any) -> 
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def _all_settings() -> int:
-    return running.matmul_precision() | _thread_settings()
+def _joined(readers: list[Callable[[], int]]) -> int:
+    return sum([read() for read in readers])
+
+
+def _hook_settings() -> int:
+    return triton_launch.has_launch_hooks() << _HOOKS_SHIFT
 
 
 def _thread_settings() -> int:
@@ -100,8 +114,7 @@ class _Recorder:
         self.plan, self.launchers, self.options = plan, launchers, options
         self.encoding = Encoding(plan, is_gpu_gemm)
         self.inputs = {received.buffer for received in plan.inputs}
-        work = (step for kind, step, _ in self.encoding.steps if kind in (Kind.LAUNCH, Kind.MATMUL))
-        self.device = torch.device(next(filter(None, map(gpu_of, work)), "cpu"))
+        self.device = torch.device(next(filter(None, map(gpu_of, plan.work)), "cpu"))
 
     def record(self) -> SimpleNamespace:
         plan, encoding, on_gpu = self.plan, self.encoding, self.device.type == "cuda"
@@ -144,9 +157,14 @@ class _Recorder:
     def _settings(self) -> Callable[[], int] | None:
         """What the choice of kernels depends on, besides sizes and alignments."""
         multiplies = any(kind is Kind.MATMUL for kind, _, _ in self.encoding.steps)
-        if any(isinstance(step, Launch) and step.device == "cpu" for step in self.plan.steps):
-            return _all_settings if multiplies else _thread_settings
-        return running.matmul_precision if multiplies else None
+        on_cpu = any(isinstance(step, Launch) and step.device == "cpu" for step in self.plan.steps)
+        needs = {
+            running.matmul_precision: multiplies,
+            _thread_settings: on_cpu,
+            _hook_settings: any(map(_is_user_kernel, self.plan.steps)),
+        }
+        readers = [read for read, is_needed in needs.items() if is_needed]
+        return partial(_joined, readers) if len(readers) > 1 else next(iter(readers), None)
 
     def _slot(self, buffer: Buffer, is_allocated: bool) -> tuple[Any, ...]:
         allocate, layout = None, (self._template(None),) * 2
@@ -164,7 +182,7 @@ class _Recorder:
         if isinstance(step, Launch):
             launcher = self.launchers[id(step)]
             sizes = self._template(tuple(symbol.expr for symbol in launcher.symbols))
-            return launcher.choose, sizes, (), self._template(()), (), ()
+            return launcher.choose, sizes, (), self._template(()), (), (), (), ()
         if not isinstance(step, Invoke):
             return None
         call = step.call
@@ -181,7 +199,9 @@ class _Recorder:
         operands = step.operands if call.kind is not CallKind.LIBRARY else ()
         templates = [self._template(each, step.operands) for each in (args, values)]
         disturbed = [slot(buffer_of(operand)) for operand in operands]
-        return function, templates[0], names, templates[1], results, disturbed
+        is_direct = _is_user_kernel(step) and gpu_of(step) == str(self.device)
+        words = self.encoding.user_kernel(step) if is_direct else ((), ())
+        return function, templates[0], names, templates[1], results, disturbed, *words
 
     def _template(self, value: Any, operands: tuple[Buffer | View, ...] = ()) -> Template:
         if isinstance(value, Operand):

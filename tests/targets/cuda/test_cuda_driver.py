@@ -61,10 +61,15 @@ for stream, *expected in (5, 1, 4096), (13, 2, 16), (6, 1, 4112), (7, 2, 16), (5
 streams = iter([0])
 library.cuCtxSetCurrent(ctypes.c_void_p(555))
 from spotweld.native.loading import engine
-for threads in (64, 2048):
-    record, places = struct.pack("9q", 1, 5, 2, 1, threads, 16, 0, 11, 0), struct.pack("2q", 8, 6)
-    assert engine().foreign_launch(record, places, [2**46, 32], 9) == (threads == 64)
-assert list(seen) == [5, 64, 16, 9, 0, 0, 0, 32, 11, 2**46]
+parameters = struct.pack("3q", 0, 11, 0)
+fits, too_large = (
+    engine().foreign_kernel(1, (5, 2, 1, threads, 16), parameters, [2, 0], None)
+    for threads in (64, 2048)
+)
+fits(2**46, 32)
+assert list(seen) == [5, 64, 16, 0, 0, 0, 0, 32, 11, 2**46]
+with pytest.raises(SpotweldError, match="CUDA error INVALID: refused"):
+    too_large(2**46, 32)
 with pytest.raises(SpotweldError, match="CUDA error INVALID: refused"):
     load(1, 2048)(0)
 context = ctypes.c_void_p()
