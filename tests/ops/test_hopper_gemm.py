@@ -106,6 +106,47 @@ def test_an_epilogue_is_part_of_the_kernel(on, fn, count):
     assert sums(plans[0]) == [count]
 
 
+REDUCED = {
+    "column sums": lambda y: (y.relu(), y.relu().float().sum((0, 1))),
+    "extremes": lambda y: (y.abs().amax(-1), y.amin((0, 1)), y.float().square().sum(-1)),
+    "positions": lambda y: (*y.max(-1), y.argmin(-1)),
+    "logsumexp": lambda y: y.float().logsumexp(-1),
+    "labels": lambda y: y.float().log_softmax(-1).gather(-1, y.new_ones(2, 150, 1).long()),
+    "halves": lambda y: (y[..., :72].relu() * y[..., 72:], y.float().sum((0, 1))),
+}
+
+
+@pytest.mark.parametrize("tile", [(256, 2), (192, 1), (64, 1)], ids=str)
+@pytest.mark.parametrize("name", REDUCED)
+def test_an_epilogue_begins_reductions(on, name, tile, monkeypatch):
+    """Some rows have infinities, a NaN or huge ties, and the last runs are not full."""
+    tile = (128, 1) if name == "halves" and tile[0] != 256 else tile
+    monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(*tile))
+    monkeypatch.setattr(lower_gemm, "_gain", fuzzer.most_reductions)
+    plans, added = on.plans(), whole(on, 2, 150, 144)
+    if name not in ("column sums", "halves"):
+        added[0, 0], added[0, 1, :64], added[0, 2, 70] = -torch.inf, -torch.inf, torch.inf
+        added[0, 3, 99::20], added[0, 4], added[0, 5, 3::50] = torch.nan, -3e38, 1e30
+    fn = lambda x, w, added: REDUCED[name](F.linear(x, w) + added)  # noqa: E731
+    on.check(fn, whole(on, 2, 150, 64), whole(on, 144, 64), added, options=ALWAYS)
+    gemm, *others = kernels(plans[0])
+    assert gemm.partials
+    assert all(x.footprint(y) <= 8 * 300 * 4 for x in others for y in x.accesses)
+
+
+def test_reductions_of_batches_with_symbolic_rows(on, monkeypatch):
+    def fn(a, b):
+        y = (a @ b).float()
+        return y.sum((0, 1)), y.amax(-1)
+
+    monkeypatch.setattr(lower_gemm, "_gain", fuzzer.most_reductions)
+    plans, compiled, b = on.plans(), on.compile(fn, options=ALWAYS), whole(on, 3, 40, 72)
+    for rows in (130, 128, 5):
+        torch._dynamo.mark_dynamic(a := whole(on, 3, rows, 40), 1)
+        torch.testing.assert_close(compiled(a, b), fn(a, b), rtol=0, atol=0)
+    assert [len(kernels(plan)[0].partials) for plan in plans] == [2]
+
+
 def test_gradients_recompute_a_gated_activation_in_an_epilogue(on, monkeypatch):
     monkeypatch.setattr(gated_activations, "_LEAST_ELEMENTS", 0)
     plans = on.plans()
@@ -165,11 +206,17 @@ def test_the_switch_leaves_it_to_the_library(on, monkeypatch):
     assert any(isinstance(step, Invoke) for step in plans[0].steps)
 
 
-def test_a_misaligned_operand_takes_the_ordinary_kernel(on):
-    compiled, b = on.compile(torch.mm, options=ALWAYS), whole(on, 64, 40)
-    for start in (0, 1):
-        a = whole(on, 70 * 64 + 1)[start:][: 70 * 64].view(70, 64)
-        assert torch.equal(compiled(a, b), a @ b)
+@pytest.mark.parametrize("starts", [(1, 0), (0, 3), (5, 2)], ids=str)
+def test_a_misaligned_operand_is_copied_first(on, starts):
+    def fn(a, b):
+        y = a @ b[:, 8:]
+        return y, y.amax(0)
+
+    compiled = on.compile(fn, options=ALWAYS)
+    for first, second in ((0, 0), starts):
+        a = whole(on, 270 * 64 + 8)[first:][: 270 * 64].view(270, 64)
+        b = whole(on, 64 * 48 + 8)[second:][: 64 * 48].view(64, 48)
+        torch.testing.assert_close(compiled(a, b), fn(a, b), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("is_fast", [False, True])
@@ -277,6 +324,8 @@ def written_out_gelu(x):
         (lambda x, w: F.gelu(x[:128] @ w[:, :256]), 16384, 0),  # the library would split k
         (lambda x, w: written_out_gelu(x @ w), 768, 0),  # eight roundings
         (lambda x, w: F.dropout(x @ w) + 1, 768, 0),
+        (lambda x, w: (x @ w).float().logsumexp(-1), 2048, 1),
+        (lambda x, w: (x @ w).softmax(-1), 2048, 0),  # its kernel reads the rows anyway
     ],
 )
 def test_the_default_goes_by_what_the_epilogue_saves(monkeypatch, fn, k, count):

@@ -9,6 +9,7 @@ from spotweld.ir.index import Axis, Expr, as_expr, recombine
 from spotweld.ir.kernel import Kernel, Level, Load, Reduction, Value, stride_along
 
 LANES = 8  # the columns that an epilogue takes at once
+ROW_RUN, COLUMN_RUN = 128, 64  # the rows or the columns that a Partial reduces
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -21,11 +22,22 @@ class GroupEnd(Value):
     axis: Axis
 
 
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Partial(Value):
+    """The "sum", "max" or "min" of `args[0]` over a run of columns, or else of rows.
+
+    One over columns may be read at each of them. One over rows can only be written.
+    """
+
+    op: str
+    is_by_row: bool
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GemmKernel(Kernel):
     """Its axes are (batch,), (m, n) and (k,). Each sum is of the product of two plain Loads.
 
-    Without a GroupEnd it means what any Kernel with its body does, so a target need not know it.
+    Without a GroupEnd or a Partial, it means what any Kernel with its body does.
     """
 
     is_fast_accum: bool = False  # float8 sums may stay in the tensor cores' narrower accumulators
@@ -42,6 +54,10 @@ class GemmKernel(Kernel):
     @cached_property
     def group_end(self) -> GroupEnd | None:
         return next((value for value in self.body if isinstance(value, GroupEnd)), None)
+
+    @cached_property
+    def partials(self) -> list[Partial]:
+        return [value for value in self.body if isinstance(value, Partial)]
 
 
 def vector_start(index: Expr, n: Axis) -> Expr | None:

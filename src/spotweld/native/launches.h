@@ -149,7 +149,7 @@ struct CudaKernel : Kernel {
     return driver.in_context(cuda_context, [&] {
       for (unsigned n = grid.tensor_maps; n > 0; --n) {
         const i64* const description = &grid.constants[grid.constants.size() - MAP_WORDS * n];
-        if (const int status = encode(description, words, &parameter[parameter.size() - MAP_WORDS * n])) return status;
+        if (const int status = encode(description, parameter, &parameter[parameter.size() - MAP_WORDS * n])) return status;
       }
       return driver.launch(&config, grid.function, parameters, (void**)nullptr);
     });

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from spotweld.ops import gemm_cost
+from spotweld.passes.graph import lower_gemm
 from spotweld.targets.cuda.hopper_gemm.problem import GemmProblem
 
 E4M3, BF16 = torch.float8_e4m3fn, torch.bfloat16
@@ -44,6 +45,10 @@ STEPS = (
 ENDS = (
     "y", "y", "y > 1", "y.mT.contiguous()", "y.clamp(-99, 99).to(torch.float8_e4m3fn).float()",
     "torch.cat([y * 2, y + 1], -1) - 1", "y.sum(-2)", "y[..., 1:] * 2", "y.flatten() + 1",
+    "y.abs().amax(-1)", "y.float().flatten(0, -2).amin(0)", "y.float().logsumexp(-1)",
+    "y.float().square().mean(-1)", "y.clamp(-9, 9).round().argmax(-1)", "y.flatten(0, -2).sum(0)",
+    "torch.cat([y * 2, y + 1], -1).float().flatten(0, -2).sum(0)",
+    "torch.cat([y * 2, y + 1], -1).float().log_softmax(-1).gather(-1, (row > 0).long())",
     "y[..., : y.size(-1) // 2].relu() * y[..., y.size(-1) // 2 :][..., : y.size(-1) // 2]",
 )  # fmt: skip
 SIZES = (2, 7, 8, 24, 63, 64, 65, 96, 127, 128, 129, 144, 200, 256, 272, 300)
@@ -123,6 +128,11 @@ def _forced_config(draw):
     return mock.patch.object(GemmProblem, "config", config)
 
 
+def most_reductions(c, plain, epilogue):
+    """In place of the cost model, for which nothing this small gains by reducing."""
+    return 100 * len(epilogue.reductions) + len(epilogue.taken)
+
+
 def check(seed, platform):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -146,8 +156,13 @@ def check(seed, platform):
         program, None, {"fusion.matmul": True, "numerics.round_every_op": True}
     )
     on_shim = mock.patch.object(gemm_cost, "hopper_multiprocessors", lambda device: 4)
+    reducing = mock.patch.object(lower_gemm, "_gain", most_reductions)
     try:
-        with on_shim if platform.name == "shim" else nullcontext(), _forced_config(draw):
+        with (
+            on_shim if platform.name == "shim" else nullcontext(),
+            reducing if seed % 3 else nullcontext(),
+            _forced_config(draw),
+        ):
             for _ in range(1 + 2 * dynamic):
                 args = _arguments(draw, platform, kind, dtype, sizes, turns)
                 for got, wanted in zip(compiled(*args), reference(*args), strict=True):

@@ -6,6 +6,7 @@ in a fused gate and up projection, count as two GEMMs.
 
 from __future__ import annotations
 
+import copy
 import heapq
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.gemm_kernel import vector_start
+from spotweld.ir.gemm_kernel import COLUMN_RUN, vector_start
 from spotweld.ir.graph import (
     Concat,
     Constant,
@@ -21,6 +22,7 @@ from spotweld.ir.graph import (
     Iota,
     Map,
     Node,
+    Reduce,
     Scalar,
     Shape,
     Store,
@@ -32,15 +34,18 @@ from spotweld.ir.graph import (
 )
 from spotweld.ir.index import ZERO, Axis, Expr, dot, product, recombine
 from spotweld.ir.ops import INTEGER_DIVISIONS
-from spotweld.ir.structured import Placed, Structured
+from spotweld.ir.structured import GroupedDot, Placed, Structured
 from spotweld.ops import operands
 from spotweld.ops.context import Context
 from spotweld.ops.gemm_cost import BANDWIDTH, LAUNCH_SECONDS, instructions_of
+from spotweld.passes.graph.gemm_reductions import GemmReduction, reductions_of, share_read
 
 _KEPT_APART = ("random", "probability")  # a draw, and a check with an error of its own
 _MOST_STEPS, _MOST_INLINED = 48, 64
 _MOST_LOADED = 8  # bytes for each element, which wait in registers
 _ROUNDING = 2.5  # in instructions. Each step rounds, with a slow conversion and the way back.
+_WIDEST_SHARED = 8192  # columns, in a kernel that reduces both ways
+_FEW = 1 / 64  # the share of a result's elements that a gather reads at next to no cost
 _HIDDEN = 0.3  # what traffic costs under a GEMM, against that of a kernel of its own
 
 
@@ -75,8 +80,34 @@ class GemmEpilogue:
         self.starts: dict[Node, Expr] = {}  # of each view, among the columns of its source
         self.steps = {x: _Operands() for x in dots}  # in order, without the views
         self._grow()
+        self._choose([])
+
+    def _choose(self, reductions: list[GemmReduction]) -> None:
+        self.reductions, ends = reductions, {x.node for x in reductions}
+        self._share = share_read(self.c, ends.__contains__) if reductions else lambda *_: 1.0
         self.taken = min((*self._prefixes(), self._pruned()), key=self.cost)
-        self.inlined = set[Node]().union(*(self.steps[x].inlined for x in self.taken))
+        self.inlined = set[Node]().union(*(self.steps[x].inlined for x in self.computed()))
+
+    def reducing(self) -> Iterator[GemmEpilogue]:
+        """The same with reductions over its rows, and with those over its columns too."""
+        held = (x for x in (*self.steps, *self.starts) if self.width_of(x) != 1)
+        found = [y for x in held for y in reductions_of(self.c, x, self._split(x.shape) or 0)]
+        # A group's tiles start at any row.
+        by_column = [x for x in found if not (x.is_by_row or isinstance(self.dots[0], GroupedDot))]
+        by_row = [x for x in found if x.is_by_row]
+        for reductions in [by_column] * bool(by_column) + [by_column + by_row] * bool(by_row):
+            other = copy.copy(self)
+            other._choose(reductions)
+            # A kernel that reads whole rows anyway reduces them for nothing.
+            if reductions is by_column or not other._reads(other.taken):
+                yield other
+
+    def computed(self, taken: list[Node] | None = None) -> list[Node]:
+        """The steps that the kernel stands for, and those that it only reduces."""
+        sources = (x.source for x in self.reductions)
+        needed = reachable(sources, lambda x: filter(self.holds, x.inputs))
+        taken = self.taken if taken is None else taken
+        return [*taken, *(x for x in self.steps if x in needed and x not in taken)]
 
     def _split(self, shape: Shape) -> int | None:
         return next((p for p in range(len(shape)) if product(shape[:p]) == self.rows), None)
@@ -202,11 +233,18 @@ class GemmEpilogue:
                 taken = min([x for x in taken if x is not step], taken, key=self.cost)
         return taken
 
-    def _users(self, node: Node, is_whole: bool = True) -> Iterator[tuple[Node, bool]]:
-        """Past our views. With each, whether it takes the step's memory as it is."""
+    def _users(self, node: Node, is_whole: bool = True) -> Iterator[tuple[Node, bool | None]]:
+        """Past our views. With each, whether it takes the step's memory as it is.
+
+        None stands for a user that needs only a few elements.
+        """
         for user in self.c.users[node]:
+            if not (share := self._share(node, user)):
+                continue
             if user in self.starts:
                 yield from self._users(user, is_whole and user.numel == node.numel)
+            elif share < _FEW and user not in self.steps:
+                yield user, None
             elif isinstance(user, Store):
                 is_dense = operands.same_strides(
                     user.shape, user.strides, dense_strides(user.shape)
@@ -225,7 +263,7 @@ class GemmEpilogue:
         `hoisted` nodes are left alone, since earlier kernels wait for them.
         """
         c, axes = self.c, (Axis(self.rows), Axis(self.width))
-        loaded = set[Node]().union(*(self.steps[x].loaded for x in self.taken))
+        loaded = set[Node]().union(*(self.steps[x].loaded for x in self.computed()))
         onward = reachable(
             loaded, lambda x: (y for y in c.users[x] if _is_plain(y) or operands.is_view(y))
         )
@@ -251,7 +289,7 @@ class GemmEpilogue:
 
     def _can_run_for(self, companion: Node) -> bool:
         """The kernel must come before whatever reads it, and so must all that the kernel needs."""
-        steps = [*self.taken, companion]
+        steps = [*self.computed(), companion]
         first = min(steps, key=self.c.order.__getitem__)
         is_circular = not self.hoisted(steps, first).isdisjoint(steps)
         return not is_circular and self.c.can_move(self._needed(steps), first)
@@ -275,35 +313,62 @@ class GemmEpilogue:
 
     def traffic(self, taken: list[Node]) -> int:
         """The bytes that the GEMM's kernel moves, besides its factors."""
-        loaded = set[Node]().union(*(self.steps[x].loaded for x in taken))
-        return _bytes(self.results(taken)) + _bytes(loaded)
+        loaded = set[Node]().union(*(self.steps[x].loaded for x in self.computed(taken)))
+        return _bytes(self.results(taken)) + _bytes(loaded) + self._partial_bytes
+
+    @property
+    def _partial_bytes(self) -> int:
+        return _bytes(x.source for x in self.reductions) // COLUMN_RUN
+
+    def _reads(self, taken: list[Node]) -> list[tuple[Node, set[Node]]]:
+        """Each later user of the steps, with what its kernel loads to get them."""
+        sources = {x: {x} for x in taken}
+        for x in self.steps:
+            if x not in taken:
+                inner = (sources[self._behind_views(y)] for y in x.inputs if self.holds(y))
+                sources[x] = self.steps[x].loaded.union(*inner)
+        exits = ((x, user, free) for x in self.steps for user, free in self._users(x))
+        return [
+            (user, sources[x])
+            for x, user, free in exits
+            if user not in self.steps and free is not None and not (free and x in taken)
+        ]
+
+    def _is_column_reduction(self, node: Node) -> bool:
+        return isinstance(node, Reduce) and node.numel == self.width_of(node.inputs[0])
+
+    def _has_own_pass(self, column_reduction: Node, others: list[Node]) -> bool:
+        """Unless the rows are very wide, it joins any kernel that does not wait for it."""
+        is_wide = self.width.hint > _WIDEST_SHARED
+        return is_wide or all(column_reduction in self._sources(x) for x in others)
+
+    def _sources(self, node: Node) -> set[Node]:
+        order, first = self.c.order, self.c.order[self.dots[0]]
+        return reachable([node], lambda x: x.inputs if order[x] > first else ())
 
     def cost(self, taken: list[Node]) -> float:
         """In seconds, of the memory traffic and the launches that all of the steps then need."""
-        left = [x for x in self.steps if x not in taken]
-        sources = {x: {x} for x in taken}  # what a later kernel reads to get each step
-        for x in left:
-            inner = (sources[self._behind_views(y)] for y in x.inputs if self.holds(y))
-            sources[x] = self.steps[x].loaded.union(*inner)
-        exits = [(x, user, free) for x in self.steps for user, free in self._users(x)]
-        reads = [
-            sources[x]
-            for x, user, free in exits
-            if user not in self.steps and (x in left or not free)
-        ]
+        left, reads = [x for x in self.steps if x not in taken], self._reads(taken)
+        others = [x for x, _ in reads if not self._is_column_reduction(x)]
+        apart = {x for x, _ in reads if x not in others and self._has_own_pass(x, others)}
+        moved = _bytes(set[Node]().union(*(own for x, own in reads if x in apart)))
         # Some of those that read the steps will share a kernel.
-        moved = max(_bytes(set[Node]().union(*reads)), sum(map(_bytes, reads)) // 2)
+        shared = set[Node]().union(*(own for x, own in reads if x not in apart))
+        moved += max(_bytes(shared), sum(_bytes(own) for x, own in reads if x in others) // 2)
         moved += _bytes(x for x in left if any(free for _, free in self._users(x)))
-        moved += _bytes(set[Node]().union(*(self.steps[x].stored for x in taken)))
-        return (moved + _HIDDEN * self.traffic(taken)) / BANDWIDTH + LAUNCH_SECONDS * bool(reads)
+        moved += _bytes(set[Node]().union(*(self.steps[x].stored for x in self.computed(taken))))
+        moved += self._partial_bytes
+        launches = bool(reads or self.reductions)
+        return (moved + _HIDDEN * self.traffic(taken)) / BANDWIDTH + LAUNCH_SECONDS * launches
 
     @property
     def instructions(self) -> int:
         """For each of the kernel's rows and columns."""
-        maps = (x for x in (*self.taken, *self.inlined) if isinstance(x, Map))
+        maps = (x for x in (*self.computed(), *self.inlined) if isinstance(x, Map))
         full = [x for x in maps if x.numel.hint >= (self.rows * self.width).hint]
         roundings = sum(x.dtype.is_narrow and x.op != "cast" for x in full)
-        return instructions_of(x.op for x in full) + int(_ROUNDING * roundings)
+        reducing = sum(x.instructions for x in self.reductions)
+        return instructions_of(x.op for x in full) + int(_ROUNDING * roundings) + reducing
 
 
 def _is_plain(node: Node) -> bool:

@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.gemm_kernel import GemmKernel, GroupEnd
+from spotweld.ir.gemm_kernel import COLUMN_RUN, ROW_RUN, GemmKernel, GroupEnd, Partial
 from spotweld.ir.graph import Concat, Constant, Map, Node, Result, Shape, at, dense_strides
 from spotweld.ir.index import ZERO, Axis, Expr, product, recombine
 from spotweld.ir.kernel import Level, Load, Reduction, Value, Write
@@ -21,6 +21,9 @@ from spotweld.passes.fuse.body import Mask
 from spotweld.passes.fuse.stage import Home
 from spotweld.passes.graph.called_kernels import CalledBody
 from spotweld.passes.graph.gemm_epilogue import GemmEpilogue, strides_in_memory
+from spotweld.passes.graph.gemm_reductions import NO_POSITION, GemmReduction
+
+_LARGEST = 3.4028234663852886e38  # in float32
 
 
 def call_gemm_kernels(c: Context) -> None:
@@ -32,12 +35,14 @@ def call_gemm_kernels(c: Context) -> None:
     for dot in dots:
         if dot in c.claimed or not (_is_asked_for(c, dot) or _may_gain(dot)):
             continue
-        gain, best = max(_candidates(c, dot, by_left[_left_of(dot)]), key=lambda pair: pair[0])
+        plain = _candidates(c, dot, by_left[_left_of(dot)])
+        gains = ((_gain(c, x, e), e) for x in plain for e in (x, *x.reducing()))
+        gain, best = max(gains, key=lambda pair: pair[0])
         if _is_asked_for(c, dot) or (gain > 0 and _assumes_many_rows(c, best)):
             c.note("matmul generated", dot)
             best.take_companions(hoisted)
-            hoisted |= best.hoisted(best.taken, min(best.taken, key=c.order.__getitem__))
-            c.claimed.update(best.taken)
+            hoisted |= best.hoisted(best.computed(), min(best.taken, key=c.order.__getitem__))
+            c.claimed.update(best.taken, (x.node for x in best.reductions))
             _plan_kernel(c, best)
 
 
@@ -50,6 +55,13 @@ def _plan_kernel(c: Context, e: GemmEpilogue) -> None:
     results = cache(lambda: _Body(c, e).results())
     for node in e.results(e.taken):
         c.plan(node, partial(lambda x: results()[x], node), origin=e.dots[0])
+
+    def finished(x: GemmReduction) -> Node:
+        own, extremes = ((x.source, op, x.is_by_row) for op in (x.op, x.extreme))
+        return x.finished(c, results()[own], results().get(extremes))
+
+    for reduction in e.reductions:
+        c.plan(reduction.node, partial(finished, reduction))
 
 
 def _is_asked_for(c: Context, dot: Node) -> bool:
@@ -75,14 +87,13 @@ def _assumes_many_rows(c: Context, e: GemmEpilogue) -> bool:
     return not c.setting.is_alternative
 
 
-def _candidates(c: Context, dot: Node, dots: list[Node]) -> Iterator[tuple[float, GemmEpilogue]]:
-    """Each with the seconds that it saves. `dots` are those that share its left operand."""
-    alone = GemmEpilogue(c, (dot,))
-    yield _gain(c, alone), alone
+def _candidates(c: Context, dot: Node, dots: list[Node]) -> Iterator[GemmEpilogue]:
+    """`dots` are those that share its left operand."""
+    yield (alone := GemmEpilogue(c, (dot,)))
     if dot.shape[-1] % 16 == 0 and not hopper_gemm.divides_k(dot):
         halved = GemmEpilogue(c, (dot,), is_halved=True)
         if any(halved.width_of(x) == halved.width for x in halved.taken):
-            yield _gain(c, halved), halved
+            yield halved
     for other in dots:
         if (
             other not in c.claimed
@@ -91,7 +102,7 @@ def _candidates(c: Context, dot: Node, dots: list[Node]) -> Iterator[tuple[float
         ):
             pair, second = GemmEpilogue(c, (dot, other)), GemmEpilogue(c, (other,))
             if any(x not in alone.steps and x in second.steps for x in pair.taken[2:]):  # they meet
-                yield _gain(c, pair), pair
+                yield pair
 
 
 def _are_siblings(c: Context, first: Any, second: Any) -> bool:
@@ -118,7 +129,8 @@ def _size(e: GemmEpilogue) -> GemmSize:
     )  # fmt: skip
 
 
-def _gain(c: Context, e: GemmEpilogue) -> float:
+def _gain(c: Context, plain: GemmEpilogue, e: GemmEpilogue) -> float:
+    """The seconds that `e` saves. `plain` is the same without reductions."""
     dot, by_library, size = e.dots[0], list(e.dots), _size(e)
     a, b = dot.inputs[:2]
     own = gemm.epilogue_of(c, dot) if len(e.dots) == 1 and isinstance(dot, Dot) else None
@@ -126,11 +138,12 @@ def _gain(c: Context, e: GemmEpilogue) -> float:
         by_library = [x for x in e.steps if c.order[x] <= c.order[own.last]]
     factors = (a.numel.hint + b.numel.hint * len(e.dots)) * a.dtype.size
     ours = size.our_seconds(factors + e.traffic(e.taken))
-    theirs = size.library_seconds(factors + e.traffic(by_library), dot.dtype is DType.I32)
+    theirs = size.library_seconds(factors + plain.traffic(by_library), dot.dtype is DType.I32)
     theirs += gemm_cost.GELU_SECONDS * dot.numel.hint * bool(own and own.activation == "gelu_tanh")
-    saved = e.cost(by_library) - e.cost(e.taken)
+    saved = plain.cost(by_library) - e.cost(e.taken)
     # Alone, the two are about as quick, and the library's kernel needs no build.
-    return theirs - ours + saved if len(e.taken) > len(e.dots) or dot.dtype is DType.I32 else 0
+    is_alone = len(e.taken) == len(e.dots) and not e.reductions and dot.dtype is not DType.I32
+    return 0 if is_alone else theirs - ours + saved
 
 
 class _Body(CalledBody):
@@ -148,37 +161,79 @@ class _Body(CalledBody):
         self.left = self._factor(dot, c.inputs(dot)[0], (self.m, self.k), -1)
         self._step = cache(self._computed_step)
 
-    def results(self) -> dict[Node, Node]:
+    def results(self) -> dict[Any, Node]:
+        """By old node, and the partial results by their source, operation and direction."""
         e, dot, (batch, m, n, k) = self.e, self.e.dots[0], self.axes
-        nodes = e.results(e.taken)
-        made = [Buffer(x.dtype, x.device, x.shape, dense_strides(x.shape)) for x in nodes]
-        for node, buffer in zip(nodes, made, strict=True):
-            self._write(node, buffer)
+        made: dict[Any, Buffer] = {x: self._write(x) for x in e.results(e.taken)}
+        keys = ((x.source, op, x.is_by_row) for x in e.reductions for op in (x.extreme, x.op) if op)
+        made |= {key: self._write_partials(*key) for key in dict.fromkeys(keys)}
         if isinstance(dot, GroupedDot):
             axis = k if hopper_gemm.divides_k(dot) else m
             ends = grouped_gemm.checked_ends(self.c, dot, axis.extent)
             end = self._read(ends, (self.batch,))
             self._add(GroupEnd, args=(end,), dtype=end.dtype, axis=axis)
-        origins = tuple(dict.fromkeys(x.origin for x in e.taken))
+        covered = (*e.computed(), *(x.node for x in e.reductions))
+        origins = tuple(dict.fromkeys(x.origin for x in covered))
         kernel = GemmKernel(
             batch=(batch,), rows=(m, n), columns=(k,), body=tuple(self.values.values()), buffers=(),
             arguments=tuple(dtype for _, dtype in self.arguments), origins=origins,
             is_fast_accum=_is_fast_accum(dot),
         )  # fmt: skip
-        call, derive = self.call_of(kernel, made), self.c.builder.derive
-        results = {
-            x: derive(Result, x, inputs=(call,), path=(place,), strides=made[place].strides)
-            for place, x in enumerate(nodes)
-        }
+        call = self.call_of(kernel, [*made.values()])
+        results: dict[Any, Node] = {
+            key: self.c.builder.derive(
+                Result, dot, shape=x.shape, dtype=x.dtype, strides=x.strides, inputs=(call,),
+                path=(place,),
+            )
+            for place, (key, x) in enumerate(made.items())
+        }  # fmt: skip
         self.c.results.update(results.values())
-        return dict(results)
+        return results
 
-    def _write(self, node: Node, buffer: Buffer) -> None:
-        width = self.e.width_of(node)
-        for start in [ZERO] if width == self.e.width else [ZERO, self.e.width]:
-            value = self._step(node, start)
-            place = {"slot": self._slot(buffer), "dtype": value.dtype, "level": Level.ROW}
-            self._indexed(Write, self.row * width + self.n + start, (value,), **place)
+    def _starts(self, node: Node) -> list[Expr]:
+        return [ZERO] if self.e.width_of(node) == self.e.width else [ZERO, self.e.width]
+
+    def _store(self, buffer: Buffer, offset: Expr, value: Value) -> None:
+        place = {"slot": self._slot(buffer), "dtype": value.dtype, "level": Level.ROW}
+        self._indexed(Write, offset, (value,), **place)
+
+    def _write(self, node: Node) -> Buffer:
+        buffer = Buffer(node.dtype, node.device, node.shape, dense_strides(node.shape))
+        for start in self._starts(node):
+            offset = self.row * self.e.width_of(node) + self.n + start
+            self._store(buffer, offset, self._step(node, start))
+        return buffer
+
+    def _write_partials(self, source: Node, op: str, is_by_row: bool) -> Buffer:
+        starts, width, (batch, m, n, _) = self._starts(source), self.e.width_of(source), self.axes
+        if is_by_row:
+            runs = (n.extent + COLUMN_RUN - 1) // COLUMN_RUN
+            shape = self.e.rows, runs * len(starts)
+            places = [(self.row, self.n // COLUMN_RUN + runs * at) for at in range(len(starts))]
+        else:
+            runs = (m.extent + ROW_RUN - 1) // ROW_RUN
+            shape = batch.extent * runs, width
+            places = [(self.batch * runs + self.m // ROW_RUN, self.n + x) for x in starts]
+        dtype = DType.I32 if op.startswith("arg") else DType.F32
+        buffer = Buffer(dtype, source.device, shape, dense_strides(shape))
+        for start, (row, column) in zip(starts, places, strict=True):
+            value = self._partial(op, self._step(source, start), start, is_by_row)
+            self._store(buffer, row * shape[1] + column, value)
+        return buffer
+
+    def _partial(self, op: str, x: Value, start: Expr, is_by_row: bool) -> Value:
+        f32, i32, test = DType.F32, DType.I32, DType.BOOL
+        if op == "sum_exp":  # below a maximum that is kept finite, so that infinities add up
+            top = self._partial("max", x, start, is_by_row)
+            top = self._op("max", f32, top, self._literal(-_LARGEST, f32))
+            top = self._op("min", f32, top, self._literal(_LARGEST, f32))
+            op, x = "sum", self._op("exp", f32, self._op("sub", f32, x, top))
+        elif op.startswith("arg"):
+            is_best = self._op("eq", test, x, self._partial(op[3:], x, start, is_by_row))
+            wins = self._op("bit_or", test, is_best, self._op("ne", test, x, x))
+            column = self._cast(self._index(self.n + start), i32)
+            op, x = "min", self._op("where", i32, wins, column, self._literal(NO_POSITION, i32))
+        return self._add(Partial, op=op, is_by_row=is_by_row, args=(x,), dtype=x.dtype)
 
     def _computed_step(self, node: Node, start: Expr) -> Value:
         """At the kernel's row, and `start` columns past the kernel's."""

@@ -17,7 +17,7 @@ from spotweld.options import Options
 from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.cuda.depthwise.launch import depthwise_piece
 from spotweld.targets.cuda.hopper_gemm.launch import gemm_piece
-from spotweld.targets.cuda.hopper_gemm.problem import GemmProblem, gemm_problem
+from spotweld.targets.cuda.hopper_gemm.problem import GemmProblem
 from spotweld.targets.cuda.horizontal_fusion import Piece, fuse_launches
 from spotweld.targets.cuda.known_sizes import ExactSizes, KnownSizes
 from spotweld.targets.cuda.problem import Problem, Template
@@ -78,11 +78,8 @@ class CudaTarget:
             return Launches(self, dynamic_format(kernel), [sort_piece(kernel, sizes)], kernels)
         if isinstance(kernel, DepthwiseKernel):
             return Launches(self, dynamic_format(kernel), [depthwise_piece(kernel, sizes)], kernels)
-        gpu = self.device.gpu
-        if isinstance(kernel, GemmKernel) and (
-            gemm := gemm_problem(kernel, sizes, residues[0], gpu)
-        ):
-            return GemmLaunches(self, gemm)
+        if isinstance(kernel, GemmKernel):
+            return GemmLaunches(self, GemmProblem(kernel, sizes, residues[0], self.device.gpu))
         parts, words = [], ""
         for kernel, own in zip(kernels, residues, strict=True):
             problem = self.problem(kernel, ExactSizes(sizes, own), len(kernels) > 1)

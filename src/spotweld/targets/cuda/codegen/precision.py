@@ -1,7 +1,8 @@
 """Chooses the operations that use the cheaper functions of relaxed.h."""
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.kernel import Kernel, Op, Prefix, Reduction, Value, Write
+from spotweld.ir.gemm_kernel import Partial
+from spotweld.ir.kernel import Kernel, Literal, Op, Prefix, Reduction, Value, Write
 from spotweld.ir.ops import PRIMITIVES
 from spotweld.options import NumericsOptions
 
@@ -33,13 +34,13 @@ def _relaxed(kernel: Kernel, limit: int) -> frozenset[Value]:
         if (
             not value.dtype.is_float
             or (isinstance(value, Op) and PRIMITIVES[value.op].jumps)
-            or (isinstance(value, Reduction | Prefix) and value.op in ("max", "min"))
+            or (isinstance(value, Reduction | Prefix | Partial) and value.op in ("max", "min"))
         ):
             asks = _EXACT
         for arg in value.args:
             need[arg] = max(need[arg], asks)
             is_weighed = getattr(arg, "op", "") == "exp" and getattr(value, "op", "") == "mul"
-            is_sum = isinstance(value, Reduction) and value.op == "sum"
+            is_sum = isinstance(value, Reduction | Partial) and value.op == "sum"
             only_summed[arg] &= is_sum or (is_weighed and only_summed[value])
     return frozenset(
         value
@@ -57,5 +58,11 @@ def _is_harmless_in_a_sum(value: Op) -> bool:
         x, top = operand.args
         if isinstance(x, Op) and x.op == "sub" and getattr(top, "op", "") == "log":
             x, top = x.args  # a log-softmax, as in an entropy
-        return isinstance(top, Reduction) and top.op == "max" and top.args == (x,)
+        while isinstance(top, Op) and top.op in ("min", "max") and _is_huge(top.args[1]):
+            top = top.args[0]  # it is kept finite
+        return isinstance(top, Reduction | Partial) and top.op == "max" and top.args == (x,)
     return value.op == "mul"
+
+
+def _is_huge(value: Value) -> bool:
+    return isinstance(value, Literal) and abs(value.value) > 3.4e38

@@ -1,25 +1,31 @@
 """Prints what follows a Hopper GEMM's sums.
 
 The consumers take each sum to its first rounding, in wgmma's layout, and hand it over through
-shared memory. The epilogue's warps do the rest on vectors of eight columns.
+shared memory. The epilogue's warps do the rest on vectors of eight columns. They reduce
+along a row by shuffles, and down the columns in registers and then through shared memory.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from spotweld.ir.gemm_kernel import LANES, vector_start
+from spotweld.ir.gemm_kernel import COLUMN_RUN, LANES, Partial, vector_start
 from spotweld.ir.kernel import Access, Literal, Load, Value, Write
 from spotweld.ops.gemm_cost import TILE_ROWS
 from spotweld.options import NumericsOptions
 from spotweld.targets.cuda.codegen.function import UNROLLED
 from spotweld.targets.cuda.codegen.precision import namespaces
 from spotweld.targets.cuda.hopper_gemm.problem import GemmConfig, GemmProblem
-from spotweld.targets.printer import Code, Printer
+from spotweld.targets.printer import Code, Printer, fold_type
 
 _EACH_LANE = UNROLLED.format("lane", LANES)
 _WORKING_REGISTERS = 56  # that do not hold loads in flight
+
+
+def _type(total: Any) -> str:
+    return fold_type(total.op, total.dtype)
 
 
 class Epilogue:
@@ -103,6 +109,8 @@ class Epilogue:
         hoisted = [x for x in own if x in read and x not in by_row and not isinstance(x, Literal)]
         in_flight = sum(self._loaded_words(x) for x in loads)
         spare = registers - _WORKING_REGISTERS - LANES * sum(map(self._is_by_column, hoisted))
+        down = [x for x in kernel.partials if not x.is_by_row]
+        spare -= LANES * len(down)
         unroll = next((n for n in (4, 2) if n * (2 * in_flight + 4) <= spare), 1)
         step = self.threads // across
         code(
@@ -123,13 +131,67 @@ class Epilogue:
             each = UNROLLED.format("u", unroll)
             code(f"Loaded next[{unroll}];", f"{each} next[u] = fetch(top + u * {step});")
             code("sw::await_phase(&pipeline.sums_full, done % 2);")
+            code(
+                *(f"auto {self.names[x]} = sw::Totals<{_type(x)}, {LANES}>::empty();" for x in down)
+            )
             ahead = unroll * step
-            with code.block(f"SW_NO_UNROLL for (int at = top; at < lines; at += {ahead})"):
+            # Every thread must take part in a shuffle.
+            more = "at < lines" if kernel.partials == down else f"at - top < {TILE_ROWS}"
+            with code.block(f"SW_NO_UNROLL for (int at = top; {more}; at += {ahead})"):
                 code(f"Loaded now[{unroll}];", f"{each} now[u] = next[u];")
                 code(f"{each} next[u] = fetch(at + {ahead} + u * {step});")
                 with code.block(each):
                     code(f"const int line = at + u * {step};", "const I row = work.row + line;")
                     self._vector(known, loads)
+            for write in self._writes(are_partial=True):
+                if write.args[0] in down:
+                    self._write_column_totals(write, step)
+
+    def _writes(self, are_partial: bool) -> list[Write]:
+        return [x for x in self.kernel.writes if isinstance(x.args[0], Partial) == are_partial]
+
+    def _write_column_totals(self, write: Write, step: int) -> None:
+        (total,), code, width = write.args, self.code, self.printer.size(self.n.extent)
+        meet = f"sw::sync_named(2, {self.threads});"
+        with code.block():
+            # The tile's results have all been read, so their memory is free.
+            code(f"auto* const slots = ({_type(total)}*)results.memory;", meet)
+            own = f"*(decltype({self.names[total]})*)(slots + top * {self.width} + place)"
+            code(f"if (top < {step}) {own} = {self.names[total]};", meet)
+            with code.block(f"for (int at = thread; at < {self.width}; at += {self.threads})"):
+                code("const I row = work.row, column = work.column + at;")
+                value = f"sw::collect_alone(slots + at, {step}, {self.width}).result()"
+                wanted = f"row < work.row_end && column < {width}"
+                code(f"sw::store_one({self._address(write)}, {value}, {wanted});")
+
+    def _reduce(self, known: dict[Value, str]) -> None:
+        """Takes a vector into each partial result. Those along its row become known."""
+        code, width = self.code, self.n.extent
+        for total in self.kernel.partials:
+            name, own = self.names[total], f"{self.names[total]}.lane[lane]"
+            wanted = "line < lines"
+            if total.is_by_row:
+                own = f"own_{name}"
+                wanted = (
+                    "true" if width % COLUMN_RUN == 0 else f"column < {self.printer.size(width)}"
+                )
+                code(f"auto {own} = {_type(total)}::empty();")
+            with code.block(_EACH_LANE):
+                code("const I column = first + lane;")
+                code(f"if ({wanted}) {own}.add({self._compute(total.args, known)[0]});")
+            if total.is_by_row:
+                code(
+                    f"const auto {name} = sw::across_lanes({own}, {COLUMN_RUN // LANES}).result();"
+                )
+                known[total] = name
+        for write in self._writes(are_partial=True):
+            if write.args[0] in known:
+                with code.block():
+                    wanted = f"line < lines && place % {COLUMN_RUN} == 0"
+                    code("const I column = first;")
+                    code(
+                        f"sw::store_one({self._address(write)}, {known[write.args[0]]}, {wanted});"
+                    )
 
     def _stage(self) -> None:
         for name in ("row", "column"):
@@ -207,7 +269,8 @@ class Epilogue:
             count, lanes = self._pieces(load)
             picks = "".join("[lane]" if n > 1 else "[0]" for n in (count, lanes))
             known[load] = f"now[u].{self.names[load]}{picks}"
-        writes, buffers = self.kernel.writes, self.kernel.buffers
+        self._reduce(known)
+        writes, buffers = self._writes(are_partial=False), self.kernel.buffers
         code(*(f"{buffers[x.slot].dtype.compute} {self.names[x]}[{LANES}];" for x in writes))
         with code.block(_EACH_LANE):
             code("const I column = first + lane;")

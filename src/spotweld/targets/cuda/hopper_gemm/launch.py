@@ -20,9 +20,10 @@ from spotweld.targets.cuda.hopper_gemm.problem import (
 from spotweld.targets.cuda.horizontal_fusion import Piece
 from spotweld.targets.cuda.tiles.launches import tile_headers
 from spotweld.targets.cuda.tiles.producer import BLOCKS, MAP_WORDS
-from spotweld.targets.printer import read_header
+from spotweld.targets.printer import Printer, dynamic_format, read_header
 
 _PTX_TYPES = {DType.I8: "s8", DType.I32: "s32"}
+_COPYING_THREADS = 256
 
 
 @cache
@@ -50,14 +51,41 @@ def gemm_piece(problem: GemmProblem, numerics: NumericsOptions) -> Piece:
         _consumers(e, part)
     body = "\n".join([*e.printer.declarations(), *e.code.lines])
     threads, cluster = as_expr(config.threads), config.cluster
+    copies, maps, workspace = _operands(problem)
     function = Pass(
         body, e.printer.recipe, BLOCKS.expr, threads, as_expr(shared_bytes), config.threads, each,
-        as_expr(cluster), _headers() + _wgmma(problem, part),
-        tuple(map(_tensor_map, problem.matrices)),
+        as_expr(cluster), _headers() + _wgmma(problem, part), maps,
     )  # fmt: skip
     most = problem.gpu.multiprocessors // cluster
     blocks = min(problem.size.tiles(config.columns, cluster), most) * cluster
-    return Piece(Emitted((function,), ZERO), {**problem.sizes, BLOCKS: blocks}, 0)
+    return Piece(Emitted((*copies, function), workspace), {**problem.sizes, BLOCKS: blocks}, 0)
+
+
+def _operands(problem: GemmProblem) -> tuple[list[Pass], tuple[tuple[Expr, ...], ...], Expr]:
+    """Passes that copy misaligned ones, a tensor map for each, and the bytes of the copies."""
+    copies, maps, workspace = [], [], ZERO
+    for x in problem.matrices:
+        if x in problem.misaligned:
+            copies.append(_copy(problem, x, workspace))
+            maps.append(_tensor_map(x, len(dynamic_format(problem.kernel)), workspace))
+            workspace += (x.span * x.dtype.size + 255) // 256 * 256
+        else:
+            maps.append(_tensor_map(x, x.load.slot, x.start * x.dtype.size))
+    return copies, tuple(maps), workspace
+
+
+def _copy(problem: GemmProblem, x: Matrix, to: Expr) -> Pass:
+    printer, each = Printer(problem.kernel, wide=True), _COPYING_THREADS * 8
+    start, count, kind = printer.word(x.start), printer.word(x.span), f"u{8 * x.dtype.size}"
+    lines = [
+        f"const {kind}* const from = (const {kind}*)p{x.load.slot} + {start};",
+        f"{kind}* const to = ({kind}*)(workspace + {printer.word(to)});",
+        f"const I first = I(block) * {each} + sw::thread_index();",
+        f"SW_UNROLL for (int step = 0; step < {each}; step += {_COPYING_THREADS})",
+        f"  if (first + step < {count}) to[first + step] = from[first + step];",
+    ]
+    body, threads = "\n  ".join([*printer.declarations(), *lines]), as_expr(_COPYING_THREADS)
+    return Pass(body, printer.recipe, (x.span + each - 1) // each, threads, ZERO, _COPYING_THREADS)
 
 
 def _lay_out_shared_memory(e: Epilogue) -> int:
@@ -157,10 +185,10 @@ template <> SW_FN void sw::wgmma_tiles<{forms}>({kind}* sums, u64 a, u64 b, u32 
 """
 
 
-def _tensor_map(x: Matrix) -> tuple[Expr, ...]:
+def _tensor_map(x: Matrix, word: int, offset: Expr) -> tuple[Expr, ...]:
     """As native/launches.h reads it. Bytes go as pairs."""
     size, (along, lines, batches) = x.dtype.size, x.extents
     # Even a dimension of size one needs a stride that is aligned.
     steps = x.strides[0] * size, 16 if batches == 1 else x.strides[1] * size, 16
-    words = [x.load.slot, x.start * size, along * size // 2, lines, batches, ONE, *steps, BOX_LINES]
+    words = [word, offset, along * size // 2, lines, batches, ONE, *steps, BOX_LINES]
     return *map(as_expr, words), *[ZERO] * (MAP_WORDS - len(words))

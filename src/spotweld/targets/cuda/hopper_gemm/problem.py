@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from spotweld.errors import BuildError
 from spotweld.ir.dtypes import HALVES, DType
 from spotweld.ir.gemm_kernel import GemmKernel
-from spotweld.ir.index import ONE, ZERO, Axis, Expr
+from spotweld.ir.index import ONE, ZERO, Axis, Expr, dot
 from spotweld.ir.kernel import Access, Literal, Load, Op, Value, stride_along
 from spotweld.ops.gemm_cost import TILE_ROWS, GemmSize, instructions_of
 from spotweld.targets.cuda.arch import Gpu
@@ -18,6 +17,7 @@ from spotweld.targets.interface import Sizes
 BOX_LINES, BOX_BYTES = 64, 8192
 PIPELINE_BYTES = 384  # barriers, and the tiles that are under way
 _MOST_STAGES = 8
+_PARTIAL_INSTRUCTIONS = 3
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Matrix:
     extents: tuple[Expr, Expr, Expr]  # along a line, of lines, and of batches
     strides: tuple[Expr, Expr]  # of the last two
     start: Expr
+
+    @property
+    def span(self) -> Expr:
+        along, *outer = self.extents
+        return along + dot((size - 1 for size in outer), self.strides)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,11 @@ class GemmProblem:
         start = load.index.substitute(dict.fromkeys(steps, ZERO))
         dtype = self.kernel.buffers[load.slot].dtype
         return Matrix(load, dtype, along is side, extents, (steps[lines], steps[batch]), start)
+
+    @cached_property
+    def misaligned(self) -> list[Matrix]:
+        """Those that TMA cannot load where they lie, so that they are copied first."""
+        return [x for x in self.matrices if self.residues[x.load.slot] % 16]
 
     @property
     def is_promoted(self) -> bool:
@@ -123,9 +133,10 @@ class GemmProblem:
         k_bytes = k * self.matrices[0].dtype.size
         own = kernel.needed(kernel.writes, kernel.sums)
         by_element = (x for x in own if kernel.varies_with[x].issuperset(kernel.rows))
+        instructions = instructions_of(x.op for x in by_element if isinstance(x, Op))
         return GemmSize(
             batches, m, n, k_bytes, len(kernel.sums), self.gpu.multiprocessors,
-            instructions_of(x.op for x in by_element if isinstance(x, Op)), self.is_promoted,
+            instructions + _PARTIAL_INSTRUCTIONS * len(kernel.partials), self.is_promoted,
         )  # fmt: skip
 
     def config(self) -> GemmConfig:
@@ -133,6 +144,7 @@ class GemmProblem:
         columns = size.best_columns(512 // self.handed_over[1].size)
         # Pairs of tiles would double what the end of each group wastes.
         may_pair = self.gpu.max_cluster > 1 and not (end and end.axis in self.kernel.rows)
+        may_pair &= not self.misaligned  # a refused cluster must be a launch's first grid
         is_paired = (
             may_pair and size.m > TILE_ROWS and size.waves(columns, 2) <= size.waves(columns)
         )
@@ -150,19 +162,3 @@ class GemmProblem:
 
 def stage_bytes(columns: int) -> int:
     return (TILE_ROWS + columns) // BOX_LINES * BOX_BYTES
-
-
-def gemm_problem(
-    kernel: GemmKernel, sizes: Sizes, residues: Sequence[int], gpu: Gpu
-) -> GemmProblem | None:
-    """None if TMA cannot load its operands, so that it must run as an ordinary kernel."""
-    problem = GemmProblem(kernel, sizes, residues, gpu)
-    is_loadable = all(
-        problem.is_aligned(x.load, (x.start, *x.strides), 16 // x.dtype.size)
-        for x in problem.matrices
-    )
-    if gpu.has_wgmma and is_loadable:
-        return problem
-    if kernel.group_end:
-        raise BuildError("the operands of a grouped GEMM need rows that are aligned to 16 bytes")
-    return None
