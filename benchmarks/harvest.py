@@ -202,6 +202,14 @@ def run_fake(step: Callable[[Backend], Any], harvester: Harvester) -> Harvest:
 
 
 def harvest(architecture: Architecture, is_training: bool, b: Bench) -> Harvest:
+    step, repeats, mode = faked(architecture, is_training, b)
+    return run_fake(step, Harvester(repeats, mode))
+
+
+def faked(
+    architecture: Architecture, is_training: bool, b: Bench
+) -> tuple[Callable[[Any], None], dict[int, int], FakeTensorMode]:
+    """A function of a backend that runs the thinned model, its `repeats`, and its tensors' mode."""
     with torch.device("meta"):
         model = architecture.make().train(is_training)
     repeats = thin_out(model)
@@ -237,4 +245,4 @@ def harvest(architecture: Architecture, is_training: bool, b: Bench) -> Harvest:
             with unset_fake_temporarily():  # torch copies the backward graph, with its constants
                 torch.autograd.grad(result, weights, torch.empty_like(result), allow_unused=True)
 
-    return run_fake(step, Harvester(repeats, mode))
+    return step, repeats, mode
