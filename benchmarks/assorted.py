@@ -153,7 +153,8 @@ def pooled_stem(b: Bench) -> Workload:
     """Scales and shifts each channel, and pools over overlapping windows."""
 
     def fn(x, scale, shift):
-        return F.avg_pool2d(F.hardswish(x * scale + shift), 3, 2, 1, count_include_pad=False)
+        # With padding of its own, the gradient of eager's pooling is wrong in this layout.
+        return F.avg_pool2d(F.pad(F.hardswish(x * scale + shift), (1,) * 4), 3, 2)
 
     x = b.randn(b.pick(37, 2), 150, 190, 40).permute(0, 3, 1, 2)
     return Workload(fn, (x, b.randn(40, 1, 1, std=0.2), b.randn(40, 1, 1)))

@@ -10,6 +10,7 @@ import torch
 from workload import Bench
 
 from spotweld.autotune import timing
+from spotweld.ir.depthwise import DepthwiseKernel
 from spotweld.ir.index import product
 from spotweld.ir.kernel import (
     Bind,
@@ -57,6 +58,8 @@ class Rates:
 
 def operations_of(kernel: Kernel) -> int:
     """Each value once at each place where it differs. Casts, indices and fused adds are free."""
+    if isinstance(kernel, DepthwiseKernel):  # whose body has only its accesses
+        return product(kernel.extents).hint
 
     def cost(value: Value) -> int:
         is_sum = getattr(value, "op", "") in ("add", "sub", "sum")

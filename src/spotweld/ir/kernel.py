@@ -300,12 +300,24 @@ def stride_along(index: Expr, axis: Axis) -> Expr | None:
     return index.strides().get(axis) if axis in index.axes else ZERO
 
 
-def at_points(kernel: Kernel, points: Sequence[dict[Axis, Expr]]) -> tuple[Value, ...]:
-    """A body that does the work of several points, and only once what they share."""
+def at_points(
+    kernel: Kernel,
+    points: Sequence[dict[Axis, Expr]],
+    join: Callable[[Reduction, list[Value]], list[Value]] | None = None,
+) -> tuple[Value, ...]:
+    """A body that does the work of several points, and only once what they share.
+
+    If they differ along a reduced axis, `join` gives the values that take in all of their terms.
+    """
     copies: dict[Value, list[Value]] = {}
     body: dict[tuple[Value, tuple[Value, ...], Expr | None], Value] = {}
     for value in kernel.body:
         copies[value] = []
+        if join and isinstance(value, Reduction):
+            joined = join(value, copies[value.args[0]])
+            body |= {(x, (), None): x for x in joined}
+            copies[value] = joined[-1:] * len(points)
+            continue
         for n, point in enumerate(points):
             args = tuple(copies[arg][n] for arg in value.args)
             copy, index = replace(value, args=args), None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from spotweld.ir.dtypes import DType
+from spotweld.ir.graph import Constant, Map, Node, Reindex, Store, Strided
 from spotweld.ir.kernel import Kernel
 
 
@@ -17,7 +19,21 @@ class SortKernel(Kernel):
     """
 
     descending: bool
+    digits: int  # the lowest bytes, in which alone its elements differ
 
     @cached_property
     def schedule(self) -> str:
         return "sort"
+
+
+def bits_in_use(x: Node) -> int | None:
+    """Of integers that are plainly not negative, such as the experts that a router has chosen."""
+    while isinstance(x, Store | Strided) or (isinstance(x, Reindex) and not x.mask):
+        x = x.inputs[0]
+    if isinstance(x, Map) and x.op == "cast" and x.dtype.is_integer:
+        bits = bits_in_use(x.inputs[0])
+        return bits if bits and bits < 8 * x.dtype.size else None
+    mask = x.inputs[1] if isinstance(x, Map) and x.op == "bit_and" else None
+    if isinstance(mask, Constant) and mask.value > 0:
+        return int(mask.value).bit_length()
+    return {DType.BOOL: 1, DType.U8: 8}.get(x.dtype)

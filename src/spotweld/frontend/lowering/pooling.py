@@ -1,10 +1,13 @@
-"""Pooling: a reduction over a view of the windows. On a GPU gradients gather, with no atomics."""
+"""Pooling and folding: reductions over a view of the windows.
+
+On a GPU gradients gather, with no atomics.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from spotweld.frontend.lowering.context import Context, Size, Unsupported, aten, lowers
@@ -198,6 +201,58 @@ def _average_backward(c: Context, grad: Node, windows: Windows, padded: bool, di
     for some in reversed(_passes(c, windows)):
         share = _over_windows(c, "sum", _covering(c, share.node, some, 0))
     return share
+
+
+def _overlapped(c: Context, patches: Node, windows: Windows) -> Term:
+    """Adds up what windows hold of each element. Their taps are the last dimensions."""
+    rank, reach = (
+        len(c.shape),
+        [min(w.covering(ZERO)[1], w.length, key=_hint) for w in windows.values()],
+    )
+    own = positions(shape := (*c.shape, *reach))
+    index, mask = list(own), []
+    for (dim, window), step, count in zip(windows.items(), own[rank:], reach, strict=True):
+        place = own[dim] + window.padding
+        if count == window.length:  # each tap looks for its window
+            start = place - step * window.dilation
+            which, tap, rest = start // window.stride, step, start % window.stride
+        else:
+            offset = place % window.stride + step * window.stride
+            which, tap = place // window.stride - step, offset // window.dilation
+            rest = offset % window.dilation
+        index[dim], index[rank + list(windows).index(dim)] = which, tap
+        mask.append(-rest)
+    terms = c.builder.reindex(patches, shape, index, mask + inside(index, patches.shape))
+    return _over_windows(c, "sum", terms)
+
+
+def _hint(size: Expr) -> int:
+    return size.hint
+
+
+@lowers(aten.col2im.default)
+def col2im(
+    c: Context, x: Node, _: Sizes, length: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+) -> Term:
+    if not x.dtype.is_float:
+        raise Unsupported("patches of integers")
+    found, windows = _windows(2, c.shape, c.shape, length, stride, padding, dilation), {}
+    for dim, w in found.items():
+        count = (w.size + 2 * w.padding - (w.length - 1) * w.dilation - 1) // w.stride + 1
+        windows[dim] = replace(w, count=count)
+    lengths, counts = zip(*((w.length, w.count) for w in windows.values()), strict=True)
+    patches, outer = c.builder.reshape(x, (*c.shape[:-2], *lengths, *counts)), len(c.shape) - 2
+    order = [*range(outer), outer + 2, outer + 3, outer, outer + 1]
+    return _overlapped(c, c.builder.permute(patches, order), windows)
+
+
+@lowers(aten.unfold_backward.default)
+def unfold_backward(c: Context, x: Node, _: Sizes, dim: int, length: Size, stride: Size) -> Term:
+    if not (x.dtype.is_float and c.shape):
+        raise Unsupported("windows of integers, or of a scalar")
+    dim %= len(c.shape)
+    window = Window(c.shape[dim], x.shape[dim], as_expr(length), as_expr(stride))
+    return _overlapped(c, x, {dim: window})
 
 
 def max_pool(

@@ -20,8 +20,9 @@ from spotweld.frontend.lowering.context import Context, Size, lowers
 from spotweld.frontend.lowering.indexing import gather
 from spotweld.frontend.lowering.views import in_blocks
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Constant, Lookup, Map, Node, Reindex, positions
+from spotweld.ir.graph import Lookup, Node, positions
 from spotweld.ir.index import ONE, ZERO, DataAxis, Expr, as_expr
+from spotweld.ir.sorting import bits_in_use
 from spotweld.ir.terms import Term, where
 
 _FEW = 8
@@ -38,19 +39,6 @@ class _Keys:
     bits: int  # of a signed integer that holds each
 
 
-def _bits_in_use(x: Node) -> int | None:
-    """Of integers that are plainly not negative, such as the experts that a router has chosen."""
-    while isinstance(x, Reindex) and not x.mask:
-        x = x.inputs[0]
-    if isinstance(x, Map) and x.op == "cast" and x.dtype.is_integer:
-        bits = _bits_in_use(x.inputs[0])
-        return bits if bits and bits < 8 * x.dtype.size else None
-    mask = x.inputs[1] if isinstance(x, Map) and x.op == "bit_and" else None
-    if isinstance(mask, Constant) and mask.value > 0:
-        return int(mask.value).bit_length()
-    return {DType.BOOL: 1, DType.U8: 8}.get(x.dtype)
-
-
 def _keys(c: Context, x: Node) -> _Keys:
     """As in eager, NaN is the largest value, and the two zeros are equal."""
     value, bits = Term(c.builder, x).to(x.dtype.compute), 8 * x.dtype.compute.size
@@ -60,7 +48,7 @@ def _keys(c: Context, x: Node) -> _Keys:
         key = where(value.is_nan(), whole.highest, where(raw < 0, whole.lowest - raw, raw))
         unused = _UNUSED_BITS.get(x.dtype, 0)
         return _Keys(key.apply("shift_right", unused) if unused else key, bits - unused)
-    used = _bits_in_use(x)
+    used = bits_in_use(x)
     value = value.to(DType.I64 if (used or bits) > 32 else DType.I32)
     return _Keys(value - 2 ** (used - 1), used) if used else _Keys(value, bits)
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 from spotweld.ir.graph import (
@@ -35,6 +36,8 @@ _LONG_RUN = 256
 _COST_PER_VECTOR = 32  # that is lost among the work on its elements
 _COST_PER_STENCIL = 16  # that is cheaper to redo at each tap than to write and read
 _COST_TO_WRAP = 12  # of a load that must look for where its index wraps around
+_COST_PER_PART = 5  # of a concat past two: its tests, its load and its choice
+_COST_OF_PARTS = 64  # that is cheaper than writing parts of sectors
 _SECTOR = 32  # bytes. A GPU reads one that a kernel writes only part of.
 _MAX_DEPTH = 64  # inlining recurses
 _LARGE = 1 << 16  # elements, from which repeated arithmetic costs more than a launch
@@ -45,8 +48,16 @@ class _Recipe:
     """What it takes to compute a value where it is used."""
 
     work: dict[Node, tuple[float, int]]  # cost and operations, for each use at another position
-    reads: dict[Node, int]  # bytes, by source
+    views: dict[tuple[Node, Node], int]  # the bytes read of each source through each last view
     depth: int = 0
+
+    @cached_property
+    def reads(self) -> dict[Node, int]:
+        """Bytes, by source. The taps of a strided window each take a part."""
+        found = Counter[Node]()
+        for (source, _), size in self.views.items():
+            found[source] = min(found[source] + size, source.likely_bytes)
+        return found
 
     @property
     def cost(self) -> float:
@@ -87,13 +98,18 @@ class _Lifetimes:
         return is_read_across and node.numel.hint >= _LARGE and dying >= 2 * size
 
 
-def _interleaves(node: Node) -> bool:
+def _interleaves(node: Node, recipe: _Recipe, grain: Grain) -> bool:
     """Whether a concat's parts alternate so quickly that a GPU thread should write them all."""
-    if not isinstance(node, Concat) or node.device == "cpu" or node.dim < len(node.shape) - 1:
+    if not isinstance(node, Concat) or node.device == "cpu":
         return False
-    shares_sectors = any(x.shape[-1].hint * x.dtype.size % _SECTOR for x in node.inputs[:-1])
-    is_short = node.shape[-1].hint <= _LONG_RUN and len(node.inputs) <= 3
-    return node.shape[-1].hint <= 4 or (is_short and shares_sectors)
+    length = node.shape[node.dim].hint
+    if node.dim == len(node.shape) - 1 and length <= 4:
+        return True
+    fastest = [dim for dim in grain.order(node) if node.shape[dim] != 1][-1:]
+    shares_sectors = any(x.shape[node.dim].hint * x.dtype.size % _SECTOR for x in node.inputs[:-1])
+    is_short = length <= _LONG_RUN and len(node.inputs) <= 3
+    # Each element then computes every part.
+    return [node.dim] == fastest and is_short and shares_sectors and recipe.cost <= _COST_OF_PARTS
 
 
 def _stored_across(
@@ -192,7 +208,7 @@ def choose_staged(
             node in forced
             or isinstance(node, Reduce | Scan | Scatter | Search)
             or (isinstance(node, Concat) and len(node.inputs) > options.max_cat_inputs)
-            or (computes and is_stored and not _interleaves(node))
+            or (computes and is_stored and not _interleaves(node, recipe, grains[node]))
             or (computes and (is_shared or is_repeated))
             or (computes and lifetimes.is_leaner_stored(node, recipe))
             or (computes and 2 * recipe.size > options.max_size)
@@ -200,7 +216,7 @@ def choose_staged(
         ):
             staged.add(node)
         if node in staged or isinstance(node, External | Store | Strided):
-            recipe = _Recipe({}, {node: size})
+            recipe = _Recipe({}, {(node, node): size})
         recipes[node] = recipe
     return staged
 
@@ -242,14 +258,19 @@ def _wraps_on_cpu(node: Node) -> bool:
 
 
 def _combined(node: Node, parts: list[_Recipe], is_steady: bool) -> _Recipe:
-    reads = {source: size for part in parts for source, size in part.reads.items()}
+    views = {key: size for part in parts for key, size in part.views.items()}
     depth = 1 + max(part.depth for part in parts)
     if isinstance(node, Map):
         work = {step: effort for part in parts for step, effort in part.work.items()}
-        return _Recipe(work | {node: (PRIMITIVES[node.op].cost, 1)}, reads, depth)
+        return _Recipe(work | {node: (PRIMITIVES[node.op].cost, 1)}, views, depth)
     # Behind a view or a concat, work is done at another position, and so shared with nothing.
     own = len(parts) - 1
     cost = own + sum(part.cost for part in parts) / (8 if is_steady else 1)
     cost += _COST_TO_WRAP * _wraps_on_cpu(node)
-    reads = {x: min(size, node.numel.hint * x.dtype.size) for x, size in reads.items()}
-    return _Recipe({node: (cost, own + sum(part.size for part in parts))}, reads, depth)
+    cost += _COST_PER_PART * (own - 1) if isinstance(node, Concat) else 0
+    share = min(node.numel.hint / max(node.inputs[0].numel.hint, 1), 1)
+    views = {
+        (x, node): min(size, max(node.numel.hint * x.dtype.size, int(size * share)))
+        for x, size in _Recipe({}, views).reads.items()
+    }
+    return _Recipe({node: (cost, own + sum(part.size for part in parts))}, views, depth)

@@ -1,7 +1,7 @@
-"""Turns a concat of two slices of one tensor into a view, so that it is computed only once."""
+"""Rewrites concats, so that what they join is computed only once, and in the narrowest type."""
 
 from spotweld.ir.builder import GraphBuilder
-from spotweld.ir.graph import Concat, Graph, Map, Node, Reindex, at, positions
+from spotweld.ir.graph import Concat, Graph, Map, Node, Reindex, Store, at, positions
 from spotweld.ir.index import maximum
 from spotweld.ir.rewriter import rewrite
 
@@ -38,4 +38,20 @@ def _rule(builder: GraphBuilder, node: Node, parts: tuple[Node, ...]) -> Node | 
 
 
 def concats_as_views(graph: Graph) -> Graph:
+    """Those of two slices of one tensor."""
     return rewrite(graph, _rule)
+
+
+def cast_before_concats(graph: Graph) -> Graph:
+    """A concat that is narrowed and stored can then be written part by part."""
+    users = graph.users()
+
+    def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if not (isinstance(node, Map) and node.op == "cast" and isinstance(x := inputs[0], Concat)):
+            return None
+        is_stored = any(isinstance(user, Store) for user in users[node])
+        if not is_stored or node.dtype.size >= x.dtype.size or len(users[node.inputs[0]]) > 1:
+            return None
+        return builder.concat([builder.cast(part, node.dtype) for part in x.inputs], x.dim, x.shape)
+
+    return rewrite(graph, rule) if any(isinstance(x, Concat) for x in graph.nodes) else graph

@@ -44,6 +44,7 @@ _KEPT_APART = ("random", "probability")  # a draw, and a check with an error of 
 _MOST_STEPS, _MOST_INLINED = 48, 64
 _MOST_LOADED = 8  # bytes for each element, which wait in registers
 _ROUNDING = 2.5  # in instructions. Each step rounds, with a slow conversion and the way back.
+_MOST_TOTALS = 2  # for each column. Any more would spill.
 _WIDEST_SHARED = 8192  # columns, in a kernel that reduces both ways
 _FEW = 1 / 64  # the share of a result's elements that a gather reads at next to no cost
 _HIDDEN = 0.3  # what traffic costs under a GEMM, against that of a kernel of its own
@@ -94,6 +95,8 @@ class GemmEpilogue:
         found = [y for x in held for y in reductions_of(self.c, x, self._split(x.shape) or 0)]
         # A group's tiles start at any row.
         by_column = [x for x in found if not (x.is_by_row or isinstance(self.dots[0], GroupedDot))]
+        if sum(self.width_of(x.source).hint for x in by_column) > _MOST_TOTALS * self.width.hint:
+            by_column = []
         by_row = [x for x in found if x.is_by_row]
         for reductions in [by_column] * bool(by_column) + [by_column + by_row] * bool(by_row):
             other = copy.copy(self)

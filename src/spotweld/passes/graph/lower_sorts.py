@@ -12,7 +12,7 @@ from spotweld.ir.graph import Call, Graph, Node, Operand, Result
 from spotweld.ir.index import Axis
 from spotweld.ir.kernel import Index, Load, Value, Write
 from spotweld.ir.rewriter import Rewriter
-from spotweld.ir.sorting import SortKernel
+from spotweld.ir.sorting import SortKernel, bits_in_use
 from spotweld.ops import operands
 from spotweld.passes.graph.called_kernels import kernel_call
 from spotweld.torch_shim import running
@@ -67,5 +67,6 @@ def _kernel_call(rewriter: Rewriter, call: Call, results: list[Result], descendi
     kernel = SortKernel(
         batch=(), rows=(row,), columns=(column,), body=(*sources.values(), *writes), buffers=(),
         origins=(call.origin,), descending=descending,
+        digits=((bits_in_use(x) or 8 * x.dtype.size) + 7) // 8,
     )  # fmt: skip
     return kernel_call(rewriter.builder, kernel, [x], tuple(range(1 + len(writes))), ())

@@ -81,7 +81,7 @@ def transpose_operands(graph: Graph) -> Graph:
         if not isinstance(node, Reduce | Store) or isinstance(node, Transposed):
             continue
         points = node.inputs[0].numel.hint
-        met = [r for r in reads[node.inputs[0]] if points / 2 < r.tensor.numel.hint < 2 * points]
+        met = [r for r in reads[node.inputs[0]] if points / 4 <= r.tensor.numel.hint < 2 * points]
         if isinstance(node, Reduce):
             uncopied = [read for read in met if read.tensor not in orders]
             guide = _guide(node, uncopied, guides, layouts)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from spotweld.ir.folding import with_narrow_comparisons
 from spotweld.ir.index import Axis
 from spotweld.ir.kernel import Access, Kernel, Level, Load, Test, Write, stride_along
 from spotweld.ir.moments import with_two_pass_moments
@@ -19,7 +20,12 @@ from spotweld.targets.cuda.gemm_match import Gemm, match_gemm
 from spotweld.targets.cuda.known_sizes import KnownSizes
 from spotweld.targets.cuda.online_softmax import with_online_softmax
 from spotweld.targets.cuda.skinny_match import SkinnyGemm, match_skinny
-from spotweld.targets.cuda.unroll_and_jam import GemvAxes, gemv_axes, unroll_and_jam
+from spotweld.targets.cuda.unroll_and_jam import (
+    GemvAxes,
+    gemv_axes,
+    unroll_and_jam,
+    without_short_axes,
+)
 from spotweld.targets.cuda.vectorization import FlatKernel, Spread, VectorAnalysis, VectorFacts
 
 _GATHERING_VECTOR = 4
@@ -54,7 +60,7 @@ class Template:
             kernel = replace(kernel, batch=(), columns=kernel.batch + kernel.columns)
         elif not kernel.reductions(Level.COLUMN):
             kernel = replace(kernel, batch=(), rows=_sharers_together(kernel))
-        return Template(kernel, numerics)
+        return Template(without_short_axes(with_narrow_comparisons(kernel)), numerics)
 
     def emit(self, emitter: Callable[..., Emitted], *arguments: Hashable) -> Emitted:
         """Calls the emitter, unless it has had these arguments before."""
@@ -117,6 +123,13 @@ class Template:
         return Template(replace(self.kernel, rows=axes[:-1], columns=axes[-1:]), self.numerics)
 
     @cached_property
+    def splits_last_axis(self) -> bool:
+        """Whether loads divide the position along it, as to find a tap of an image's patch."""
+        last = frozenset(self.kernel.columns[-1:])
+        loads = (value for value in self.kernel.body if isinstance(value, Load) and value.masked)
+        return any(x.axes == last for load in loads for x in load.index.applications())
+
+    @cached_property
     def by_columns(self) -> Template | None:
         """Down the columns, so that a thread loads what they share once for many rows."""
         kernel = self.kernel
@@ -124,6 +137,7 @@ class Template:
         shared = [
             s for s in spans if s.issuperset(kernel.columns[-1:]) and len(s) < len(kernel.axes)
         ]
+        shared += [frozenset(kernel.columns[-1:])] * self.splits_last_axis
         rows = tuple(axis for axis in kernel.columns if not any(axis in span for span in shared))
         if not shared or not rows:
             return None

@@ -1,4 +1,4 @@
-"""Unroll-and-jam: a team of threads takes several rows at once, and loads what they share once."""
+"""Unroll-and-jam: a thread takes several points at once, and loads what they share once."""
 
 from __future__ import annotations
 
@@ -7,8 +7,25 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from spotweld.ir.index import ZERO, Axis, Expr
-from spotweld.ir.kernel import Kernel, Level, Load, Prefix, at_points
+from spotweld.ir.folding import folded
+from spotweld.ir.index import ZERO, Axis, Expr, as_expr, product
+from spotweld.ir.kernel import (
+    Bind,
+    Kernel,
+    Level,
+    Literal,
+    Load,
+    Op,
+    Prefix,
+    Reduction,
+    Value,
+    at_points,
+)
+from spotweld.ir.ops import FOLDS
+
+_MOST_POINTS = 4
+_LARGE = 1 << 21  # points, of which a quarter still fill a GPU
+_WORTHWHILE = 0.75  # the share of the instructions that may be left
 
 
 class GemvAxes(NamedTuple):
@@ -46,3 +63,60 @@ def unroll_and_jam(kernel: Kernel, factors: Mapping[Axis, int]) -> Kernel:
     return replace(
         kernel, rows=tuple(a for a in rows if a.extent != 1), body=at_points(kernel, points)
     )
+
+
+def without_short_axes(kernel: Kernel) -> Kernel:
+    """Jams the axes that only tell a few cases apart, such as a pixel's place in a stride.
+
+    Each case then has its own instructions, and no longer those of all. The fastest axis stays.
+    """
+    totals = kernel.reductions(Level.COLUMN)
+    if kernel.schedule == "row" or product(kernel.extents).hint < _LARGE:
+        return kernel
+    bound = {axis for x in kernel.body if isinstance(x, Bind) for axis in kernel.varies_with[x]}
+    rows = kernel.rows[1:] if all(x.op in FOLDS and x.dtype.is_float for x in totals) else ()
+    short = [
+        axis
+        for axis in (*rows, *kernel.columns[:-1])
+        if 1 < (axis.extent.constant or 0) <= _MOST_POINTS and axis not in bound
+    ]
+    best, least = kernel, _WORTHWHILE * _instructions(kernel)
+    for axes in (*itertools.combinations(short, 1), *itertools.combinations(short, 2)):
+        if (count := product(axis.extent for axis in axes).hint) <= _MOST_POINTS:
+            jammed = folded(_at_all_points(kernel, axes))
+            if (each := _instructions(jammed) / count) < least:
+                best, least = jammed, each
+    return best
+
+
+def _instructions(kernel: Kernel) -> float:
+    """For each point. A vector shares what does not move along it, and a column what stays."""
+
+    def share(value: Value) -> float:
+        axes = kernel.varies_with[value.args[0] if isinstance(value, Reduction) else value]
+        if isinstance(value, Literal) or (kernel.rows and axes.isdisjoint(kernel.rows)):
+            return 0
+        return 1 if kernel.columns[-1] in axes else 1 / 4
+
+    return sum(map(share, kernel.body))
+
+
+def _at_all_points(kernel: Kernel, axes: tuple[Axis, ...]) -> Kernel:
+    for axis in axes:
+        points = [{axis: as_expr(step)} for step in range(axis.extent.hint)]
+        rows, columns = (
+            tuple(x for x in own if x is not axis) for own in (kernel.rows, kernel.columns)
+        )
+        body = at_points(kernel, points, _joined if axis in kernel.rows else None)
+        kernel = replace(kernel, rows=rows, columns=columns, body=body)
+    return kernel
+
+
+def _joined(total: Reduction, terms: list[Value]) -> list[Value]:
+    """The terms of several rows meet before they go into their column's total."""
+
+    def fold(a: Value, b: Value) -> Value:
+        return Op(op=FOLDS[total.op], args=(a, b), dtype=a.dtype)
+
+    sums = list(itertools.accumulate(terms, fold))
+    return [*sums[1:], replace(total, args=(sums[-1],))]

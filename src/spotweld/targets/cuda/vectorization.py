@@ -7,6 +7,7 @@ the same answers here, so it needs to prove nothing about divisibility itself.
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -86,6 +87,14 @@ class Window(NamedTuple):
     picks: tuple[int, ...]
 
 
+class Bundled(NamedTuple):
+    """A load of element `lane` of an aligned chunk, whose other elements other loads want."""
+
+    first: int  # the place of the first of them in the body
+    width: int
+    lane: int
+
+
 @dataclass(frozen=True)
 class VectorFacts:
     vector: int
@@ -97,6 +106,7 @@ class VectorFacts:
     anchor: int | None = None  # the access, by its place in the body, that peeling aligns
     sure_lanes: frozenset[tuple[int, int]] = frozenset()  # a test's place, and where it must hold
     shifted: frozenset[int] = frozenset()  # PACKED loads whose alignment shows only at run time
+    bundles: frozenset[tuple[int, Bundled]] = frozenset()  # of the loads that are not PACKED
 
 
 class _Lanes(NamedTuple):
@@ -175,7 +185,26 @@ class VectorAnalysis:
             anchor=places[self.anchor] if self.anchor else None,
             sure_lanes=frozenset((places[t], sure) for t in tests if (sure := self._sure_lanes(t))),
             shifted=frozenset(places[value] for value in self.shifted),
+            bundles=frozenset(self._bundles(places)),
         )
+
+    def _bundles(self, places: dict[Value, int]) -> Iterator[tuple[int, Bundled]]:
+        """Superword-level parallelism, for the fields of a point or for a short gathered row."""
+        kernel, chunks = self.flat.kernel, dict[Hashable, list[tuple[int, int, int]]]()
+        for load, place in places.items():
+            if type(load) is not Load or self.spreads[load] is Spread.PACKED:
+                continue
+            index, buffer = self.flat.index[load], kernel.buffers[load.slot]
+            offset = index.terms.get((), 0)
+            steps = self.known.coefficients((index - offset).by_axes()).values()
+            width = math.gcd(16 // buffer.dtype.size, 8, self.known.stand_in(buffer.span), *steps)
+            if width > 1 and not (self.residues[load.slot] or load.slot in kernel.overwritten):
+                key = load.slot, load.args, index - offset % width
+                chunks.setdefault(key, []).append((place, width, offset % width))
+        for members in chunks.values():
+            first, width, _ = members[0]
+            if len(members) >= max(width // 2, 2):
+                yield from ((place, Bundled(first, width, lane)) for place, _, lane in members)
 
     def _sure_lanes(self, test: Test) -> int:
         """A bit for each lane that never meets the few negative values of a margin's test."""

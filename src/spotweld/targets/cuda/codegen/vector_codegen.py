@@ -97,6 +97,8 @@ class VectorCodegen:
         aligned = {v: s for v, s in self.spread.items() if v not in self.shifted}
         self.windows = assemblies(flat, windows, aligned, self.vector)
         self._sure_lanes = {self.kernel.body[place]: lanes for place, lanes in facts.sure_lanes}
+        self._bundles = {self.kernel.body[place]: bundled for place, bundled in facts.bundles}
+        self._chunks = {x.first: Value(dtype=DType.OPAQUE) for x in self._bundles.values()}
         self._pieces: dict[Piece, str] = {}  # that the current site has loaded
         self.scan_width = "32"
         self._kept: dict[Value, str] = {}  # the latest array for each value
@@ -355,7 +357,7 @@ class VectorCodegen:
             text = f"sw::bisect<{value.right:d}>({row}, {operands[0]}, {length})"
         elif isinstance(value, Load):
             wanted = f"{ok} && {operands[0]}" if value.masked else ok
-            text = f"sw::load<1>({self._lane_address(value, known)}, {wanted})[0]"
+            text = self._element(value, known, wanted)
         elif isinstance(value, Random):
             text = f"sw::random({operands[0]}, I({self._position(value, known)}))"
         elif isinstance(value, Indexed):
@@ -367,6 +369,18 @@ class VectorCodegen:
             text = self.printer.scalar(value, operands, self._namespace(value))
         known[value] = self.names[value]
         self.code(f"const {value.dtype} {known[value]} = {text};")
+
+    def _element(self, load: Load, known: Known, wanted: str) -> str:
+        address = self._lane_address(load, known)
+        if load not in self._bundles:
+            return f"sw::load<1>({address}, {wanted})[0]"
+        first, width, lane = self._bundles[load]
+        if (chunk := self._chunks[first]) not in known:
+            known[chunk] = f"chunk_{self.names[load]}"
+            self.code(
+                f"const auto {known[chunk]} = sw::load<{width}>({address} - {lane}, {wanted});"
+            )
+        return f"{known[chunk]}[{lane}]"
 
     def _namespace(self, value: Value) -> str:
         if value not in self.namespaces and isinstance(value, Op) and value.op == "div":

@@ -4,7 +4,7 @@
 namespace sw {
 
 template <class I, class T, int High, int Wide, int Strip> struct Depthwise {
-  static constexpr int span = Strip + Wide - 1;
+  static constexpr int span = Strip + Wide - 1, ahead = 4;
   template <int N> struct Line { Pack<T, 1> own[N]; };
   I lines, columns, channels;  // of the result
   int top, left;               // padding
@@ -28,6 +28,14 @@ template <class I, class T, int High, int Wide, int Strip> struct Depthwise {
       got.own[j] = load<1>(from + j * channels, has_line(line) && column + j >= left && column + j - left < width);
     return got;
   }
+  // A thread has one line in flight, so a later one starts towards L2. Neighbours share a sector,
+  // and each asks for another column of it.
+  SW_FN void approach(const T* x, I line) const {
+    const I height = lines + High - 1 - 2 * top, width = columns + Wide - 1 - 2 * left;
+    const I own = column + channel % 16 - left;
+    if (has_line(line) && line < end + High - 1 && own >= 0 && own < min(width, column + span - left))
+      prefetch(x + ((image * height + line - top) * width + own) * channels + channel);
+  }
   SW_FN I in_result(I line) const { return ((image * lines + line) * columns + column) * channels + channel; }
 
   // What a line of padding adds. As in cuDNN, an infinity makes a NaN of it.
@@ -38,12 +46,13 @@ template <class I, class T, int High, int Wide, int Strip> struct Depthwise {
   }
 
   SW_FN void convolve(const T* x, const T* filters, T* y) const {
+    SW_UNROLL for (int n = 1; n < ahead; ++n) approach(x, first + n);
     f32 taps[High * Wide], sums[High][Strip] = {};  // sums[k] has had k + 1 lines of the filter
     SW_UNROLL for (int n = 0; n < High * Wide; ++n) taps[n] = load<1>(filters + n * channels + channel, 1)[0];
     Line<span> next = of_image(x, first);
     SW_NO_UNROLL for (I line = first; line < end + High - 1; ++line) {
       const Line<span> now = next;
-      next = of_image(x, line + 1);
+      next = of_image(x, line + 1), approach(x, line + ahead);
       if (has_line(line)) {
         SW_UNROLL for (int k = High - 1; k >= 0; --k)
           SW_UNROLL for (int i = 0; i < Wide; ++i)

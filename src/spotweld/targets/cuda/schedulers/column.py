@@ -21,6 +21,7 @@ from spotweld.targets.cuda.schedulers.base import (
 
 NAME = "column"
 neighbours = base.moves
+_SHORT = 256  # rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,9 @@ def saves_work(problem: Problem) -> bool:
     """Whether most of what a pointwise kernel loads and computes is the same in many rows."""
     if not accepts(problem):
         return False
-    problem = _by_columns(problem)
+    splits_last_axis, problem = problem.template.splits_last_axis, _by_columns(problem)
+    if splits_last_axis and problem.rows >= 1024 and problem.columns <= 256:
+        return True
     kernel, (vector, _) = problem.kernel, problem.best_vector(may_peel=False)
     shared = _shared_by_rows(problem)
     gathers = not set(shared).isdisjoint(problem.narrow_accesses(vector, shift=True))
@@ -112,8 +115,20 @@ def _without_spills(problem: Problem, vector: int) -> Config:
     return replace(block, unroll=1)
 
 
+def _for_short_columns(problem: Problem, block: Config) -> Config:
+    """A site past the last row costs as much arithmetic as any, and so does merging threads."""
+    needed = ceil_div(2 * problem.gpu.wave, problem.vectors_in_row(block.vector))
+    if (height := power_of_two_above(needed)) < block.threads_y:
+        block = replace(block, threads_x=THREADS // height, threads_y=height)
+    each = ceil_div(max(problem.rows, 1), block.threads_y)
+    unrolls = range(block.unroll, 0, -1) if problem.is_fixed else (block.unroll, 2, 1)
+    return replace(block, unroll=next(n for n in unrolls if ceil_div(each, n) * n <= 1.2 * each))
+
+
 def _reduction(problem: Problem, vector: int) -> Config:
     gpu, block = problem.gpu, _without_spills(problem, vector)
+    if problem.rows <= _SHORT:
+        block = _for_short_columns(problem, block)
     vectors, threads = problem.vectors_in_row(block.vector), block.threads_x * block.threads_y
     resident = gpu.multiprocessors * (gpu.occupancy(block.max_registers or 128) // threads)
     tiles = ceil_div(vectors, block.threads_x)

@@ -1,4 +1,4 @@
-"""The launches of a SortKernel: two for each byte of its elements, from the lowest up."""
+"""The launches of a SortKernel: two for each of its digits, from the lowest up."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ def _headers() -> str:
 
 def sort_piece(kernel: SortKernel, sizes: Sizes) -> Piece:
     sort = _Sort(kernel)
-    passes = [launch(turn) for turn in range(sort.dtype.size) for launch in (sort.count, sort.move)]
-    return Piece(Emitted(tuple(passes), sort.place_of(min(sort.dtype.size - 1, 2))), sizes, 0)
+    passes = [launch(turn) for turn in range(kernel.digits) for launch in (sort.count, sort.move)]
+    return Piece(Emitted(tuple(passes), sort.place_of(min(kernel.digits - 1, 2))), sizes, 0)
 
 
 class _Sort:
@@ -67,7 +67,7 @@ class _Sort:
 
         if turn == 0:
             return f"(U*)({pointer(self.source)})", "(int*)nullptr"
-        if turn == self.dtype.size:
+        if turn == self.kernel.digits:
             return f"(U*)({pointer(self.values)})", f"(i64*)({pointer(self.columns)})"
         start = self.place_of((turn - 1) % 2)
         places = (printer.word(x) for x in (start, start + self.padded * self.dtype.size))

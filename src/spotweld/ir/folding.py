@@ -1,0 +1,91 @@
+"""Constant folding and common subexpression elimination in a Kernel, by the ranges of integers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from spotweld.ir.dtypes import DType
+from spotweld.ir.index import nonnegative
+from spotweld.ir.kernel import Index, Kernel, Literal, Load, Op, Test, Value, Write
+
+_LIMIT = 2**30  # so that no narrowed value comes near the end of an int32
+_COMPARISONS = ("eq", "ne", "lt", "le")
+
+
+def folded(kernel: Kernel) -> Kernel:
+    """Without the tests that its domain settles, and what they switch off."""
+    shared: dict[tuple[Any, ...], Value] = {}
+
+    def rule(value: Value) -> Value:
+        value = _fold(value)
+        fields = (x.hex() if isinstance(x, float) else x for x in vars(value).values())
+        return (
+            value if isinstance(value, Write) else shared.setdefault((type(value), *fields), value)
+        )
+
+    return _pruned(kernel.rewritten(rule))
+
+
+def _pruned(kernel: Kernel) -> Kernel:
+    return kernel.only(kernel.writes)
+
+
+def _constant(value: Value) -> float | None:
+    return value.value if isinstance(value, Literal) else None
+
+
+def _fold(value: Value) -> Value:
+    if isinstance(value, Test) and (nonnegative(value.index) or nonnegative(-1 - value.index)):
+        return value if value.args else Literal(value=nonnegative(value.index), dtype=DType.BOOL)
+    if type(value) is Load and value.masked and (wanted := _constant(value.args[0])) is not None:
+        unread = Literal(value=value.dtype.convert(0), dtype=value.dtype)
+        return replace(value, masked=False, args=value.args[1:]) if wanted else unread
+    if not isinstance(value, Op):
+        return value
+    known = list(map(_constant, value.args))
+    if value.op == "where" and known[0] is not None:
+        return value.args[1 if known[0] else 2]
+    if value.op == "where" and value.args[1] is value.args[2]:
+        return value.args[1]
+    if value.op == "bit_and" and value.dtype is DType.BOOL:
+        for own, other in (value.args, value.args[::-1]):
+            if isinstance(own, Literal):
+                return other if own.value else own
+    return value
+
+
+def with_narrow_comparisons(kernel: Kernel) -> Kernel:
+    """Compares int64 values in 32 bits where they fit, as positions and pooling's argmaxes do."""
+    narrow: dict[Value, Value | None] = {}
+
+    def narrowed(value: Value) -> Value | None:
+        if value not in narrow:
+            narrow[value] = found(value)
+        return narrow[value]
+
+    def found(value: Value) -> Value | None:
+        if isinstance(value, Literal):
+            return replace(value, dtype=DType.I32) if abs(value.value) < _LIMIT else None
+        if isinstance(value, Index):
+            fits = nonnegative(_LIMIT - value.index) and nonnegative(_LIMIT + value.index)
+            return Op(op="cast", args=(value,), dtype=DType.I32) if fits else None
+        if not isinstance(value, Op):
+            return None
+        first, *others = value.args
+        if value.op == "cast" and first.dtype.is_integer and first.dtype.size < 4:
+            return replace(value, dtype=DType.I32)
+        if value.op == "cast" and first.dtype is DType.I32:
+            return first
+        if value.op == "where" and all(map(narrowed, others)):
+            return replace(value, args=(first, *map(narrow.get, others)), dtype=DType.I32)  # type: ignore[arg-type]
+        return None
+
+    def rule(value: Value) -> Value:
+        is_wide = isinstance(value, Op) and value.args[0].dtype is DType.I64
+        if is_wide and value.op in _COMPARISONS and all(map(narrowed, value.args)):  # type: ignore[attr-defined]
+            return replace(value, args=tuple(map(narrow.get, value.args)))  # type: ignore[arg-type]
+        return value
+
+    result = kernel.rewritten(rule)
+    return kernel if result.body == kernel.body else _pruned(result)
