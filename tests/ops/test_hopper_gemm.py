@@ -74,6 +74,17 @@ def test_each_tile_and_cluster(on, shape, monkeypatch):
     on.check(F.linear, *args, options=ALWAYS, tolerance=EXACT)
 
 
+@pytest.mark.parametrize("columns", [256, 192, 128, 64])
+@pytest.mark.parametrize("n", [261, 450])
+def test_rows_of_any_length_are_written_without_a_copy(on, n, columns, monkeypatch):
+    monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(columns, 1))
+    monkeypatch.setattr(gemm_cost, "hopper_multiprocessors", lambda device: 2)
+    plans, args = on.plans(), (whole(on, 140, 64), whole(on, n, 64))
+    fn = lambda x, w: (y := F.linear(x, w), y.relu().half())  # noqa: E731
+    on.check(fn, *args, options={"rewrite.pad_matmul": True}, tolerance=EXACT)
+    assert sums(plans[0]) == [1]
+
+
 def gated(x, w, v):
     return F.silu(F.linear(x, w)) * F.linear(x, v)
 

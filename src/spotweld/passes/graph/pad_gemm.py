@@ -9,7 +9,7 @@ from spotweld.ir.dtypes import HALVES
 from spotweld.ir.graph import Graph, Node, dense_strides
 from spotweld.ir.index import ZERO
 from spotweld.ir.structured import Dot, Placed
-from spotweld.ops import gemm, operands
+from spotweld.ops import gemm, gemm_cost, hopper_gemm, operands
 from spotweld.ops.context import Context
 
 _LEAST_WORK = 1 << 28  # multiply-adds, below which the copies' launches cost more
@@ -35,10 +35,25 @@ def pad_gemms(c: Context) -> Graph:
         copied += m * n * bool(more_m or more_n) * (not c.is_fused_onward(dot))
         is_worth = m * n * k >= max(_LEAST_WORK, _LEAST_REUSE * copied)
         gains = dot.device != "cpu" and dot.dtype in HALVES and is_worth
-        if (more_m or more_n or more_k) and c.wants("pad_matmul", gains):
+        if not ((more_m or more_n or more_k) and c.wants("pad_matmul", gains)):
+            continue
+        if more_m == more_k == 0 and _is_better_generated(c, dot):
+            c.plan(dot, partial(_generated, c, dot))
+        else:
             c.note("matmul padded", dot)
             c.plan(dot, partial(_padded, c, dot, more_m, more_n, more_k))
     return c.finish()
+
+
+def _is_better_generated(c: Context, dot: Dot) -> bool:
+    """Our Hopper kernel writes rows of any length, so a stored result needs no copy."""
+    if c.is_fused_onward(dot) or not hopper_gemm.accepts(c, dot):
+        return False
+    return dot.numel.hint >= gemm_cost.hopper_multiprocessors(dot.device) * gemm_cost.TILE_ROWS**2
+
+
+def _generated(c: Context, dot: Dot) -> Node:
+    return c.builder.add(replace(dot, inputs=tuple(c.inputs(dot)), is_generated=True))
 
 
 def _padded(c: Context, dot: Dot, more_m: int, more_n: int, more_k: int) -> Node:

@@ -7,12 +7,13 @@ along a row by shuffles, and down the columns in registers and then through shar
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from spotweld.ir.gemm_kernel import COLUMN_RUN, LANES, Partial, vector_start
-from spotweld.ir.kernel import Access, Literal, Load, Value, Write
+from spotweld.ir.kernel import Access, Literal, Load, Value, Write, stride_along
 from spotweld.ops.gemm_cost import TILE_ROWS
 from spotweld.options import NumericsOptions
 from spotweld.targets.cuda.codegen.function import UNROLLED
@@ -124,7 +125,8 @@ class Epilogue:
                 "sw::arrive(&pipeline.sums_empty);",
                 "const I first = work.column + place;",
                 f"const bool is_idle = top >= {step} || first >= {width};",
-                f"const int lines = is_idle ? 0 : sw::min(work.row_end - work.row, {TILE_ROWS});",
+                f"const int height = sw::min(work.row_end - work.row, {TILE_ROWS});",
+                "const int lines = is_idle ? 0 : height;",
             )
             known = self._hoist(hoisted)
             self._fetcher(loads, step)
@@ -136,7 +138,8 @@ class Epilogue:
             )
             ahead = unroll * step
             # Every thread must take part in a shuffle.
-            more = "at < lines" if kernel.partials == down else f"at - top < {TILE_ROWS}"
+            shuffles = kernel.partials != down or any(map(self._is_shifted, kernel.writes))
+            more = f"at - top < {TILE_ROWS}" if shuffles else "at < lines"
             with code.block(f"SW_NO_UNROLL for (int at = top; {more}; at += {ahead})"):
                 code(f"Loaded now[{unroll}];", f"{each} now[u] = next[u];")
                 code(f"{each} next[u] = fetch(at + {ahead} + u * {step});")
@@ -223,6 +226,12 @@ class Epilogue:
         steps = [*start.by_axes().values(), self.n.extent] if start is not None else []
         return bool(steps) and self.problem.is_aligned(access, steps, LANES)
 
+    def _is_shifted(self, write: Write) -> bool:
+        """Whether its halves lie side by side, but not in aligned vectors."""
+        is_half = self.kernel.buffers[write.slot].dtype.size == 2
+        is_run = stride_along(write.index, self.n) == 1
+        return is_half and is_run and not self._is_vector(write)
+
     def _loaded_words(self, load: Load) -> int:
         size = self.kernel.buffers[load.slot].dtype.size
         return 2 * size if self._is_vector(load) else LANES if self._is_by_column(load) else 1
@@ -280,19 +289,24 @@ class Epilogue:
             )
         for write in writes:
             name, address = self.names[write], self._address(write)
-            is_vector = self._is_vector(write)
+            is_vector = self._is_vector(write) or self._is_shifted(write)
+            stored, width = buffers[write.slot].dtype, self.printer.size(self.n.extent)
+            packed = f"sw::pack<{stored}, {LANES}>({name})"
+            if write.args[0] in values and stored is dtype:
+                packed = f"sum{values.index(write.args[0])}"
             with code.block("" if is_vector else _EACH_LANE):
                 code(f"const I column = first{'' if is_vector else ' + lane'};")
                 if not is_vector:
-                    wanted = f"line < lines && column < {self.printer.size(self.n.extent)}"
+                    wanted = f"line < lines && column < {width}"
                     code(f"sw::store_one({address}, {name}[lane], {wanted});")
-                elif (
-                    write.args[0] in values
-                    and buffers[write.slot].dtype is dtype
-                    and dtype.size == 2
-                ):
-                    words = f"sum{values.index(write.args[0])}.words"
-                    code(f"sw::store_words<16>({address}, {words}, line < lines);")
+                elif self._is_shifted(write):
+                    across = self.width // LANES
+                    is_there = f"top < {self.threads // across} && line < height"
+                    left = f"{is_there} ? int(sw::min(I({width}) - first, I(512))) : -{LANES}"
+                    store = f"sw::hopper::store_shifted<{math.gcd(across, 32)}>"
+                    code(f"{store}({address}, {packed}, {left});")
+                elif stored.size == 2:
+                    code(f"sw::store_words<16>({address}, {packed}.words, line < lines);")
                 else:
                     code(f"sw::store<{LANES}>({address}, {name}, line < lines);")
 

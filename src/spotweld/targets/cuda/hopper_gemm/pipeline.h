@@ -172,4 +172,26 @@ template <class T, int Columns> struct Results {
   }
 };
 
+// Stores halves at any address in aligned vectors, each of which starts with some of the thread
+// before's. `Group` neighbouring threads hold one run of a row, and the first writes both its ends.
+// `left` is how many elements the row has from `to` on. Every thread of the warp must call it.
+template <int Group, class T> SW_FN void store_shifted(T* to, const Pack<T, 8>& own, int left) {
+  const int lane = thread_index() % 32, shift = u64(to) / 2 % 8, skipped = 8 - shift;
+  const bool is_first = lane % Group == 0;
+  u32 words[9] = {};
+  SW_UNROLL for (int n = 0; n < 4; ++n)
+    words[n] = shuffle(own.words[n], is_first ? lane + Group - 1 : lane - 1), words[4 + n] = own.words[n];
+  SW_UNROLL for (int step = 4; step; step /= 2)
+    SW_UNROLL for (int n = 0; n < 4 + step && n + step < 9; ++n) words[n] = skipped & 2 * step ? words[n + step] : words[n];
+  SW_UNROLL for (int n = 0; n < 4; ++n) words[n] = permute_bytes(words[n], words[n + 1], skipped % 2 ? 0x5432 : 0x3210);
+  const bool is_whole = left >= skipped && !(is_first && shift);
+  store_words<16>(to - shift, words, is_whole);
+  if (is_whole) return;
+  SW_UNROLL for (int n = 0; n < 8; ++n) {
+    const int place = n - shift + (is_first && n < shift ? 8 * Group : 0);
+    const u32 half = words[n / 2] >> n % 2 * 16;
+    store_words<2>(to + place, &half, place < left);
+  }
+}
+
 }  // namespace sw::hopper
