@@ -7,6 +7,7 @@ from rewriting import checked
 from support import INF, NAN, agree
 
 from spotweld.frontend.lowering import pooling
+from spotweld.ir.plan import Launch
 
 IMAGES = {
     "max": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
@@ -122,3 +123,24 @@ def test_uneven_windows_are_pooled_axis_by_axis(cpu):
         cpu, lambda x: F.interpolate(x, (50, 90), mode="area"), cpu.randn(2, 8, 110, 150)
     )
     assert seen.launches == 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [(4, 1, 0, 2), ((3, 2), (2, 3), (1, 2), 1), (3, 2, 2, (3, 2)), (2, 1, 0, 3), (5, 1, 2, 1)],
+    ids=str,
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_patches_are_folded_without_a_scatter(platform, settings, dynamic):
+    def fn(x, weights):
+        return F.fold(F.unfold(x, *settings) * weights, (13, 14), *settings)
+
+    plans, x = platform.plans(), platform.leaf(2, 3, 13, 14)
+    platform.check(fn, x, platform.randn(*F.unfold(x, *settings).shape[1:]), dynamic=dynamic)
+    launches = (step for plan in plans for step in plan.work if isinstance(step, Launch))
+    assert not any(w.combine for x in launches for part in x.parts for w in part.kernel.writes)
+
+
+@pytest.mark.parametrize(("dim", "length", "step"), [(1, 5, 2), (-1, 2, 3), (0, 3, 1), (1, 17, 4)])
+def test_the_gradient_of_overlapping_windows(platform, dim, length, step):
+    platform.check(lambda x: x.unfold(dim, length, step).sin(), platform.leaf(4, 17, 9))

@@ -141,6 +141,15 @@ def test_long_rows_get_a_radix_sort(long_rows, dtype, descending, kept):
     assert [step.parts[0].kernel.schedule for step in steps_of(plans[0], Launch)] == ["sort"]
 
 
+@pytest.mark.parametrize(("mask", "descending", "digits"), [(63, False, 1), (1023, True, 2)])
+def test_a_radix_sort_skips_the_bytes_that_are_always_zero(long_rows, mask, descending, digits):
+    plans, x = long_rows.plans(), long_rows.randint(-9999, 9999, 1100, 4)
+    long_rows.check(
+        lambda x: tuple((x & mask).flatten().sort(descending=descending, stable=True)), x
+    )
+    assert steps_of(plans[0], Launch)[-1].parts[0].kernel.digits == digits
+
+
 def test_a_radix_sort_of_any_number_of_rows_has_a_gradient(long_rows):
     def fn(x):
         return x.bfloat16().sort(stable=True).values.float().cumsum(-1)

@@ -330,3 +330,26 @@ def test_a_chain_of_rolls_is_cut_before_its_loads_multiply(cpu):
     cpu.check(fn, cpu.randn(3, 100))
     parts = [part for step in plans[0].steps for part in getattr(step, "parts", ())]
     assert max(len(part.kernel.accesses) for part in parts) <= 9
+
+
+@WIDTHS
+def test_rows_are_transposed_a_band_at_a_time(cpu, simd):
+    """Threads start inside a band, planes end inside one, and a table is the same for all."""
+
+    def fn(x, turned, table):
+        y = x * turned.mT + table[:, 1]
+        return y - y.amax(-1, keepdim=True), y.sum(0)
+
+    plans, options = cpu.plans(), EAGER_TO_SPLIT | {"cpu.simd": simd}
+    cpu.check(fn, cpu.randn(2, 70, 45), cpu.randn(2, 45, 70), cpu.randn(45, 3), options=options)
+    large = cpu.randn(333, 257), cpu.randn(257, 333)
+    cpu.check(lambda x, y: (x * y.T).sum(1), *large, options=options, tolerance=(1e-4, 1e-4))
+    assert len(plans[1].work) == 1
+
+
+def test_column_sums_go_plane_by_plane(cpu):
+    def fn(x, weights):
+        return (x * weights).sum(1), x.var(1)
+
+    args = cpu.randn(17, 130, 67), cpu.randn(17, 130, 1)
+    cpu.check(fn, *args, options=EAGER_TO_SPLIT, tolerance=(1e-4, 1e-4))

@@ -119,11 +119,14 @@ def transpose_operands(graph: Graph) -> Graph:
 def _reads_both_in_place(
     reduction: Reduce, guide: _Read, met: list[_Read], users: dict[Node, list[Node]]
 ) -> bool:
-    """Whether a GPU can sum the rows of two matrices, of which one is transposed, as they lie."""
+    """Whether a kernel can reduce the rows of two matrices, one of them transposed, as they lie."""
     source = reduction.inputs[0]
-    if reduction.device == "cpu" or len(met) != 2 or tuple(reduction.dims) != (guide.fastest,):
+    if len(met) != 2 or tuple(reduction.dims) != (guide.fastest,):
         return False
     length = source.shape[guide.fastest].constant or 1
+    if reduction.device == "cpu":  # which transposes a few rows at a time
+        is_plain = len(source.shape) == 2 and all(read.step(read.fastest) == 1 for read in met)
+        return is_plain and 32 <= length <= 8192 and reduction.numel.hint >= 64
     is_alike = met[0].tensor.dtype.size == met[1].tensor.dtype.size
     is_filled = len(source.shape) == 2 and length % 8 == 0 and reduction.numel.hint >= 4096
     return is_alike and is_filled and _stands_alone(reduction, users)

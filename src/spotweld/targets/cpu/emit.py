@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, maximum, minimum, product
-from spotweld.ir.kernel import Level, Prefix, Reduction, Value, Write, stride_along
+from spotweld.ir.kernel import Level, Load, Prefix, Reduction, Value, Write, stride_along
 from spotweld.ir.overflow import RareSum
 from spotweld.targets.cpu.kernel_config import (
     COLUMN_PARTS,
@@ -87,7 +87,7 @@ class _Emitter:
         batch, phases = self.kernel.extents[0], range(max(self.kernel.phases.values()) + 1)
         tasks = batch * ROW_PARTS.expr * COLUMN_PARTS.expr
         steps: list[tuple[list[str], Expr]] = []
-        if self.nest.transposed:
+        if self.nest.transposed and self.kernel.schedule == "tile":
             steps.append((self._function(self._tiles), tasks))
         elif self.splits_rows:
             steps += [(self._function(self._rows, [phase]), tasks) for phase in phases]
@@ -131,7 +131,8 @@ class _Emitter:
     @property
     def _tile_pitch(self) -> int:
         """In vectors. It is odd, so that the rows of a tile fall in different sets of the cache."""
-        return TILE_COLUMNS // self.nest.lanes + 1
+        is_block = self.kernel.schedule == "tile"
+        return (TILE_COLUMNS // self.nest.lanes if is_block else self.nest.run_vectors.hint) | 1
 
     def _lanes(self, value: Reduction) -> str:
         return reducer(value, f"sw::Vec<{value.args[0].dtype}>")
@@ -202,7 +203,10 @@ class _Emitter:
         for name in map(self.names.get, self.down):
             code(f"for (I k = begin; k < end; ++k) all_{name}[own + k] = all_{name}->empty();")
         moments = [value for value in self.down if value.op == "m2"]
+        code(*["I first_line = 0;"] * bool(self.nest.transposed))
         with code.block("for (I row = top; row < bottom; ++row)"):
+            for load in self.nest.transposed:
+                self._transpose_rows(load)
             for value in moments:
                 code(f"const auto weight_{self.names[value]} = 1 / {value.dtype}(row - top + 1);")
             known: set[Value] = set()
@@ -220,6 +224,26 @@ class _Emitter:
             )
         if self.finishes_columns:
             code(f"if ({row_parts} == 1) return step1(p, s, workspace, task, worker);")
+
+    def _transpose_rows(self, load: Load) -> None:
+        """A strided load comes from a copy of the next few rows, or of its one row."""
+        nest, code, size, name = self.nest, self.code, self.size, self.names[load]
+        assert nest.across is not None and nest.last is not None
+        across, is_due, line, count = self.printer.atoms[nest.across], "row == top", "0", "1"
+        if moves := not nest.is_table(load):
+            is_due += f" || {across} % {TILE_ROWS} == 0"
+            line = f"({across} - first_line)"
+            left = f"{size(nest.across.extent)} - {across}"
+            count = f"sw::min<I>({TILE_ROWS} - {across} % {TILE_ROWS}, {left})"
+        with code.block(f"if ({is_due})"):
+            code(
+                f"const I {self.printer.atoms[nest.last]} = 0;",
+                *[f"first_line = {across};"] * moves,
+            )
+            source = f"{self.values.address(load)}, {size(nest.step(load) or ZERO)}"
+            tile = f"tile_{name}, {self._tile_pitch}"
+            code(f"sw::stage_transposed({tile}, {source}, {count}, {size(nest.last.extent)});")
+        code(f"auto* const line_{name} = tile_{name} + {line} * {self._tile_pitch};")
 
     def _gather_parts(self, value: Reduction) -> None:
         name, parts = self.names[value], self.size(COLUMN_PARTS.expr)

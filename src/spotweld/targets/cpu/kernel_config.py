@@ -38,6 +38,7 @@ PARTIALS = Symbol("partials")  # vectors that each column reduction keeps
 TILE_ROWS, TILE_COLUMNS = 32, 256  # of a transposed block, in elements
 ROWS_PER_SUM = 512  # that one column accumulator takes, which bounds its rounding error
 COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
+_BAND_LENGTHS = range(32, 8193)  # of the rows that are transposed whole
 _COST_PER_POINT = 16  # the arithmetic that takes as long as a point's memory accesses
 _WORST_IMBALANCE = 1.25  # of whole rows among threads, beyond which rows are split
 _SHORTEST_PART = 2048  # of a split row, in elements
@@ -107,7 +108,7 @@ class LoopNest(Vectorization):
     def _find_transposes(self) -> tuple[Axis | None, list[Load]]:
         """An axis along which some loads are contiguous, that stride along the last one."""
         kernel = self.kernel
-        if kernel.schedule != "tile" or self.last is None or self.writes_may_meet:
+        if kernel.schedule == "column" or self.last is None or self.writes_may_meet:
             return None, []
         strided = [
             load
@@ -115,11 +116,26 @@ class LoopNest(Vectorization):
             if isinstance(load, Load) and not load.args and load.slot not in kernel.overwritten
             if self.is_vector(load) and self.step(load) not in (None, 1)
         ]
+        if kernel.schedule == "row":
+            return self._transposed_rows(strided)
         for axis in reversed(kernel.columns[:-1]):
             loads = [load for load in strided if stride_along(load.index, axis) == 1]
             if loads and axis.extent.hint >= 4:
                 return axis, loads[:_MOST_TRANSPOSED]
         return None, []
+
+    def _transposed_rows(self, strided: list[Load]) -> tuple[Axis | None, list[Load]]:
+        """Those that run down the rows, and tables that are the same for all."""
+        kernel, length = self.kernel, self.kernel.extents[2].constant or 0
+        if len(kernel.columns) > 1 or kernel.segment or length not in _BAND_LENGTHS:
+            return None, []
+        if not kernel.rows or (across := kernel.rows[-1]).extent.hint < 2 * TILE_ROWS:
+            return None, []
+        loads = [x for x in strided if stride_along(x.index, across) == 1 or self.is_table(x)]
+        return across, loads[:_MOST_TRANSPOSED]
+
+    def is_table(self, load: Load) -> bool:
+        return self.kernel.varies_with[load].isdisjoint(self.kernel.rows)
 
     def _find_woven(self) -> dict[Write, list[Write]]:
         """Writes that take turns along memory, each with its whole group in that order."""
@@ -186,7 +202,8 @@ class LoopNest(Vectorization):
 
     @property
     def can_split_rows(self) -> bool:
-        return not self.kernel.segment and not any(isinstance(v, Prefix) for v in self.kernel.body)
+        scans = any(isinstance(value, Prefix) for value in self.kernel.body)
+        return not (self.kernel.segment or scans or self.transposed)
 
     def _gains_by_splitting(self, rows: int, columns: int, workers: int) -> bool:
         uneven = -(-rows // workers) * workers > rows * _WORST_IMBALANCE

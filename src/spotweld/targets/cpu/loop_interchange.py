@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.index import ONE, Axis, Expr
+from spotweld.ir.index import ONE, ZERO, Axis, Expr
 from spotweld.ir.kernel import Kernel, Level, Op, Prefix, Reduction, Value, Write, stride_along
 from spotweld.targets.cpu.short_axes import can_unroll, unrolled
 
 _LEAST_SCANS_ABREAST = 4
+_MANY_PLANES, _LEAST_PLANE = 16, 1 << 13  # enough for all threads, and elements to pay for a task
 _LEAST_RUN = 32  # of rows, that pays for merging a vector's lanes
 
 
@@ -31,7 +33,18 @@ def interchanged(kernel: Kernel) -> Kernel:
     if _has_few_columns(kernel):
         kernel = unrolled(kernel).rewritten(_along_rows)
         return replace(kernel, batch=(), rows=kernel.batch + kernel.columns, columns=kernel.rows)
-    return kernel
+    return _plane_by_plane(kernel) if kernel.schedule == "column" else kernel
+
+
+def _plane_by_plane(kernel: Kernel) -> Kernel:
+    """Columns that lie further apart than the rows become a batch, so that reads are in order."""
+    largest = max(kernel.accesses, key=kernel.footprint)
+    steps = {x: (stride_along(largest.index, x) or ZERO).hint for x in kernel.axes}
+    is_slower = lambda axis: steps[axis] > max(map(steps.__getitem__, kernel.rows))  # noqa: E731
+    slower = tuple(itertools.takewhile(is_slower, kernel.columns[:-1]))
+    planes = replace(kernel, batch=kernel.batch + slower, columns=kernel.columns[len(slower) :])
+    batch, rows, columns = (extent.hint for extent in planes.extents)
+    return planes if slower and batch >= _MANY_PLANES and rows * columns >= _LEAST_PLANE else kernel
 
 
 def _bytes_along(kernel: Kernel, axis: Axis, stride: Expr = ONE) -> int:

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from spotweld.ir.dtypes import DType
-from spotweld.ir.index import Axis, DataAxis, as_expr, nonnegative
+from spotweld.ir.folding import folded
+from spotweld.ir.index import Axis, DataAxis, as_expr
 from spotweld.ir.kernel import (
     Bind,
     Indexed,
     Kernel,
-    Literal,
-    Load,
-    Op,
     Random,
-    Test,
     Value,
     at_points,
 )
@@ -42,9 +38,7 @@ def unrolled(kernel: Kernel) -> Kernel:
     """Without its last axis, and with a copy of the work for each position along that."""
     *others, last = kernel.columns
     body = at_points(kernel, [{last: as_expr(n)} for n in range(last.extent.hint)])
-    kernel = _with_distinct_binds(replace(kernel, columns=tuple(others), body=body))
-    kernel = kernel.rewritten(_decided)
-    return kernel.only(kernel.writes)
+    return folded(_with_distinct_binds(replace(kernel, columns=tuple(others), body=body)))
 
 
 def _with_distinct_binds(kernel: Kernel) -> Kernel:
@@ -61,21 +55,3 @@ def _with_distinct_binds(kernel: Kernel) -> Kernel:
         return value
 
     return kernel.rewritten(rule)
-
-
-def _decided(value: Value) -> Value:
-    """Tests of the unrolled position, and what they choose."""
-    if isinstance(value, Test) and (nonnegative(value.index) or nonnegative(-1 - value.index)):
-        return Literal(value=nonnegative(value.index), dtype=DType.BOOL)
-    known = [arg for arg in value.args if isinstance(arg, Literal) and arg.dtype is DType.BOOL]
-    if not known:
-        return value
-    test, first = known[0], value.args[0]
-    if isinstance(value, Load) and value.masked and test is first:
-        plain = replace(value, args=value.args[1:], masked=False)
-        return plain if test.value else Literal(value=0, dtype=value.dtype)
-    if isinstance(value, Op) and value.op == "where" and test is first:
-        return value.args[1 if test.value else 2]
-    if isinstance(value, Op) and value.op == "bit_and":
-        return value.args[test is first] if test.value else test
-    return value
