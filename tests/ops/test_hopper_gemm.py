@@ -394,6 +394,29 @@ def test_an_epilogue_writes_over_what_it_has_read(on, start):
     assert [bool(kernel.overwritten) for kernel in kernels(plans[0])] == [False, True]
 
 
+@pytest.mark.parametrize("is_read_later", [False, True])
+def test_an_epilogue_updates_an_argument_in_place(on, is_read_later):
+    def fn(total, x, y):
+        before = total.clone()
+        total.add_((x.T @ y).float())
+        return before @ total.T if is_read_later else None
+
+    plans, args = on.plans(), (whole(on, 136, 200).float(), whole(on, 72, 136), whole(on, 72, 200))
+    on.check(fn, *args, options=ALWAYS, tolerance=EXACT)
+    assert is_read_later or [bool(kernel.overwritten) for kernel in kernels(plans[0])] == [True]
+
+
+def test_shifted_labels_are_read_once_for_each_row(on):
+    def fn(x, w, labels):
+        picked = torch.arange(72, device=x.device) == F.pad(labels, (0, 1), value=-1)[1:, None]
+        return F.linear(x, w) - picked * 2, picked.sum(1)
+
+    plans, args = on.plans(), (whole(on, 140, 64), whole(on, 72, 64), on.randint(0, 72, 140))
+    on.check(fn, *args, options=ALWAYS, tolerance=EXACT)
+    written = [x.footprint(write) for x in kernels(plans[0]) for write in x.writes]
+    assert sum(size >= 140 * 72 for size in written) == 1
+
+
 def test_a_fusion_gets_grouped_and_scaled_gemms(on, monkeypatch):
     def build(x, w, ends, a, b, rows):
         return ops.relu(ops.grouped_mm(x, w, ends)), ops.relu(ops.scaled_mm(a, b, rows, 0.5)[0])

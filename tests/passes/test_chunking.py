@@ -79,3 +79,12 @@ def test_what_mixes_rows_stays_whole(cpu, fn):
         fn, cpu.randn(300, 16), cpu.randn(VOCABULARY, 16), options=CHUNKED, tolerance=(1e-3, 1e-2)
     )
     assert not any(isinstance(getattr(step, "call", None), For) for step in plans[0].work)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_logits_are_saved_if_the_weights_gradient_would_outweigh_them(cpu, is_trained):
+    h, w, b = cpu.leaf(3, 100, 128), cpu.randn(VOCABULARY, 128), cpu.randn(VOCABULARY)
+    plans, args = cpu.plans(), (h, w.requires_grad_(is_trained), b, cpu.randint(0, 8, 3, 100))
+    cpu.check(cross_entropy, *args, options=CHUNKED, tolerance=(1e-3, 1e-3))
+    saves = any(x.buffer.span == 300 * VOCABULARY for x in plans[1].inputs)
+    assert saves == is_trained

@@ -1,6 +1,7 @@
 """Has the backward pass recompute a huge GEMM's result that the forward pass reduces at once.
 
-Each pass can then make it in chunks, and neither holds all of it.
+Each pass can then make it in chunks, and neither holds all of it. With few rows, the sums for
+the weight's gradient would outweigh it, so it is saved as usual.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from spotweld.frontend import nodes
 from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
 from spotweld.ir.graph import reachable
-from spotweld.passes.graph.chunking import is_huge
+from spotweld.passes.graph.chunking import can_keep_total, is_huge
 
 
 def _in_forward(node: fx.Node) -> bool:
@@ -23,9 +24,19 @@ def _in_forward(node: fx.Node) -> bool:
 def recompute_huge_results(edit: Editor) -> None:
     for root in filter(_in_forward, edit.each(aten.mm.default, aten.addmm.default)):
         result, k = example(root), example(root.args[-1]).shape[0]
-        sizes = map(nodes.hint, (*result.shape, k))
-        if is_huge(sizes, result.element_size(), edit.options.memory):
-            _recompute(root, nodes.hint(*result.shape) // 2)
+        m, n, k = map(nodes.hint, (*result.shape, k))
+        if is_huge((m, n, k), result.element_size(), edit.options.memory) and (
+            can_keep_total(m, k) or not _has_weight_gradient(root, {n, k})
+        ):
+            _recompute(root, m * n // 2)
+
+
+def _has_weight_gradient(root: fx.Node, sizes: set[int]) -> bool:
+    later = reachable(
+        [root], lambda x: x.users if x is root or x.target is not aten.mm.default else ()
+    )
+    gemms = (x for x in later if x.target is aten.mm.default and not _in_forward(x))
+    return any(set(map(nodes.hint, example(x).shape)) == sizes for x in gemms)
 
 
 def _recompute(root: fx.Node, least: int) -> None:

@@ -46,6 +46,7 @@ from spotweld.passes.graph.row_builder import NotRowWise
 
 _FEWEST_CHUNKS = 4
 _LEAST_WIDENING = 4  # of the result's columns over those of the left operand
+_TOTAL_COPIES = 3  # a total of halves is float32, and has a partial sum beside it
 _ROW_MULTIPLE = 128  # that tensor cores' tiles divide
 
 
@@ -53,6 +54,11 @@ def is_huge(sizes: Iterable[int], itemsize: int, options: MemoryOptions) -> bool
     m, n, k = sizes
     limit = _FEWEST_CHUNKS * options.chunk_mb << 20
     return 0 < limit <= m * n * itemsize and n >= _LEAST_WIDENING * k
+
+
+def can_keep_total(rows: int, depth: int) -> bool:
+    """Whether a weight's gradient, summed over the chunks, takes less than the GEMM's result."""
+    return _TOTAL_COPIES * depth < rows
 
 
 def chunk_huge_gemms(graph: Graph, setting: Setting) -> Graph:
@@ -211,8 +217,8 @@ class _Region:
         moved = reachable(body.read, lambda node: node.inputs).difference(before)
         if self.later & body.read.keys() or any(isinstance(x, Call) and x.ordered for x in moved):
             return False
-        # A total has a partial sum beside it.
-        kept = sum(x.likely_bytes * 3 if self._contracted(x) else x.likely_bytes for x in parts)
+        totals = (x.likely_bytes * (_TOTAL_COPIES if self._contracted(x) else 1) for x in parts)
+        kept = sum(totals)
         return (
             sum(node is self.root for node, _ in body.made) == 1 and kept < self.root.likely_bytes
         )

@@ -23,6 +23,7 @@ from spotweld.ir.graph import (
     Map,
     Node,
     Reduce,
+    Reindex,
     Scalar,
     Shape,
     Store,
@@ -32,7 +33,7 @@ from spotweld.ir.graph import (
     positions,
     reachable,
 )
-from spotweld.ir.index import ZERO, Axis, Expr, dot, product, recombine
+from spotweld.ir.index import ONE, ZERO, Axis, Expr, dot, product, recombine
 from spotweld.ir.ops import INTEGER_DIVISIONS
 from spotweld.ir.structured import GroupedDot, Placed, Structured
 from spotweld.ops import operands
@@ -69,6 +70,17 @@ def _bytes(nodes: Any) -> int:
 
 def strides_in_memory(node: Node) -> Shape:
     return getattr(node, "strides", None) or dense_strides(node.shape)
+
+
+def distinct_shape(node: Node) -> Shape:
+    """Without the dimensions along which a padded tensor only repeats, as shifted labels do."""
+    if not isinstance(node, Reindex) or node.lookups:
+        return node.shape
+    moving = {axis for entry in node.index + node.mask for axis in entry.axes}
+    return tuple(
+        n if i.atom in moving else ONE
+        for n, i in zip(node.shape, positions(node.shape), strict=True)
+    )
 
 
 class GemmEpilogue:
@@ -180,7 +192,8 @@ class GemmEpilogue:
         return joins
 
     def _read(self, node: Node, index: Shape, axes: tuple[Axis, Axis], found: _Operands) -> None:
-        is_full = all(any(axis in i.axes for i in index) for axis in axes)
+        moving = [i for i, size in zip(index, distinct_shape(node), strict=True) if size != 1]
+        is_full = all(any(axis in i.axes for i in moving) for axis in axes)
         if len(found.inlined) > _MOST_INLINED:
             raise _RefusedError
         if isinstance(node, Constant | Iota | Scalar):
@@ -220,7 +233,8 @@ class GemmEpilogue:
         # A backward pass recomputes from what was saved, which a residual stream is not.
         sources = (x for x in reachable([node], inputs) if x.inputs and not inputs(x))
         is_recomputed = all(
-            isinstance(x, Strided) or x.numel.hint < node.numel.hint for x in sources
+            isinstance(x, Strided) or product(distinct_shape(x)).hint < node.numel.hint
+            for x in sources
         )
         return len(self.c.users[node]) > 1 and not is_recomputed
 

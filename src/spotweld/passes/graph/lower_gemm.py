@@ -9,7 +9,17 @@ from typing import Any
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.gemm_kernel import COLUMN_RUN, ROW_RUN, GemmKernel, GroupEnd, Partial
-from spotweld.ir.graph import Concat, Constant, Map, Node, Result, Shape, at, dense_strides
+from spotweld.ir.graph import (
+    Concat,
+    Constant,
+    Map,
+    Node,
+    Result,
+    Shape,
+    at,
+    dense_strides,
+    positions,
+)
 from spotweld.ir.index import ZERO, Axis, Expr, product, recombine
 from spotweld.ir.kernel import Level, Load, Reduction, Value, Write
 from spotweld.ir.plan import Buffer
@@ -20,7 +30,7 @@ from spotweld.ops.gemm_cost import GemmSize
 from spotweld.passes.fuse.body import Mask
 from spotweld.passes.fuse.stage import Home
 from spotweld.passes.graph.called_kernels import CalledBody
-from spotweld.passes.graph.gemm_epilogue import GemmEpilogue, strides_in_memory
+from spotweld.passes.graph.gemm_epilogue import GemmEpilogue, distinct_shape, strides_in_memory
 from spotweld.passes.graph.gemm_reductions import NO_POSITION, GemmReduction
 
 _LARGEST = 3.4028234663852886e38  # in float32
@@ -304,8 +314,15 @@ class _Body(CalledBody):
 
     def _home(self, node: Node) -> Home:
         if node not in self.known:
-            new = self.c[node]
-            if new.dtype is not DType.OPAQUE and getattr(new, "strides", ()) is not None:
+            new, builder = self.c[node], self.c.builder
+            if (shape := distinct_shape(node)) != node.shape:
+                once = operands.stored(builder, builder.reindex(new, shape, positions(shape)))
+                strides = tuple(
+                    ZERO if n == 1 else step
+                    for n, step in zip(shape, dense_strides(shape), strict=True)
+                )
+                new = operands.strided(builder, once, node.shape, strides)
+            elif new.dtype is not DType.OPAQUE and getattr(new, "strides", ()) is not None:
                 new = operands.in_place(self.c.builder, new) or operands.stored(
                     self.c.builder, new, strides_in_memory(node)
                 )

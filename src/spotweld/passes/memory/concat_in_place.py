@@ -1,4 +1,7 @@
-"""Lets a GEMM or attention write its result straight into the concat that it is a part of."""
+"""Lets a GEMM or attention write its result straight into the concat that it is a part of.
+
+A GEMM may also write over the tensor that its result updates, such as a sum of gradients.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from spotweld.ir.plan import BoundKernel, Buffer, Launch, Plan, Work, buffers_us
 from spotweld.ir.tiles import TileKernel
 from spotweld.ops.operands import ALIGNMENT
 from spotweld.passes.memory.liveness import with_lifetimes
+from spotweld.passes.memory.reuse import overwriting
 
 
 def concat_in_place(plan: Plan, concats: set[Buffer]) -> Plan:
@@ -29,9 +33,12 @@ def concat_in_place(plan: Plan, concats: set[Buffer]) -> Plan:
             first, *others = users[source]
             is_private = source not in returned and others == [at] != [first]
             is_sized = symbols_in(target) <= given  # and so can be allocated earlier
-            if not (target in concats and is_private and is_sized):
-                continue
-            if redirected := _redirected(work[first], copy):
+            redirected = None
+            if is_private and is_sized and target in concats:
+                redirected = _redirected(work[first], copy)
+            elif is_private and [n for n in users[target] if first <= n <= at] == [first, at]:
+                redirected = _updating(work[first], copy)
+            if redirected:
                 work[first] = redirected
                 copied.add(id(copy))
     if not copied:
@@ -44,6 +51,7 @@ def concat_in_place(plan: Plan, concats: set[Buffer]) -> Plan:
 
 def _is_copy(part: BoundKernel) -> bool:
     is_plain = [type(value) for value in part.kernel.body] == [Load, Write] and part.kernel.axes
+    is_plain = is_plain and not part.kernel.writes[0].combine
     return bool(is_plain) and len({x.dtype for x in part.buffers}) < len(part.buffers)
 
 
@@ -66,6 +74,19 @@ def _redirected(step: Work, copy: BoundKernel) -> Launch | None:
     slots = tuple(Slot(x.dtype, x.span) for x in buffers)
     kernel = replace(part.kernel.rewritten(rule), buffers=slots)
     return replace(step, parts=(replace(part, kernel=kernel, buffers=buffers),))
+
+
+def _updating(step: Work, copy: BoundKernel) -> Launch | None:
+    if not (isinstance(step, Launch) and isinstance(step.parts[0].kernel, GemmKernel)):
+        return None
+    (source, target), (load, write), homes = (
+        copy.buffers,
+        copy.kernel.accesses,
+        dict[Buffer, Buffer](),
+    )
+    is_whole = product(copy.kernel.extents) == source.span and load.index == write.index
+    part = overwriting(step.parts[0], {target}, {source}, homes)
+    return replace(step, parts=(part,)) if homes and is_whole else None
 
 
 def _moved(offset: Expr, copy: Kernel, source: Buffer) -> Expr | None:

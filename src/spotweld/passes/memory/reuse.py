@@ -41,7 +41,7 @@ def reuse_in_place(plan: Plan) -> Plan:
             own = {buffer for buffer, count in users.items() if count == 1} - foreign
             dying = {b for b in own & exists if last_use[b] == at and b not in returned}
             dying -= set(buffers_written(step))
-            parts = [_overwriting(part, dying, own - exists, homes) for part in step.parts]
+            parts = [overwriting(part, dying, own - exists, homes) for part in step.parts]
             done.append(with_homes(replace(step, parts=tuple(parts)), homes))
         else:
             done.append(with_homes(step, homes))
@@ -71,7 +71,7 @@ def with_homes(step: Work, homes: dict[Buffer, Buffer]) -> Work:
     return replace(step, operands=tuple(at_home(operand, homes) for operand in step.operands))
 
 
-def _overwriting(
+def overwriting(
     part: BoundKernel, dying: set[Buffer], new: set[Buffer], homes: dict[Buffer, Buffer]
 ) -> BoundKernel:
     kernel, buffers, merged = part.kernel, part.buffers, dict[int, int]()
@@ -94,8 +94,8 @@ def _overwriting(
 
 def overwritable(kernel: Kernel) -> Iterator[tuple[Write, int]]:
     """Writes, each with a slot that is read only at the very element that the write goes to."""
-    # Schedules for column sums may run the kernel's parts in separate launches.
-    is_in_parts = kernel.reductions(Level.COLUMN) or kernel.segment
+    # Schedules for rows with column sums may run the kernel's parts in separate launches.
+    is_in_parts = (kernel.schedule == "row" and kernel.reductions(Level.COLUMN)) or kernel.segment
     if is_in_parts or type(kernel) not in (Kernel, GemmKernel):
         return
     by_slot: dict[int, list[Access]] = {}

@@ -80,6 +80,8 @@ def without_short_axes(kernel: Kernel) -> Kernel:
         for axis in (*rows, *kernel.columns[:-1])
         if 1 < (axis.extent.constant or 0) <= _MOST_POINTS and axis not in bound
     ]
+    if not short:
+        return kernel
     best, least = kernel, _WORTHWHILE * _instructions(kernel)
     for axes in (*itertools.combinations(short, 1), *itertools.combinations(short, 2)):
         if (count := product(axis.extent for axis in axes).hint) <= _MOST_POINTS:
