@@ -7,6 +7,7 @@ from offline import schedules, sources
 from support import EXACT
 
 from spotweld.targets.cuda import unroll_and_jam
+from spotweld.targets.cuda.arch import Gpu
 
 BF16 = torch.bfloat16
 
@@ -82,3 +83,18 @@ def test_narrow_parts_of_a_concat_along_channels_are_written_together(gpu_platfo
         plans = gpu_platform.plans()
         gpu_platform.compile(lambda x, y: fn(x, y))(*args)
         assert [len(part.kernel.writes) for step in plans[0].work for part in step.parts] == [1]
+
+
+def over_channels(x, weight):
+    return (x.float().softmax(1) * weight).to(x.dtype)
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_thread_takes_two_rows_that_lie_abreast(gpu_platform, monkeypatch, is_held, dynamic):
+    monkeypatch.setattr(Gpu, "wave", 64)
+    args = gpu_platform.randn(2, 77, 5, 14, dtype=BF16), gpu_platform.randn(77, 1, 1)
+    settings = {"dynamic": dynamic, "options": {"fusion.persistent": is_held}}
+    gpu_platform.check(over_channels, *args, **settings)
+    (schedule,) = schedules(over_channels, [x.cpu() for x in args], **settings)
+    assert schedule.config.paired

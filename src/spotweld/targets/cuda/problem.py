@@ -9,7 +9,7 @@ from functools import cached_property
 
 from spotweld.ir.folding import with_narrow_comparisons
 from spotweld.ir.index import Axis
-from spotweld.ir.kernel import Access, Kernel, Level, Load, Test, Write, stride_along
+from spotweld.ir.kernel import Access, Bind, Kernel, Level, Load, Test, Write, stride_along
 from spotweld.ir.moments import with_two_pass_moments
 from spotweld.options import FusionOptions, NumericsOptions
 from spotweld.targets.cuda.arch import Gpu
@@ -107,6 +107,11 @@ class Template:
             self._jammed[key] = Template(unroll_and_jam(self.kernel, axes), self.numerics)
         return self._jammed[key]
 
+    @cached_property
+    def paired(self) -> Template:
+        """With two neighbouring rows at each point."""
+        return Template(unroll_and_jam(self.kernel, {self.kernel.rows[-1]: 2}), self.numerics)
+
     # A kernel without reductions is free to walk its axes in other ways than flat.
 
     @cached_property
@@ -203,6 +208,20 @@ class Problem:
         """Whether most bytes are contiguous from row to row, and not along a row."""
         is_plain = self.rows >= 16 and not self.kernel.segment
         return is_plain and self._share_along(self.kernel.rows) > 0.5
+
+    @cached_property
+    def can_pair_rows(self) -> bool:
+        """Whether rows of narrow elements lie abreast, so that one access can serve two."""
+        kernel = self.kernel
+        if not self.has_rows_abreast or self.known.stand_in(kernel.rows[-1].extent) % 2:
+            return False
+        if not self.traffic or any(isinstance(x, Bind) for x in kernel.body):
+            return False
+        largest = max(self.traffic, key=self.traffic.__getitem__)
+        flat = self.template.paired.flat
+        bundled = (flat.kernel.body[place] for place, _ in self.lanes(flat, 1).bundles)
+        is_narrow = kernel.buffers[largest.slot].dtype.size <= 2
+        return is_narrow and any(getattr(x, "slot", None) == largest.slot for x in bundled)
 
     @cached_property
     def only_sums_rows(self) -> bool:

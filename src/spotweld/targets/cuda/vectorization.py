@@ -7,10 +7,10 @@ the same answers here, so it needs to prove nothing about divisibility itself.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ZERO, Apply, Atom, Axis, Expr, Monomial, nonnegative, product
@@ -88,7 +88,7 @@ class Window(NamedTuple):
 
 
 class Bundled(NamedTuple):
-    """A load of element `lane` of an aligned chunk, whose other elements other loads want."""
+    """An access to element `lane` of an aligned chunk, which it shares with other accesses."""
 
     first: int  # the place of the first of them in the body
     width: int
@@ -106,7 +106,7 @@ class VectorFacts:
     anchor: int | None = None  # the access, by its place in the body, that peeling aligns
     sure_lanes: frozenset[tuple[int, int]] = frozenset()  # a test's place, and where it must hold
     shifted: frozenset[int] = frozenset()  # PACKED loads whose alignment shows only at run time
-    bundles: frozenset[tuple[int, Bundled]] = frozenset()  # of the loads that are not PACKED
+    bundles: frozenset[tuple[int, Bundled]] = frozenset()  # of accesses that are not PACKED
 
 
 class _Lanes(NamedTuple):
@@ -190,20 +190,28 @@ class VectorAnalysis:
 
     def _bundles(self, places: dict[Value, int]) -> Iterator[tuple[int, Bundled]]:
         """Superword-level parallelism, for the fields of a point or for a short gathered row."""
-        kernel, chunks = self.flat.kernel, dict[Hashable, list[tuple[int, int, int]]]()
-        for load, place in places.items():
-            if type(load) is not Load or self.spreads[load] is Spread.PACKED:
+        kernel, chunks = self.flat.kernel, dict[tuple[Any, ...], list[tuple[int, int, int]]]()
+        for access, place in places.items():
+            is_write = isinstance(access, Write) and access.level is Level.ELEMENT
+            is_plain = type(access) is Load or (
+                is_write and len(access.args) == 1 and not access.combine
+            )  # type: ignore[attr-defined]
+            if (
+                not (isinstance(access, Access) and is_plain)
+                or self.spreads[access] is Spread.PACKED
+            ):
                 continue
-            index, buffer = self.flat.index[load], kernel.buffers[load.slot]
+            index, buffer = self.flat.index[access], kernel.buffers[access.slot]
             offset = index.terms.get((), 0)
             steps = self.known.coefficients((index - offset).by_axes()).values()
             width = math.gcd(16 // buffer.dtype.size, 8, self.known.stand_in(buffer.span), *steps)
-            if width > 1 and not (self.residues[load.slot] or load.slot in kernel.overwritten):
-                key = load.slot, load.args, index - offset % width
+            if width > 1 and not self.residues[access.slot]:
+                key = is_write, access.slot, access.args[is_write:], index - offset % width
                 chunks.setdefault(key, []).append((place, width, offset % width))
-        for members in chunks.values():
+        for (is_write, *_), members in chunks.items():
             first, width, _ = members[0]
-            if len(members) >= max(width // 2, 2):
+            lanes = sorted(lane for *_, lane in members)
+            if lanes == [*range(width)] if is_write else len(lanes) >= max(width // 2, 2):
                 yield from ((place, Bundled(first, width, lane)) for place, _, lane in members)
 
     def _sure_lanes(self, test: Test) -> int:

@@ -253,8 +253,7 @@ class VectorCodegen:
             self._define(value, known, ok)
             if value in batch.keep:
                 self.code(f"{self._kept[value]}[u][l] = {known[value]};")
-        for write in writes:
-            self.write_scalar(write, known, ok)
+        self._write_scalars(writes, known, ok)
         for value in step.collectives:
             self._feed_collective(value, known[value.args[0]], ok)
         if step.is_last:
@@ -263,6 +262,18 @@ class VectorCodegen:
             if batch.each_lane:
                 batch.each_lane(known)
         return known
+
+    def _write_scalars(self, writes: list[Write], known: Known, ok: str) -> None:
+        """Those that fill an aligned chunk together take one store."""
+        for write in writes:
+            first, width, lane = self._bundles.get(write, (None, 0, 0))
+            own = [x for x in writes if x in self._bundles and self._bundles[x].first == first]
+            if not width or len(own) < width:
+                self.write_scalar(write, known, ok)
+            elif lane == 0:
+                values = (known[x.args[0]] for x in sorted(own, key=self._bundles.__getitem__))
+                address = self._lane_address(write, known)
+                self.code(f"sw::store<{width}>({address}, {{{', '.join(values)}}}, {ok});")
 
     def _keep_lanes(self, value: Value, known: Known) -> None:
         loop = UNROLLED.format("l", self.vector)

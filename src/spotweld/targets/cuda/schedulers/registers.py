@@ -100,12 +100,18 @@ def _abreast(problem: Problem) -> Config | None:
     width = power_of_two_above(ceil_div(columns, min(most, 32)))
     if width > 16 or not problem.options.persistent:
         return None
+    if paired := width <= 8 and problem.rows >= problem.gpu.wave // 4 and problem.can_pair_rows:
+        width = power_of_two_above(ceil_div(2 * columns, min(most, 32)))
     unroll, height = ceil_div(columns, width), max(THREADS // width, 32)
     unroll = unroll if problem.is_fixed else power_of_two_above(unroll)
-    config = Config(unroll=unroll, threads_x=width, threads_y=height, abreast=True)
+    config = Config(unroll=unroll, threads_x=width, threads_y=height, abreast=True, paired=paired)
     # Two large blocks share a multiprocessor, if all that a thread loads fits the registers.
     words = sum(ceil_div(a.dtype.size, 4) for a in problem.traffic if isinstance(a, Load))
-    return replace(config, max_registers=64) if width == 16 and words * unroll <= 48 else config
+    return (
+        replace(config, max_registers=64)
+        if width == 16 and words * unroll * (1 + paired) <= 48
+        else config
+    )
 
 
 def _with_column_sums(problem: Problem) -> Config | None:

@@ -30,6 +30,7 @@ class RowConfig(BaseConfig):
     column_parts: int = 1  # blocks that share a row
     peel: bool = False  # start each row's vectors at an aligned address
     abreast: bool = False  # rows lie side by side in memory, so neighbouring threads take one each
+    paired: bool = False  # or two each
     matrix_rows: int = 1  # of a GEMV: the rows of its matrix that a team takes at once
     vector_rows: int = 1  # and the vectors that it multiplies each with
 
@@ -139,6 +140,7 @@ def is_valid(problem: Problem, c: RowConfig, row_parts: int = 1) -> bool:
         and (not c.peel or (is_plain and c.vector > 1 and problem.known.is_exact))
         and (not c.abreast or (is_plain and c.column_parts == 1 and not c.peel))
         and (not c.abreast or c.vector == 1 or problem.only_sums_rows)
+        and (not c.paired or (c.abreast and c.vector == 1 and problem.can_pair_rows))
         and matrix % c.matrix_rows == vectors % c.vector_rows == 0
         and c.matrix_rows * c.vector_rows <= 32
         and row_parts <= (max(problem.rows, 1) if has_column_sums(problem) else 1)
@@ -162,6 +164,7 @@ def lower(
 ) -> Emitted:
     """`constant` names the launch parameters that go into the text even if sizes are symbolic."""
     template = problem.template.jammed(config.matrix_rows, config.vector_rows)
+    template = template.paired if config.paired else template
     problem, is_held = problem.on(template), layout.in_registers or layout.in_shared_memory
     flat = template.two_pass if is_held else template.online
     at_launch = set() if problem.is_fixed else base.LAUNCH_SYMBOLS.keys() - constant

@@ -58,8 +58,10 @@ def default(problem: Problem) -> Config | None:
         width = min(power_of_two_below(problem.columns // 16), 4)
         return Config(unroll=4, threads_x=width, threads_y=THREADS // width, abreast=True)
     if problem.has_rows_abreast:
-        width = min(power_of_two_below(gpu.wave // problem.rows), 32)
-        return Config(unroll=8, threads_x=width, threads_y=max(THREADS // width, 32), abreast=True)
+        paired = problem.rows >= gpu.wave // 8 and problem.can_pair_rows
+        width = min(power_of_two_below(gpu.wave * (1 + paired) // problem.rows), 32)
+        height = max(THREADS // width, 32)
+        return Config(unroll=8, threads_x=width, threads_y=height, abreast=True, paired=paired)
     if gemv := rows.gemv(problem):
         return Config(**vars(gemv[0]))
     vector, peel, most = rows.vectorized(problem)
