@@ -80,8 +80,7 @@ def test_rows_of_any_length_are_written_without_a_copy(on, n, columns, monkeypat
     monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(columns, 1))
     monkeypatch.setattr(gemm_cost, "hopper_multiprocessors", lambda device: 2)
     plans, args = on.plans(), (whole(on, 140, 64), whole(on, n, 64))
-    fn = lambda x, w: (y := F.linear(x, w), y.relu().half())  # noqa: E731
-    on.check(fn, *args, options={"rewrite.pad_matmul": True}, tolerance=EXACT)
+    on.check(F.linear, *args, options={"rewrite.pad_matmul": True}, tolerance=EXACT)
     assert sums(plans[0]) == [1]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ _COLUMN_SECONDS = 2.65e-9  # for a stage, at full speed
 _TILE_SECONDS = 0.2e-6  # between two tiles
 _INSTRUCTION_SECONDS = {3: 2.4e-9, 7: 1.4e-9}  # of an epilogue with so many warps, for a column
 _MOST_INSTRUCTIONS = 9  # of one primitive, in its form for results in 16 bits
+_SHIFTING_INSTRUCTIONS, _STORE_SECONDS = 8, 15e-9  # the latter for a column of halves
 _ENDS_SECONDS = 4e-6  # to fill the pipeline, and to drain it
 GELU_SECONDS = 0.35e-12  # for each element, in the library's epilogue
 BANDWIDTH, LAUNCH_SECONDS = 3.3e12, 2e-6
@@ -63,7 +65,10 @@ class GemmSize:
         stages = -(-self.k_bytes // STAGE_BYTES)
         sums = stages * columns * _COLUMN_SECONDS / _EFFICIENCY[columns] + _TILE_SECONDS
         rate = _INSTRUCTION_SECONDS[self.epilogue_warps(columns)]
-        epilogue = columns / self.sums * (self.instructions + 1) * rate
+        width, is_shifted = columns // self.sums, self.n % 8 != 0
+        epilogue = width * (self.instructions + 1 + _SHIFTING_INSTRUCTIONS * is_shifted) * rate
+        if is_shifted:  # the ends of each run of a row take stores of their own
+            epilogue = max(epilogue, width * _STORE_SECONDS * (1 + 88 / math.gcd(width, 256)))
         return (self.waves(columns) - 1) * max(sums, epilogue) + sums + epilogue
 
     def best_columns(self, most: int = 256) -> int:

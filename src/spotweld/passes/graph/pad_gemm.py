@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from spotweld.ir.dtypes import HALVES
-from spotweld.ir.graph import Graph, Node, dense_strides
+from spotweld.ir.graph import Graph, Node, Store, dense_strides
 from spotweld.ir.index import ZERO
 from spotweld.ir.structured import Dot, Placed
 from spotweld.ops import gemm, gemm_cost, hopper_gemm, operands
@@ -46,8 +46,8 @@ def pad_gemms(c: Context) -> Graph:
 
 
 def _is_better_generated(c: Context, dot: Dot) -> bool:
-    """Our Hopper kernel writes rows of any length, so a stored result needs no copy."""
-    if c.is_fused_onward(dot) or not hopper_gemm.accepts(c, dot):
+    """Our Hopper kernel writes rows of any length. That saves a copy, unless a reader makes it."""
+    if not (all(isinstance(x, Store) for x in c.readers(dot)) and hopper_gemm.accepts(c, dot)):
         return False
     return dot.numel.hint >= gemm_cost.hopper_multiprocessors(dot.device) * gemm_cost.TILE_ROWS**2
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from spotweld.options import FusionOptions, NumericsOptions
 from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.codegen.row import is_bulk
-from spotweld.targets.cuda.codegen.tile import as_tiles
+from spotweld.targets.cuda.codegen.tile import TILE_SIDE, as_tiles
 from spotweld.targets.cuda.gemm_match import Gemm, match_gemm
 from spotweld.targets.cuda.known_sizes import KnownSizes
 from spotweld.targets.cuda.online_softmax import with_online_softmax
@@ -46,8 +47,9 @@ def _sharers_together(kernel: Kernel) -> tuple[Axis, ...]:
 class Template:
     """All about a kernel that holds for every size."""
 
-    def __init__(self, kernel: Kernel, numerics: NumericsOptions) -> None:
+    def __init__(self, kernel: Kernel, numerics: NumericsOptions, points: int = 1) -> None:
         self.kernel, self.flat, self.numerics = kernel, FlatKernel(kernel), numerics
+        self.points = points  # of its short axes, which are no longer in its domain
         self._emitted: dict[Hashable, Emitted] = {}
         self._jammed: dict[tuple[int, int], Template] = {(1, 1): self}
 
@@ -60,7 +62,13 @@ class Template:
             kernel = replace(kernel, batch=(), columns=kernel.batch + kernel.columns)
         elif not kernel.reductions(Level.COLUMN):
             kernel = replace(kernel, batch=(), rows=_sharers_together(kernel))
-        return Template(without_short_axes(with_narrow_comparisons(kernel)), numerics)
+        kernel = with_narrow_comparisons(kernel)
+        tiles = as_tiles(kernel) if kernel.schedule == "tile" else None
+        if tiles and min(extent.hint for extent in tiles[0].extents[1:]) >= TILE_SIDE:
+            return Template(kernel, numerics)  # a tile has room for few values
+        jammed = without_short_axes(kernel)
+        gone = (axis.extent.hint for axis in kernel.axes if axis not in jammed.axes)
+        return Template(jammed, numerics, math.prod(gone))
 
     def emit(self, emitter: Callable[..., Emitted], *arguments: Hashable) -> Emitted:
         """Calls the emitter, unless it has had these arguments before."""
@@ -147,7 +155,7 @@ class Template:
         if not shared or not rows:
             return None
         columns = tuple(axis for axis in kernel.columns if axis not in rows)
-        return Template(replace(kernel, rows=rows, columns=columns), self.numerics)
+        return Template(replace(kernel, rows=rows, columns=columns), self.numerics, self.points)
 
 
 @dataclass(eq=False)

@@ -68,7 +68,8 @@ def unroll_and_jam(kernel: Kernel, factors: Mapping[Axis, int]) -> Kernel:
 def without_short_axes(kernel: Kernel) -> Kernel:
     """Jams the axes that only tell a few cases apart, such as a pixel's place in a stride.
 
-    Each case then has its own instructions, and no longer those of all. The fastest axis stays.
+    Each case then has its own instructions, and no longer those of all. The first axis, which is
+    usually a batch, and the last stay.
     """
     totals = kernel.reductions(Level.COLUMN)
     if kernel.schedule == "row" or product(kernel.extents).hint < _LARGE:
@@ -77,7 +78,7 @@ def without_short_axes(kernel: Kernel) -> Kernel:
     rows = kernel.rows[1:] if all(x.op in FOLDS and x.dtype.is_float for x in totals) else ()
     short = [
         axis
-        for axis in (*rows, *kernel.columns[:-1])
+        for axis in (*rows, *kernel.columns[not kernel.rows : -1])
         if 1 < (axis.extent.constant or 0) <= _MOST_POINTS and axis not in bound
     ]
     if not short:

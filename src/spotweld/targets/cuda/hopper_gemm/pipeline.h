@@ -187,10 +187,15 @@ template <int Group, class T> SW_FN void store_shifted(T* to, const Pack<T, 8>& 
   const bool is_whole = left >= skipped && !(is_first && shift);
   store_words<16>(to - shift, words, is_whole);
   if (is_whole) return;
-  SW_UNROLL for (int n = 0; n < 8; ++n) {
-    const int place = n - shift + (is_first && n < shift ? 8 * Group : 0);
-    const u32 half = words[n / 2] >> n % 2 * 16;
-    store_words<2>(to + place, &half, place < left);
+  // L2 takes as long for a part of a sector as for all of it, so pairs stay together.
+  SW_UNROLL for (int n = 0; n < 4; ++n) {
+    const int low = 2 * n - shift + (is_first && 2 * n < shift ? 8 * Group : 0);
+    const int high = 2 * n + 1 - shift + (is_first && 2 * n + 1 < shift ? 8 * Group : 0);
+    const bool is_pair = high == low + 1 && high < left;
+    const u32 second = words[n] >> 16;
+    store_words<4>(to + low, words + n, is_pair);
+    store_words<2>(to + low, words + n, !is_pair && low < left);
+    store_words<2>(to + high, &second, !is_pair && high < left);
   }
 }
 

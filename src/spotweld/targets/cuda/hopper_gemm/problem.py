@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from spotweld.ir.dtypes import HALVES, DType
-from spotweld.ir.gemm_kernel import LANES, GemmKernel
+from spotweld.ir.gemm_kernel import GemmKernel
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, dot
 from spotweld.ir.kernel import Access, Literal, Load, Op, Value, stride_along
 from spotweld.ops.gemm_cost import TILE_ROWS, GemmSize, instructions_of
@@ -17,7 +17,7 @@ from spotweld.targets.interface import Sizes
 BOX_LINES, BOX_BYTES = 64, 8192
 PIPELINE_BYTES = 384  # barriers, and the tiles that are under way
 _MOST_STAGES = 8
-_PARTIAL_INSTRUCTIONS, _SHIFTING_INSTRUCTIONS = 3, 8  # for each element
+_PARTIAL_INSTRUCTIONS = 3  # for each element
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,6 @@ class GemmProblem:
         by_element = (x for x in own if kernel.varies_with[x].issuperset(kernel.rows))
         instructions = instructions_of(x.op for x in by_element if isinstance(x, Op))
         instructions += _PARTIAL_INSTRUCTIONS * len(kernel.partials)
-        instructions += _SHIFTING_INSTRUCTIONS * bool(n % LANES)
         return GemmSize(
             batches, m, n, k_bytes, len(kernel.sums), self.gpu.multiprocessors,
             instructions, self.is_promoted,

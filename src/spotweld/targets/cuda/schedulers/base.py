@@ -73,7 +73,8 @@ def power_of_two_below(n: int) -> int:
 
 
 def unroll_for(problem: Problem, vector: int, bytes_in_flight: int) -> int:
-    return min(power_of_two_above(ceil_div(bytes_in_flight, vector * problem.bytes_per_column)), 8)
+    each = vector * problem.bytes_per_column * problem.template.points
+    return min(power_of_two_above(ceil_div(bytes_in_flight, each)), 8)
 
 
 def moves(config: BaseConfig, radius: int, ladders: Mapping[str, Sequence[int]] = LADDERS) -> Moves:

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from spotweld.ir.kernel import Level, Load, Op, Value
+from spotweld.ir.index import ZERO
+from spotweld.ir.kernel import Level, Load, Op, Value, stride_along
 from spotweld.targets.cuda.codegen.column import emit_column
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.problem import Problem
@@ -117,9 +118,13 @@ def _without_spills(problem: Problem, vector: int) -> Config:
 
 def _for_short_columns(problem: Problem, block: Config) -> Config:
     """A site past the last row costs as much arithmetic as any, and so does merging threads."""
-    needed = ceil_div(2 * problem.gpu.wave, problem.vectors_in_row(block.vector))
-    if (height := power_of_two_above(needed)) < block.threads_y:
+    steps = (stride_along(x.index, problem.kernel.rows[-1]) or ZERO for x in problem.traffic)
+    is_filled = 2 * problem.vectors_in_row(block.vector) >= problem.gpu.wave
+    # Rows that lie close together share their sectors.
+    if is_filled and problem.rows <= 64 and not any(0 < step.hint < 128 for step in steps):
+        height = min(block.threads_y, 4)
         block = replace(block, threads_x=THREADS // height, threads_y=height)
+    block = replace(block, unroll=min(block.unroll, 4))
     each = ceil_div(max(problem.rows, 1), block.threads_y)
     unrolls = range(block.unroll, 0, -1) if problem.is_fixed else (block.unroll, 2, 1)
     return replace(block, unroll=next(n for n in unrolls if ceil_div(each, n) * n <= 1.2 * each))
@@ -127,7 +132,7 @@ def _for_short_columns(problem: Problem, block: Config) -> Config:
 
 def _reduction(problem: Problem, vector: int) -> Config:
     gpu, block = problem.gpu, _without_spills(problem, vector)
-    if problem.rows <= _SHORT:
+    if 1 < problem.rows <= _SHORT:
         block = _for_short_columns(problem, block)
     vectors, threads = problem.vectors_in_row(block.vector), block.threads_x * block.threads_y
     resident = gpu.multiprocessors * (gpu.occupancy(block.max_registers or 128) // threads)

@@ -100,9 +100,10 @@ def _abreast(problem: Problem) -> Config | None:
     width = power_of_two_above(ceil_div(columns, min(most, 32)))
     if width > 16 or not problem.options.persistent:
         return None
-    if paired := width <= 8 and problem.rows >= problem.gpu.wave // 4 and problem.can_pair_rows:
-        width = power_of_two_above(ceil_div(2 * columns, min(most, 32)))
-    unroll, height = ceil_div(columns, width), max(THREADS // width, 32)
+    paired = problem.rows >= problem.gpu.wave // 4 and problem.can_pair_rows
+    if paired:
+        width = min(power_of_two_above(ceil_div(2 * columns, min(most, 32))), 16)
+    unroll, height = ceil_div(columns, width), max(THREADS // width, 16 if paired else 32)
     unroll = unroll if problem.is_fixed else power_of_two_above(unroll)
     config = Config(unroll=unroll, threads_x=width, threads_y=height, abreast=True, paired=paired)
     # Two large blocks share a multiprocessor, if all that a thread loads fits the registers.
