@@ -18,7 +18,7 @@ from spotweld.fusion import ops, programs
 from spotweld.ir.gemm_kernel import GemmKernel
 from spotweld.ir.plan import Invoke, Launch
 from spotweld.ops import gemm_cost
-from spotweld.passes.graph import lower_gemm
+from spotweld.passes.graph import lower_gemm, pad_gemm
 from spotweld.targets.cuda import nvrtc
 from spotweld.targets.cuda.hopper_gemm.problem import GemmProblem
 
@@ -79,6 +79,7 @@ def test_each_tile_and_cluster(on, shape, monkeypatch):
 def test_rows_of_any_length_are_written_without_a_copy(on, n, columns, monkeypatch):
     monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(columns, 1))
     monkeypatch.setattr(gemm_cost, "hopper_multiprocessors", lambda device: 2)
+    monkeypatch.setattr(pad_gemm, "_LEAST_DEPTH", 64)
     plans, args = on.plans(), (whole(on, 140, 64), whole(on, n, 64))
     on.check(F.linear, *args, options={"rewrite.pad_matmul": True}, tolerance=EXACT)
     assert sums(plans[0]) == [1]

@@ -48,6 +48,17 @@ def test_only_axes_that_save_instructions_are_jammed():
     assert 2 in shape_of(lambda x: x[:, :2, :64] + 1, torch.empty(65536, 3, 72))
 
 
+def test_a_thread_takes_all_components_of_a_force(gpu_platform, monkeypatch):
+    def fn(places):
+        offsets = places[None] - places[:, None]
+        return (offsets * (offsets.square().sum(-1, keepdim=True) + 1).rsqrt()).sum(1)
+
+    monkeypatch.setattr(unroll_and_jam, "_LARGE", 0)
+    gpu_platform.check(fn, gpu_platform.randn(203, 3), tolerance=(1e-4, 1e-3))
+    (schedule,) = schedules(fn, [torch.empty(203, 3)])
+    assert schedule.problem.template.points == 3
+
+
 def blended(table, picks, weights):
     rows = table[picks]
     return (rows[..., :3] * weights[:, None]).sum(-1) + rows[..., 3]

@@ -13,6 +13,7 @@ from spotweld.ops import gemm, gemm_cost, hopper_gemm, operands
 from spotweld.ops.context import Context
 
 _LEAST_WORK = 1 << 28  # multiply-adds, below which the copies' launches cost more
+_LEAST_DEPTH = 512  # of `k`, behind which shifting a result's rows into place hides
 _LEAST_REUSE = 96  # multiply-adds for each element that is copied
 
 
@@ -49,7 +50,9 @@ def _is_better_generated(c: Context, dot: Dot) -> bool:
     """Our Hopper kernel writes rows of any length. That saves a copy, unless a reader makes it."""
     if not (all(isinstance(x, Store) for x in c.readers(dot)) and hopper_gemm.accepts(c, dot)):
         return False
-    return dot.numel.hint >= gemm_cost.hopper_multiprocessors(dot.device) * gemm_cost.TILE_ROWS**2
+    tiles = dot.numel.hint // gemm_cost.TILE_ROWS**2
+    is_deep = dot.sizes[2].hint >= _LEAST_DEPTH
+    return is_deep and tiles >= gemm_cost.hopper_multiprocessors(dot.device)
 
 
 def _generated(c: Context, dot: Dot) -> Node:

@@ -22,7 +22,7 @@ from spotweld.targets.cuda.horizontal_fusion import Piece, fuse_launches
 from spotweld.targets.cuda.known_sizes import ExactSizes, KnownSizes
 from spotweld.targets.cuda.problem import Problem, Template
 from spotweld.targets.cuda.schedulers.base import launch_values
-from spotweld.targets.cuda.schedulers.registry import Schedule, default_schedules
+from spotweld.targets.cuda.schedulers.registry import Schedule, default_schedules, leaner
 from spotweld.targets.cuda.search_space import CudaSearchSpace
 from spotweld.targets.cuda.sorting.launches import sort_piece
 from spotweld.targets.cuda.tiles.config import TileProblem
@@ -30,6 +30,8 @@ from spotweld.targets.cuda.tiles.launches import tile_piece
 from spotweld.targets.debugging import kernel_name
 from spotweld.targets.interface import Build, Builder, Sizes
 from spotweld.targets.printer import dynamic_format
+
+_MOST_SPILLED = 256  # bytes of a thread, from which a default schedule gives way
 
 
 class Device(Protocol):
@@ -85,7 +87,7 @@ class CudaTarget:
             problem = self.problem(kernel, ExactSizes(sizes, own), len(kernels) > 1)
             parts += [(schedule, len(words)) for schedule in default_schedules(problem)]
             words += dynamic_format(kernel)
-        return CudaVariant(self, words, parts)
+        return DefaultVariant(self, words, parts)
 
     def search_space(
         self, kernel: Kernel, sizes: Sizes, residues: Sequence[int]
@@ -159,3 +161,17 @@ class CudaVariant(Launches):
             for new in default_schedules(replace(old.problem, gpu=gpu, shares_launch=is_shared))
         ]
         return CudaVariant(self.target, self.words, parts)
+
+
+class DefaultVariant(CudaVariant):
+    """Its schedules only estimated their registers, and heavy spills cost many times the work."""
+
+    def load(self) -> Callable[..., None]:
+        variant: CudaVariant = self
+        while (spilled := variant.spilled_bytes()) > _MOST_SPILLED:
+            parts = [(leaner(own) or own, first) for own, first in variant.parts]
+            other = CudaVariant(self.target, self.words, parts)
+            if other.spilled_bytes() >= spilled:
+                break
+            variant = other
+        return self.device.load(variant)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from spotweld.ir.folding import folded
 from spotweld.ir.index import ZERO, Axis, Expr, as_expr, product
 from spotweld.ir.kernel import (
+    Access,
     Bind,
     Kernel,
     Level,
@@ -68,17 +70,20 @@ def unroll_and_jam(kernel: Kernel, factors: Mapping[Axis, int]) -> Kernel:
 def without_short_axes(kernel: Kernel) -> Kernel:
     """Jams the axes that only tell a few cases apart, such as a pixel's place in a stride.
 
-    Each case then has its own instructions, and no longer those of all. The first axis, which is
-    usually a batch, and the last stay.
+    Each case then has its own instructions, and no longer those of all. The first axis stays, since
+    it is usually a batch, and so does the one along which vectors run.
     """
     totals = kernel.reductions(Level.COLUMN)
     if kernel.schedule == "row" or product(kernel.extents).hint < _LARGE:
         return kernel
     bound = {axis for x in kernel.body if isinstance(x, Bind) for axis in kernel.varies_with[x]}
     rows = kernel.rows[1:] if all(x.op in FOLDS and x.dtype.is_float for x in totals) else ()
+    columns = kernel.columns[not kernel.rows : -1]
+    if columns and kernel.rows and not any(map(partial(_is_streamed, kernel), kernel.accesses)):
+        columns += kernel.columns[-1:]  # as in sums of forces, whose operands are all small
     short = [
         axis
-        for axis in (*rows, *kernel.columns[not kernel.rows : -1])
+        for axis in (*rows, *columns)
         if 1 < (axis.extent.constant or 0) <= _MOST_POINTS and axis not in bound
     ]
     if not short:
@@ -92,6 +97,11 @@ def without_short_axes(kernel: Kernel) -> Kernel:
     return best
 
 
+def _is_streamed(kernel: Kernel, access: Access) -> bool:
+    axes = kernel.varies_with[access]
+    return not (axes.isdisjoint(kernel.rows) or axes.isdisjoint(kernel.columns[:-1]))
+
+
 def _instructions(kernel: Kernel) -> float:
     """For each point. A vector shares what does not move along it, and a column what stays."""
 
@@ -99,7 +109,8 @@ def _instructions(kernel: Kernel) -> float:
         axes = kernel.varies_with[value.args[0] if isinstance(value, Reduction) else value]
         if isinstance(value, Literal) or (kernel.rows and axes.isdisjoint(kernel.rows)):
             return 0
-        return 1 if kernel.columns[-1] in axes else 1 / 4
+        last = kernel.columns[-1]
+        return 1 if last in axes or last.extent.hint < 4 else 1 / 4
 
     return sum(map(share, kernel.body))
 

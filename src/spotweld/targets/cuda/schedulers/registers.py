@@ -92,11 +92,15 @@ def _in_a_cluster(problem: Problem, vector: int, peel: bool) -> Config | None:
     config = Config(vector=vector, unroll=32 // vector, column_parts=blocks, peel=peel)
     config = _covering(problem, config)
     fits = config.threads_x <= 768 and vector > 1 and problem.bytes_per_column <= 4
+    fits &= config.unroll <= rows.most_held(problem, vector)
     return config if fits else None
 
 
 def _abreast(problem: Problem) -> Config | None:
-    columns, most = max(problem.columns, 1), max(64 // problem.bytes_per_column, 4)
+    columns, most = (
+        max(problem.columns, 1),
+        max(min(64 // problem.bytes_per_column, rows.most_held(problem, 1)), 4),
+    )
     width = power_of_two_above(ceil_div(columns, min(most, 32)))
     if width > 16 or not problem.options.persistent:
         return None

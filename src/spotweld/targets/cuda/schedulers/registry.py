@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from importlib import import_module
 from typing import NamedTuple
 
@@ -29,3 +30,13 @@ def default_schedules(problem: Problem) -> list[Schedule]:
         if scheduler.accepts(problem) and (config := scheduler.default(problem)):
             return [Schedule(problem, scheduler, config)]
     return [own for half in problem.template.halves for own in default_schedules(problem.on(half))]
+
+
+def leaner(schedule: Schedule) -> Schedule | None:
+    """One that holds fewer values at once."""
+    problem, scheduler, config = schedule
+    if scheduler.NAME == "registers":
+        streamed = next(x for x in SCHEDULERS if x.NAME == "streamed")
+        return Schedule(problem, streamed, own) if (own := streamed.default(problem)) else None
+    unroll = getattr(config, "unroll", 1) // 2
+    return Schedule(problem, scheduler, replace(config, unroll=unroll)) if unroll else None  # type: ignore[call-arg]

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from spotweld.ir.kernel import Level
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
-from spotweld.targets.cuda.codegen.row import RowLayout, emit_row, reread_loads
+from spotweld.targets.cuda.codegen.row import RowLayout, emit_row, is_bulk, reread_loads
 from spotweld.targets.cuda.problem import Problem
 from spotweld.targets.cuda.schedulers import base
 from spotweld.targets.cuda.schedulers.base import (
@@ -70,7 +70,14 @@ def widest_team(problem: Problem) -> int:
 def vectorized(problem: Problem) -> tuple[int, bool, int]:
     """The vector, whether to peel, and how many vectors a thread holds: about 64 bytes."""
     vector, peel = problem.best_vector(may_peel=not problem.kernel.segment)
-    return vector, peel, max(min(64 // (vector * problem.bytes_per_column), 32 // vector), 1)
+    most = min(64 // (vector * problem.bytes_per_column), 32 // vector, most_held(problem, vector))
+    return vector, peel, max(most, 1)
+
+
+def most_held(problem: Problem, vector: int) -> int:
+    """The vectors whose loads fit a thread's registers. A stencil loads one tensor many times."""
+    loaded = problem.loaded_words(vector).items()
+    return 80 // max(sum(words for x, words in loaded if is_bulk(problem.kernel, x)), 1)
 
 
 def in_whole_warps(problem: Problem, config: C) -> C:
