@@ -24,7 +24,10 @@ class FusionOptions(Group):
         8, "A `cat` of more tensors is written to memory, not inlined", low=0
     )
     unroll_reductions: int = option(
-        9, "A reduction over at most this many elements becomes pointwise", low=0
+        9,
+        "A reduction over at most this many elements becomes pointwise. Unless it is 0, so do a"
+        " GPU's sliding windows of up to 32",
+        low=0,
     )
     split_reductions: bool = option(
         True, "Spread a long reduction over blocks or threads, in two stages"

@@ -39,6 +39,8 @@ from spotweld.passes.fuse.materialize import choose_staged
 from spotweld.passes.fuse.stage import Home, Role, Stage, StageGraph, bytes_touched
 from spotweld.passes.layouts import grains
 
+_THIN_BYTES, _MANY_ELEMENTS = 4, 1 << 20
+
 
 def make_stages(graph: Graph, options: FusionOptions) -> StageGraph:
     return _Stager(graph, options).run()
@@ -147,6 +149,16 @@ class _Stager:
         self.homes[store] = self._new_home(store, store.strides)
         return self.homes[store]
 
+    def _home_of_concat(self, node: Concat) -> Home:
+        """Many thin parts each get a plane, since a GPU writes a part of a sector no quicker."""
+        is_thin = all(x.shape[node.dim].hint * x.dtype.size <= _THIN_BYTES for x in node.inputs)
+        is_last = all(size == 1 for size in node.shape[node.dim + 1 :])
+        is_large = node.device != "cpu" and node.numel.hint >= _MANY_ELEMENTS
+        if not (is_thin and is_last and is_large and len(node.inputs) > 4) or node in self.in_place:
+            return self._home_for(node)
+        order = sorted(range(len(node.shape)), key=node.dim.__ne__)
+        return self._new_home(node, dense_strides(node.shape, order), pinned=False)
+
     def _continues_in_place(self, node: Node) -> bool:
         """Whether a scatter's only use is to be scattered into again."""
         if not isinstance(node, Scatter) or len(self.users[node]) != 1:
@@ -163,7 +175,7 @@ class _Stager:
                 self._stage(base, Role.PART, home)
             self._stage(node, Role.SCATTER, home, over=node.inputs[1])
         elif isinstance(node, Concat):
-            home, start = self._home_for(node), ZERO
+            home, start = self._home_of_concat(node), ZERO
             for part in node.inputs:
                 self._stage(part, Role.PART, replace(home, offset=start * home.strides[node.dim]))
                 start += part.shape[node.dim]

@@ -6,7 +6,18 @@ from collections.abc import Sequence
 
 from spotweld.ir.builder import GraphBuilder
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Constant, Graph, Iota, Map, Node, Reduce, Reindex, at, positions
+from spotweld.ir.graph import (
+    Constant,
+    Graph,
+    Iota,
+    Map,
+    Node,
+    Reduce,
+    Reindex,
+    at,
+    positions,
+    reachable,
+)
 from spotweld.ir.index import ONE, ZERO, as_expr, nonnegative, product
 from spotweld.ir.ops import FOLDS
 from spotweld.ir.overflow import eager_lanes
@@ -19,6 +30,7 @@ from spotweld.passes.layouts import grains
 # Contiguous runs shorter than this waste most of what a memory access brings in.
 _SHORT_RUN = 128
 _WORTH_TWO_STEPS = 1 << 15
+_MOST_TAPS = 32
 
 
 def simplify_reductions(graph: Graph, options: FusionOptions) -> Graph:
@@ -27,12 +39,27 @@ def simplify_reductions(graph: Graph, options: FusionOptions) -> Graph:
             return None
         (x,) = inputs
         count = math.prod(x.shape[dim].constant or math.inf for dim in node.dims)
-        if count <= options.unroll_reductions:
+        is_stencil = count <= _MOST_TAPS and options.unroll_reductions and _slides(node)
+        if count <= options.unroll_reductions or is_stencil:
             return _unrolled(builder, node, x)
         is_plain_sum = node.op == "sum" and len(node.dims) == 1
         return _closed_sum(builder, x, node.dims[0]) if is_plain_sum else None
 
     return rewrite(graph, rule)
+
+
+def _slides(node: Reduce) -> bool:
+    """Whether a GPU reduces windows that overlap. Unrolled, neighbours share their loads."""
+    x = node.inputs[0]
+    reduced = {positions(x.shape)[dim].atom for dim in node.dims}
+
+    def is_window(view: Node) -> bool:
+        if not isinstance(view, Reindex) or view.numel.hint < 2 * view.inputs[0].numel.hint:
+            return False
+        return any(entry.axes & reduced and entry.axes - reduced for entry in view.index)
+
+    sources = reachable([x], lambda y: y.inputs if isinstance(y, Map) else ())
+    return node.device != "cpu" and len(sources) <= _MOST_TAPS // 2 and any(map(is_window, sources))
 
 
 def _unrolled(builder: GraphBuilder, node: Reduce, x: Node) -> Node:

@@ -13,7 +13,7 @@ from spotweld.targets.cuda.codegen.vector_codegen import Batch, Known, VectorCod
 from spotweld.targets.cuda.vectorization import FlatKernel, Spread, VectorFacts
 from spotweld.targets.printer import reducer, reducer_size
 
-_FINISH_X, _FINISH_Y = 8, 32
+_FINISH_THREADS = 256
 
 
 class ColumnTotals:
@@ -86,9 +86,10 @@ class ColumnTotals:
         )
         codegen = VectorCodegen(function, FlatKernel(merged), facts)
         code, size = function.code, function.size
-        pitch = self.vectors * self.vector
-        function.split("sw::thread_index()", as_expr(_FINISH_X), "y", "x")
-        code(f"const I column = I(block) * {_FINISH_X} + x;")
+        pitch, height = self.vectors * self.vector, self.config.merging_threads
+        width = _FINISH_THREADS // height
+        function.split("sw::thread_index()", as_expr(width), "y", "x")
+        code(f"const I column = I(block) * {width} + x;")
         plane = function.printer.divide("column", columns)
         code(f"const I slot = column + {plane} * {size(pitch - columns)};")
         self.declare(codegen, 1)
@@ -99,11 +100,11 @@ class ColumnTotals:
         parts = size(self.config.row_parts)
         with code.block(f"if (column < {size(batch * columns)})"):
             code('_Pragma("unroll 8")')
-            with code.block(f"for (int part = y; part < {parts}; part += {_FINISH_Y})"):
+            with code.block(f"for (int part = y; part < {parts}; part += {height})"):
                 for name in map(codegen.names.get, self.values):
                     part = f"parts_{name}[i64(part) * {size(batch * pitch)} + slot]"
                     code(f"down_{name}[0].lane[0].merge({part});")
-        self.merge_block(codegen, 1, as_expr(_FINISH_X), as_expr(_FINISH_Y))
+        self.merge_block(codegen, 1, as_expr(width), as_expr(height))
 
         def place() -> None:
             code(
@@ -112,7 +113,7 @@ class ColumnTotals:
             )
 
         self.write_results(codegen, place, ragged=False)
-        return function.finish(ceil_div(batch * columns, _FINISH_X), _FINISH_X * _FINISH_Y)
+        return function.finish(ceil_div(batch * columns, width), _FINISH_THREADS)
 
 
 def emit_column(flat: FlatKernel, config: KernelConfig) -> Emitted:

@@ -19,6 +19,7 @@ class KernelConfig:
     wide: bool  # 64-bit positions
     clustered: bool
     split: bool  # blocks meet through global memory, between launches
+    merging_threads: int  # that share a column's partial results
     max_threads: int
     max_registers: int
     numerics: NumericsOptions

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from spotweld.ir.index import Symbol, as_expr
+from spotweld.ir.kernel import Level
 from spotweld.targets.cuda.arch import MAX_BLOCK_THREADS
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig
 from spotweld.targets.cuda.problem import Problem
@@ -118,6 +119,9 @@ def kernel_config(
     """The fields in `at_launch` stay out of the text, so that one binary serves all values."""
     shape, numerics = launch_shape(config), problem.template.numerics
     threads = shape["threads_x"] * shape["threads_y"]
+    # With few columns, the choice hardly matters, and one text should serve all sizes.
+    parts = shape["row_parts"] if problem.batch * problem.columns >= 1 << 14 else 1 << 10
+    parts = parts if problem.kernel.reductions(Level.COLUMN) else 1
     is_wide = numerics.wide_indices or problem.known.is_open
     return KernelConfig(
         lanes=lanes,
@@ -125,6 +129,7 @@ def kernel_config(
         wide=is_wide or needs_wide_indices(problem.kernel, problem.sizes),
         clustered=not split and shape["column_parts"] > 1,
         split=split,
+        merging_threads=next(n for n in (1, 8, 32) if parts <= 2 * n or n == 32),
         max_threads=threads if "threads_y" not in at_launch else 512 if threads <= 512 else 1024,
         max_registers=config.max_registers,
         numerics=numerics,
