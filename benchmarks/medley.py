@@ -121,7 +121,7 @@ def contrastive_loss(b: Bench) -> Workload:
         return F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)
 
     count = b.pick(6_151, 1_031)
-    return Workload(fn, (b.randn(count, count), b.randn(dtype=F32, std=0.1)))
+    return Workload(fn, (b.randn(count, count), b.randn(1, dtype=F32, std=0.1)))
 
 
 def spatial_modulation(b: Bench) -> Workload:

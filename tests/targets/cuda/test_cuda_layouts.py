@@ -7,6 +7,9 @@ from forcing import Forcing
 from offline import methods, schedules, sources
 from support import EXACT
 
+from spotweld.targets.cuda.arch import Gpu
+from spotweld.targets.cuda.schedulers import column
+
 BF16, F32 = torch.bfloat16, torch.float32
 
 
@@ -137,3 +140,31 @@ def test_odd_shapes_get_accesses_that_coalesce(gpu_platform, name):
     if expected:
         ((_, scheduler, config),) = schedules(fn, [x.cpu() for x in args])
         assert (scheduler.NAME, config.vector) == expected
+
+
+def unpatched(patches, latents):
+    return latents - patches.view(2, 3, 41, 2, 2, 16).permute(0, 5, 1, 3, 2, 4).reshape(
+        latents.shape
+    )
+
+
+def smoothed(x):
+    return sum(F.pad(x.mT, (2, 2), "replicate").unfold(2, 5, 1).unbind(-1)).contiguous()
+
+
+def test_a_transpose_takes_short_axes_beside_a_plain_operand_and_clamped_loads(gpu_platform):
+    p = gpu_platform
+    patches = p.randn(2, 123, 64, dtype=BF16), p.randn(2, 16, 6, 82)
+    for fn, args in ((unpatched, patches), (smoothed, (p.randn(2, 70, 67),))):
+        p.check(fn, *args)
+        assert methods(fn, [x.cpu() for x in args]) == [("transpose", False)]
+
+
+def test_few_long_rows_are_walked_together_if_they_share_much(gpu_platform, monkeypatch):
+    def fn(x, shared):
+        return x * shared[0] + shared[1]
+
+    assert methods(fn, [torch.empty(n, 4_000_037) for n in (9, 2)]) == [("column", False)]
+    monkeypatch.setattr(column, "_UNCACHED", 0)
+    monkeypatch.setattr(Gpu, "wave", 64)
+    gpu_platform.check(fn, gpu_platform.randn(9, 1031), gpu_platform.randn(2, 1031))

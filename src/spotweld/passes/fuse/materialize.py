@@ -35,6 +35,7 @@ from spotweld.passes.layouts import Grain
 _LONG_RUN = 256
 _COST_PER_VECTOR = 32  # that is lost among the work on its elements
 _COST_PER_STENCIL = 16  # that is cheaper to redo at each tap than to write and read
+_MANY_TAPS = 10
 _COST_TO_WRAP = 12  # of a load that must look for where its index wraps around
 _COST_PER_PART = 5  # of a concat past two: its tests, its load and its choice
 _COST_OF_PARTS = 64  # that is cheaper than writing parts of sectors
@@ -201,6 +202,7 @@ def choose_staged(
             widest_moving[node] >= many and (recipe.cost > 4 or len(recipe.reads) > 1)
         )
         is_repeated |= recipe.cost > _COST_PER_STENCIL and _feeds_stencil(node, users[node])
+        is_repeated |= len(recipe.reads) > 1 and _feeds_wide_stencil(node, users[node])
         is_repeated |= len(recipe.work) > 1 and _is_resampled(node, users[node])
         is_repeated |= widest_moving[node] >= many and _narrows_a_total(node, recipe)
         is_stored = any(isinstance(user, Store) for user in users[node])
@@ -228,6 +230,13 @@ def _feeds_stencil(node: Node, users: list[Node]) -> bool:
         moves = tuple(entry - at(entry, (ZERO,) * len(view.shape)) for entry in view.index)
         taps[view.shape, moves] += min(view.numel.hint, size)
     return max(taps.values(), default=0) > 2.5 * size
+
+
+def _feeds_wide_stencil(node: Node, users: list[Node]) -> bool:
+    """Whether it has so many taps that even a second load for each costs more than a pass."""
+    size = node.numel.hint
+    taps = sum(min(x.numel.hint, size) for x in users if isinstance(x, Reindex))
+    return size >= _LARGE and taps >= _MANY_TAPS * size
 
 
 def _is_resampled(node: Node, users: list[Node]) -> bool:

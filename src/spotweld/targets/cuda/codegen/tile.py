@@ -49,10 +49,19 @@ def _transposed_loads(kernel: Kernel, axis: Axis) -> list[Load]:
         if isinstance(load, Load)
         and load.slot not in kernel.overwritten
         and stride_along(load.index, axis) == 1
-        and stride_along(load.index, kernel.columns[-1]) not in (None, 0, 1)
+        and _leaps(load, kernel.columns[-1])
         and not any(isinstance(x, Load | Bind) for x in kernel.needed(load.args))
     ]
     return sorted(loads, key=lambda load: -kernel.footprint(load))
+
+
+def _leaps(load: Load, axis: Axis) -> bool:
+    """Whether it moves by more than one element, also where its index is clamped or wraps."""
+    steps = (
+        step for atoms, step in load.index.by_axes().items() if any(axis in x.axes for x in atoms)
+    )
+    step = stride_along(load.index, axis)
+    return all(abs(x.hint) >= TILE_SIDE for x in steps) if step is None else step not in (0, 1)
 
 
 def _is_large(kernel: Kernel, load: Load) -> bool:
@@ -92,9 +101,9 @@ def _can_compute_first(kernel: Kernel) -> bool:
 
 def _passed_across(kernel: Kernel) -> Sequence[Value]:
     """What goes through shared memory: the transposed loads, or fewer values made from them."""
-    if len(kernel.rows) + len(kernel.columns) > 2:
+    if len(kernel.rows) + len(kernel.columns) > 2 and _can_compute_first(kernel):
         return _stored_values(kernel)
-    loads = _transposed_loads(kernel, kernel.rows[0])
+    loads = _transposed_loads(kernel, kernel.rows[-1])
     results = _results_of(kernel, loads)
     if len(results) < len(loads) and _fit_tiles(results):
         return results
@@ -110,11 +119,8 @@ def as_tiles(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
     loads, axis = max(options, key=lambda o: sum(map(kernel.footprint, o[0])), default=([], None))
     if not loads or axis is None or not _is_large(kernel, loads[0]):
         return None
-    rows: tuple[Axis, ...] = (axis,)
-    columns = kernel.columns[-1:]
-    if _can_compute_first(kernel):
-        rows = _side(kernel, loads[0], rows, columns)
-        columns = _side(kernel, max(kernel.writes, key=kernel.footprint), columns, rows)
+    rows = _side(kernel, loads[0], (axis,), kernel.columns[-1:])
+    columns = _side(kernel, max(kernel.writes, key=kernel.footprint), kernel.columns[-1:], rows)
     batch = tuple(other for other in kernel.columns if other not in rows + columns)
     tiled = replace(kernel, batch=batch, rows=rows, columns=columns)
     return tiled, replace(tiled, rows=columns, columns=rows)

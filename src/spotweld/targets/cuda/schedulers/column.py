@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -22,7 +23,8 @@ from spotweld.targets.cuda.schedulers.base import (
 
 NAME = "column"
 neighbours = base.moves
-_SHORT = 256  # rows
+_FEW_ROWS, _SHORT = 16, 256
+_UNCACHED = 24 << 20  # bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,20 @@ def _by_columns(problem: Problem) -> Problem:
 def _shared_by_rows(problem: Problem) -> list[Load]:
     kernel, loads = problem.kernel, (a for a in problem.traffic if isinstance(a, Load))
     return [load for load in loads if not pressure.by_row(kernel, load)]
+
+
+def saves_traffic(problem: Problem) -> bool:
+    """Whether a few long rows share operands that would leave L2 before the next row comes."""
+    if not accepts(problem) or (down := _by_columns(problem)).rows > _FEW_ROWS:
+        return False
+    by_slot = Counter[int]()
+    for load in _shared_by_rows(down):
+        slot = down.kernel.buffers[load.slot]
+        whole = slot.span.evaluate(down.sizes) * slot.dtype.size
+        by_slot[load.slot] = min(by_slot[load.slot] + down.traffic[load], whole)
+    is_outermost = down.kernel.rows == problem.kernel.columns[: len(down.kernel.rows)]
+    is_light = pressure.kept_across_rows(down.kernel) <= 40
+    return is_outermost and is_light and sum(by_slot.values()) >= _UNCACHED
 
 
 def saves_work(problem: Problem) -> bool:
@@ -90,6 +106,8 @@ def _block(problem: Problem, vector: int) -> Config:
 def _pointwise(problem: Problem, vector: int) -> Config:
     block = _block(problem, vector)
     unroll = min(block.unroll, 4)
+    if problem.rows <= _FEW_ROWS and problem.columns >= vector * problem.gpu.wave:
+        return Config(vector=vector, unroll=_even_unroll(problem, problem.rows, unroll))
     rows_each = 4
     if gathered := set(problem.narrow_accesses(vector)):
         # Each such element takes a register, and finding its place is worth more rows.
@@ -126,8 +144,13 @@ def _for_short_columns(problem: Problem, block: Config) -> Config:
         block = replace(block, threads_x=THREADS // height, threads_y=height)
     block = replace(block, unroll=min(block.unroll, 4))
     each = ceil_div(max(problem.rows, 1), block.threads_y)
-    unrolls = range(block.unroll, 0, -1) if problem.is_fixed else (block.unroll, 2, 1)
-    return replace(block, unroll=next(n for n in unrolls if ceil_div(each, n) * n <= 1.2 * each))
+    return replace(block, unroll=_even_unroll(problem, each, block.unroll))
+
+
+def _even_unroll(problem: Problem, rows: int, most: int) -> int:
+    """The largest that leaves few sites idle."""
+    unrolls = range(most, 0, -1) if problem.is_fixed else (most, min(most, 2), 1)
+    return next(n for n in unrolls if ceil_div(rows, n) * n <= 1.2 * rows)
 
 
 def _reduction(problem: Problem, vector: int) -> Config:

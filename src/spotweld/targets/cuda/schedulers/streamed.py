@@ -9,7 +9,7 @@ from spotweld.ir.kernel import Op, stride_along
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.codegen.row import RowLayout
 from spotweld.targets.cuda.problem import Problem
-from spotweld.targets.cuda.schedulers import rows
+from spotweld.targets.cuda.schedulers import column, rows
 from spotweld.targets.cuda.schedulers.base import (
     THREADS,
     BaseConfig,
@@ -44,7 +44,7 @@ def _by_rows(problem: Problem) -> Problem:
 def default(problem: Problem) -> Config | None:
     gpu = problem.gpu
     if problem.kernel.schedule == "tile":
-        return pointwise(problem)
+        return None if column.saves_traffic(problem) else pointwise(problem)
     if rows.has_column_sums(problem):
         vector, _ = problem.best_vector(may_peel=False)
         parts = max(min(2 * gpu.multiprocessors // max(problem.batch, 1), problem.rows), 1)

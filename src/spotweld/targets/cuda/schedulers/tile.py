@@ -43,7 +43,7 @@ def default(problem: Problem) -> Config | None:
         return Config(unroll=unroll_for(problem, 1, 32))
     if ceil_div(problem.columns, vector) <= 2 * gpu.wave:
         return Config(vector=vector, threads_x=THREADS if problem.shares_launch else THREADS // 2)
-    if streamed.pointwise(problem) or column.saves_work(problem):
+    if streamed.pointwise(problem) or column.saves_work(problem) or column.saves_traffic(problem):
         return None
     return Config(vector=vector, unroll=unroll_for(problem, vector, 32))
 
