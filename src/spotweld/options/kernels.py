@@ -25,8 +25,8 @@ class FusionOptions(Group):
     )
     unroll_reductions: int = option(
         9,
-        "A reduction over at most this many elements becomes pointwise. Unless it is 0, so do a"
-        " GPU's sliding windows of up to 32",
+        "A reduction over at most this many elements becomes pointwise. Unless it is 0, so do"
+        " sliding windows of up to 32",
         low=0,
     )
     split_reductions: bool = option(

@@ -353,3 +353,13 @@ def test_column_sums_go_plane_by_plane(cpu):
 
     args = cpu.randn(17, 130, 67), cpu.randn(17, 130, 1)
     cpu.check(fn, *args, options=EAGER_TO_SPLIT, tolerance=(1e-4, 1e-4))
+
+
+@WIDTHS
+def test_short_axes_of_small_matrices_and_of_upsampled_rows(cpu, simd):
+    def fn(a, x, maps):
+        scaled = F.instance_norm(x) * F.interpolate(maps, scale_factor=2)
+        return (a[:, :, None] * a[:, None]).sum(-1), scaled, scaled.flatten(2).argmax(2)
+
+    args = cpu.randn(37, 3, 3), cpu.leaf(2, 3, 10, 26), cpu.leaf(2, 3, 5, 13)
+    cpu.check(fn, *args, options=EAGER_TO_SPLIT | {"cpu.simd": simd}, tolerance=(1e-4, 1e-4))

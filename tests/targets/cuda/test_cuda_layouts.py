@@ -143,7 +143,7 @@ def test_odd_shapes_get_accesses_that_coalesce(gpu_platform, name):
 
 
 def unpatched(patches, latents):
-    return latents - patches.view(2, 3, 41, 2, 2, 16).permute(0, 5, 1, 3, 2, 4).reshape(
+    return latents - patches.view(2, 3, 61, 2, 2, 16).permute(0, 5, 1, 3, 2, 4).reshape(
         latents.shape
     )
 
@@ -154,8 +154,8 @@ def smoothed(x):
 
 def test_a_transpose_takes_short_axes_beside_a_plain_operand_and_clamped_loads(gpu_platform):
     p = gpu_platform
-    patches = p.randn(2, 123, 64, dtype=BF16), p.randn(2, 16, 6, 82)
-    for fn, args in ((unpatched, patches), (smoothed, (p.randn(2, 70, 67),))):
+    patches = p.randn(2, 183, 64, dtype=BF16), p.randn(2, 16, 6, 122)
+    for fn, args in ((unpatched, patches), (smoothed, (p.randn(2, 121, 67),))):
         p.check(fn, *args)
         assert methods(fn, [x.cpu() for x in args]) == [("transpose", False)]
 

@@ -49,7 +49,7 @@ def simplify_reductions(graph: Graph, options: FusionOptions) -> Graph:
 
 
 def _slides(node: Reduce) -> bool:
-    """Whether a GPU reduces windows that overlap. Unrolled, neighbours share their loads."""
+    """Whether it reduces windows that overlap. Unrolled, neighbours share their loads."""
     x = node.inputs[0]
     reduced = {positions(x.shape)[dim].atom for dim in node.dims}
 
@@ -59,7 +59,7 @@ def _slides(node: Reduce) -> bool:
         return any(entry.axes & reduced and entry.axes - reduced for entry in view.index)
 
     sources = reachable([x], lambda y: y.inputs if isinstance(y, Map) else ())
-    return node.device != "cpu" and len(sources) <= _MOST_TAPS // 2 and any(map(is_window, sources))
+    return len(sources) <= _MOST_TAPS // 2 and any(map(is_window, sources))
 
 
 def _unrolled(builder: GraphBuilder, node: Reduce, x: Node) -> Node:

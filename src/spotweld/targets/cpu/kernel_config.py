@@ -25,7 +25,7 @@ from spotweld.ir.ops import PRIMITIVES
 from spotweld.ir.overflow import RareSum, with_eager_overflow
 from spotweld.options import Options
 from spotweld.targets.cpu.loop_interchange import RunningTotal, interchanged
-from spotweld.targets.cpu.short_axes import SHORT_AXES, without_short_axis
+from spotweld.targets.cpu.short_axes import SHORT_AXES, with_short_axis_joined, without_short_axis
 from spotweld.targets.cpu.vectorization import Vectorization
 from spotweld.targets.interface import Sizes
 
@@ -61,7 +61,7 @@ class LoopNest(Vectorization):
         if kernel.schedule == "tile" and not self.writes_may_meet:
             kernel = without_short_axis(kernel)
         elif not self.writes_may_meet:
-            kernel = interchanged(kernel)
+            kernel = with_short_axis_joined(interchanged(kernel))
         kernel = with_two_pass_moments(with_eager_overflow(kernel))
         self.scans_down = any(isinstance(value, RunningTotal) for value in kernel.body)
         super().__init__(kernel, kernel.columns[-1] if kernel.columns else None, vector_bytes)
@@ -129,7 +129,7 @@ class LoopNest(Vectorization):
         kernel, length = self.kernel, self.kernel.extents[2].constant or 0
         if len(kernel.columns) > 1 or kernel.segment or length not in _BAND_LENGTHS:
             return None, []
-        if not kernel.rows or (across := kernel.rows[-1]).extent.hint < 2 * TILE_ROWS:
+        if not kernel.rows or (across := kernel.rows[-1]).extent.hint < TILE_ROWS // 2:
             return None, []
         loads = [x for x in strided if stride_along(x.index, across) == 1 or self.is_table(x)]
         return across, loads[:_MOST_TRANSPOSED]
