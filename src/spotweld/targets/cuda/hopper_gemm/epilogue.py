@@ -278,15 +278,21 @@ class Epilogue:
             count, lanes = self._pieces(load)
             picks = "".join("[lane]" if n > 1 else "[0]" for n in (count, lanes))
             known[load] = f"now[u].{self.names[load]}{picks}"
-        self._reduce(known)
         writes, buffers = self._writes(are_partial=False), self.kernel.buffers
-        code(*(f"{buffers[x.slot].dtype.compute} {self.names[x]}[{LANES}];" for x in writes))
+        partials = set(self.kernel.partials)
+        given = (x.args[0] for x in self.kernel.partials if x.args[0] not in known)
+        terms = [x for x in dict.fromkeys(given) if partials.isdisjoint(self.kernel.needed([x]))]
+        arrays = {
+            self.names[x]: (buffers[x.slot].dtype.compute, self._unrounded(x, known))
+            for x in writes
+        }
+        arrays |= {f"lanes_{self.names[x]}": (x.dtype, x) for x in terms}
+        code(*(f"{kind} {name}[{LANES}];" for name, (kind, _) in arrays.items()))
         with code.block(_EACH_LANE):
             code("const I column = first + lane;")
-            texts = self._compute([self._unrounded(x, known) for x in writes], known)
-            code(
-                *(f"{self.names[x]}[lane] = {text};" for x, text in zip(writes, texts, strict=True))
-            )
+            texts = self._compute([value for _, value in arrays.values()], known)
+            code(*(f"{name}[lane] = {text};" for name, text in zip(arrays, texts, strict=True)))
+        self._reduce(known | {x: f"lanes_{self.names[x]}[lane]" for x in terms})
         for write in writes:
             name, address = self.names[write], self._address(write)
             is_vector = self._is_vector(write) or self._is_shifted(write)
