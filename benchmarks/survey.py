@@ -9,6 +9,7 @@ Tracing takes most of the time, so after a change to a scheduler, `--retime` reu
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import pickle
@@ -23,7 +24,8 @@ from typing import Any
 import floors
 import torch
 from architectures import ARCHITECTURES
-from harvest import Harvest, harvest
+from harvest import Harvest, faked, harvest
+from inductor_peak import inductor_peak
 from workload import Bench
 
 from spotweld.autotune.kernels import title_of
@@ -66,6 +68,12 @@ def harvest_case(case: str, device: torch.device) -> Harvest:
     found = harvest(ARCHITECTURES[name], mode == "training", Bench(device))
     print(f"{case}: {len(found.launches)} kernels in {time.time() - began:.0f} s", flush=True)
     return found
+
+
+def inductor_case(case: str, device: torch.device) -> int:
+    name, mode = case.split(":")
+    step, _, fakes = faked(ARCHITECTURES[name], mode == "training", Bench(device))
+    return inductor_peak(step, fakes)
 
 
 def time_share(
@@ -166,6 +174,14 @@ def survey(cases: list[str], options: argparse.Namespace) -> dict[str, Any]:
         else:
             kernels[key] = kernel_row(load_plan(stored[key]).steps[0], seconds, rates)
     models = {case: model_row(found, kernels, rates) for case, found in harvests.items()}
+    if options.inductor:
+        tasks = [(inductor_case, case, options.device) for case in models]
+        peaks = in_processes(tasks, options.jobs, time.time() + options.seconds)
+        for case, peak in zip(models, peaks, strict=True):
+            if isinstance(peak, str):
+                failed[f"Inductor on {case}"] = peak
+            else:
+                models[case]["inductor_peak_bytes"] = peak
     for key, row in kernels.items():
         row["counts"] = {case: x.counts[key] for case, x in harvests.items() if key in x.counts}
         row["lost"] = (row["seconds"] - row["floor"]) * sum(row["counts"].values())
@@ -199,6 +215,9 @@ def report(found: dict[str, Any], rows: int) -> None:
     )
     print("\nShare of the floor's speed, weighted by time:", speed(*found["models"].values()))
     print(f"Kernels under 40% of it that take over 2% of a model: {cliffs}")
+    for case, row in found["models"].items():
+        if (more := row["peak_bytes"] - row.get("inductor_peak_bytes", math.inf)) > 16 << 20:
+            print(f"{case} peaks {more / 2**20:.0f} MiB above Inductor")
     for name, why in found["failed"].items():
         print(f"FAILED {name}: {why.splitlines()[0][:160]}")
 
@@ -236,6 +255,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=540, help="report what is done by then")
     parser.add_argument("--rows", type=int, default=30, help="how many kernels to print")
     parser.add_argument("--plan-only", action="store_true", help="give peak memory, and no times")
+    parser.add_argument("--inductor", action="store_true", help="compare peaks with Inductor's")
     parser.add_argument("--retime", action="store_true", help="time the last run's kernels anew")
     parser.add_argument("--again", action="store_true", help="report and plot the last results")
     parser.add_argument("--out", type=Path, required=True)

@@ -14,6 +14,7 @@ from spotweld.targets.cuda.vectorization import FlatKernel, VectorFacts
 
 Axes = tuple[Axis, ...]
 TILE_SIDE = 64
+_MOST_IN_FLIGHT = 12  # loads, of which a thread can hold all its sites'
 _TILE_BUDGET = 12  # bytes of shared memory for each element of a tile
 
 
@@ -121,6 +122,7 @@ def as_tiles(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
         return None
     rows = _side(kernel, loads[0], (axis,), kernel.columns[-1:])
     columns = _side(kernel, max(kernel.writes, key=kernel.footprint), kernel.columns[-1:], rows)
+    rows = _filled(kernel, loads[0], rows, columns)
     batch = tuple(other for other in kernel.columns if other not in rows + columns)
     tiled = replace(kernel, batch=batch, rows=rows, columns=columns)
     return tiled, replace(tiled, rows=columns, columns=rows)
@@ -133,6 +135,16 @@ def _side(kernel: Kernel, access: Access, side: Axes, taken: Axes) -> Axes:
     outer = next((axis for axis in others if stride_along(access.index, axis) == length), None)
     is_short = 2 * (length.constant or TILE_SIDE) < TILE_SIDE
     return _side(kernel, access, (outer, *side), taken) if outer and is_short else side
+
+
+def _filled(kernel: Kernel, load: Load, side: Axes, taken: Axes) -> Axes:
+    """A side of whole sectors that is still too short, with the axis that is nearest in memory."""
+    length = product(axis.extent for axis in side).constant or TILE_SIDE
+    steps = {x: stride_along(load.index, x) for x in kernel.columns if x not in side + taken}
+    near = {axis: abs(step.hint) for axis, step in steps.items() if step is not None}
+    if not near or length not in (16, 32) or len(side) + len(taken) == 2:
+        return side
+    return _filled(kernel, load, (min(near, key=near.__getitem__), *side), taken)
 
 
 def emit_transpose(
@@ -184,7 +196,9 @@ def emit_transpose(
     staging = batch_of(reading, "tile_x", "tile_y", swapped_lanes.ragged)
     with code.block():
         function.coordinates(swapped.batch, "plane")
-        reading.run_loads_first(replace(staging, goals=passed, each_lane=put), {})
+        loads = sum(isinstance(value, Load) for value in kernel.needed(passed))
+        run = reading.run_loads_first if loads <= _MOST_IN_FLIGHT else reading.run
+        run(replace(staging, goals=passed, each_lane=put), {})
     code("sw::sync_block();")
     if writing.vector == 1:
         known |= {value: known[value].replace("(x + l)", "x") for value in tiles}
