@@ -50,9 +50,10 @@ def concat_in_place(plan: Plan, concats: set[Buffer]) -> Plan:
 
 
 def _is_copy(part: BoundKernel) -> bool:
-    is_plain = [type(value) for value in part.kernel.body] == [Load, Write] and part.kernel.axes
-    is_plain = is_plain and not part.kernel.writes[0].combine
-    return bool(is_plain) and len({x.dtype for x in part.buffers}) < len(part.buffers)
+    kernel = part.kernel
+    if [type(value) for value in kernel.body] != [Load, Write] or kernel.writes[0].combine:
+        return False
+    return bool(kernel.axes) and len({x.dtype for x in part.buffers}) < len(part.buffers)
 
 
 def _redirected(step: Work, copy: BoundKernel) -> Launch | None:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ZERO, Apply, Atom, Axis, Expr, Monomial, nonnegative, product
@@ -143,6 +143,12 @@ class _Lanes(NamedTuple):
         return _Lanes((0,) * len(self.offsets), 1)
 
 
+def _is_plain_access(value: Value) -> TypeGuard[Access]:
+    if isinstance(value, Write):
+        return value.level is Level.ELEMENT and len(value.args) == 1 and not value.combine
+    return type(value) is Load
+
+
 class VectorAnalysis:
     """With `anchor`, each row's vectors start where that access is aligned, not at column zero."""
 
@@ -192,15 +198,9 @@ class VectorAnalysis:
         """Superword-level parallelism, for the fields of a point or for a short gathered row."""
         kernel, chunks = self.flat.kernel, dict[tuple[Any, ...], list[tuple[int, int, int]]]()
         for access, place in places.items():
-            is_write = isinstance(access, Write) and access.level is Level.ELEMENT
-            is_plain = type(access) is Load or (
-                is_write and len(access.args) == 1 and not access.combine
-            )  # type: ignore[attr-defined]
-            if (
-                not (isinstance(access, Access) and is_plain)
-                or self.spreads[access] is Spread.PACKED
-            ):
+            if not _is_plain_access(access) or self.spreads[access] is Spread.PACKED:
                 continue
+            is_write = isinstance(access, Write)
             index, buffer = self.flat.index[access], kernel.buffers[access.slot]
             offset = index.terms.get((), 0)
             steps = self.known.coefficients((index - offset).by_axes()).values()
