@@ -1,5 +1,7 @@
 """Pooling and upsampling, with their gradients."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -144,3 +146,22 @@ def test_patches_are_folded_without_a_scatter(platform, settings, dynamic):
 @pytest.mark.parametrize(("dim", "length", "step"), [(1, 5, 2), (-1, 2, 3), (0, 3, 1), (1, 17, 4)])
 def test_the_gradient_of_overlapping_windows(platform, dim, length, step):
     platform.check(lambda x: x.unfold(dim, length, step).sin(), platform.leaf(4, 17, 9))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_few_long_windows_cost_no_more_than_they_hold(platform, dynamic):
+    plans = platform.plans()
+    platform.check(lambda x: x.unfold(0, 4994, 2).sin(), platform.leaf(5000), dynamic=dynamic)
+    launches = (step for plan in plans for step in plan.work if isinstance(step, Launch))
+    extents = (part.kernel.extents for launch in launches for part in launch.parts)
+    assert max(math.prod(extent.hint for extent in own) for own in extents) <= 4 * 5000
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.float16], ids=str)
+def test_windows_of_any_type_are_added_up(platform, dtype):
+    def fn(windows, one):
+        backward = torch.ops.aten.unfold_backward
+        return backward(windows, [3, 10], 1, 4, 2), backward(one, [], 0, 1, 1)
+
+    windows, one = (platform.randint(0, 3, *shape).to(dtype) for shape in ((3, 4, 4), (1,)))
+    platform.check(fn, windows, one, options={"compile.fallback": False})

@@ -109,3 +109,8 @@ def test_a_thread_takes_two_rows_that_lie_abreast(gpu_platform, monkeypatch, is_
     gpu_platform.check(over_channels, *args, **settings)
     (schedule,) = schedules(over_channels, [x.cpu() for x in args], **settings)
     assert schedule.config.paired
+
+
+def test_jamming_keeps_an_axis_of_one_row(gpu_platform):
+    p = gpu_platform
+    p.check(F.linear, p.randn(256, dtype=BF16), p.randn(256, 256, dtype=BF16))

@@ -205,10 +205,8 @@ def _average_backward(c: Context, grad: Node, windows: Windows, padded: bool, di
 
 def _overlapped(c: Context, patches: Node, windows: Windows) -> Term:
     """Adds up what windows hold of each element. Their taps are the last dimensions."""
-    rank, reach = (
-        len(c.shape),
-        [min(w.covering(ZERO)[1], w.length, key=_hint) for w in windows.values()],
-    )
+    rank = len(c.shape)
+    reach = [min(w.covering(ZERO)[1], w.length, w.count, key=_hint) for w in windows.values()]
     own = positions(shape := (*c.shape, *reach))
     index, mask = list(own), []
     for (dim, window), step, count in zip(windows.items(), own[rank:], reach, strict=True):
@@ -216,14 +214,15 @@ def _overlapped(c: Context, patches: Node, windows: Windows) -> Term:
         if count == window.length:  # each tap looks for its window
             start = place - step * window.dilation
             which, tap, rest = start // window.stride, step, start % window.stride
-        else:
-            offset = place % window.stride + step * window.stride
-            which, tap = place // window.stride - step, offset // window.dilation
-            rest = offset % window.dilation
+        else:  # all windows look for their tap, or only those that can reach
+            which = step if count == window.count else place // window.stride - step
+            near = place % window.stride + step * window.stride
+            offset = place - step * window.stride if count == window.count else near
+            tap, rest = offset // window.dilation, offset % window.dilation
         index[dim], index[rank + list(windows).index(dim)] = which, tap
         mask.append(-rest)
     terms = c.builder.reindex(patches, shape, index, mask + inside(index, patches.shape))
-    return _over_windows(c, "sum", terms)
+    return _over_windows(c, "max" if patches.dtype is DType.BOOL else "sum", terms)
 
 
 def _hint(size: Expr) -> int:
@@ -234,8 +233,6 @@ def _hint(size: Expr) -> int:
 def col2im(
     c: Context, x: Node, _: Sizes, length: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
 ) -> Term:
-    if not x.dtype.is_float:
-        raise Unsupported("patches of integers")
     found, windows = _windows(2, c.shape, c.shape, length, stride, padding, dilation), {}
     for dim, w in found.items():
         count = (w.size + 2 * w.padding - (w.length - 1) * w.dilation - 1) // w.stride + 1
@@ -248,8 +245,8 @@ def col2im(
 
 @lowers(aten.unfold_backward.default)
 def unfold_backward(c: Context, x: Node, _: Sizes, dim: int, length: Size, stride: Size) -> Term:
-    if not (x.dtype.is_float and c.shape):
-        raise Unsupported("windows of integers, or of a scalar")
+    if not c.shape:  # one window, of one element or none
+        return _over_windows(c, "sum", x)
     dim %= len(c.shape)
     window = Window(c.shape[dim], x.shape[dim], as_expr(length), as_expr(stride))
     return _overlapped(c, x, {dim: window})

@@ -56,15 +56,14 @@ def gemv_axes(kernel: Kernel) -> GemvAxes | None:
 def unroll_and_jam(kernel: Kernel, factors: Mapping[Axis, int]) -> Kernel:
     """A kernel whose point does the work of `factor` points along each axis, which it divides."""
     shorter = {axis: Axis(axis.extent // factor) for axis, factor in factors.items()}
-    starts = {a: ZERO if new.extent == 1 else new.expr * factors[a] for a, new in shorter.items()}
+    gone = {axis for axis, new in shorter.items() if new.extent == 1}
+    starts = {a: ZERO if a in gone else new.expr * factors[a] for a, new in shorter.items()}
     points: list[dict[Axis, Expr]] = [
         {axis: starts[axis] + step for axis, step in zip(factors, steps, strict=True)}
         for steps in itertools.product(*map(range, factors.values()))
     ]
-    rows = (shorter.get(axis, axis) for axis in kernel.rows)
-    return replace(
-        kernel, rows=tuple(a for a in rows if a.extent != 1), body=at_points(kernel, points)
-    )
+    rows = (shorter.get(axis, axis) for axis in kernel.rows if axis not in gone)
+    return replace(kernel, rows=tuple(rows), body=at_points(kernel, points))
 
 
 def without_short_axes(kernel: Kernel) -> Kernel:
