@@ -27,7 +27,9 @@ def diagonal_of_gemm(x, y):
     return (x * y.t()).sum(1)
 
 
-def test_whole_sectors_are_read():
+def test_whole_sectors_are_read_through_the_copy(monkeypatch):
+    # The shim's tensors are a CPU's, whose kernels would transpose these rows themselves.
+    monkeypatch.setattr(transpose_operands, "_reads_both_in_place", lambda *_: False)
     shim, (x, y) = Shim(count_sectors=True), torch.randn(2, 128, 128, dtype=BF16)
     agree(torch.compile(diagonal_of_gemm, backend=shim.backend), diagonal_of_gemm, x, y)
     accessed, sectors, _ = shim.counts
