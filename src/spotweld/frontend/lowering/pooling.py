@@ -206,7 +206,8 @@ def _average_backward(c: Context, grad: Node, windows: Windows, padded: bool, di
 def _overlapped(c: Context, patches: Node, windows: Windows) -> Term:
     """Adds up what windows hold of each element. Their taps are the last dimensions."""
     rank = len(c.shape)
-    reach = [min(w.covering(ZERO)[1], w.length, w.count, key=_hint) for w in windows.values()]
+    bounds = ((w.covering(ZERO)[1], w.length, w.count) for w in windows.values())
+    reach = [min(own, key=lambda size: size.hint) for own in bounds]
     own = positions(shape := (*c.shape, *reach))
     index, mask = list(own), []
     for (dim, window), step, count in zip(windows.items(), own[rank:], reach, strict=True):
@@ -214,19 +215,17 @@ def _overlapped(c: Context, patches: Node, windows: Windows) -> Term:
         if count == window.length:  # each tap looks for its window
             start = place - step * window.dilation
             which, tap, rest = start // window.stride, step, start % window.stride
-        else:  # all windows look for their tap, or only those that can reach
-            which = step if count == window.count else place // window.stride - step
-            near = place % window.stride + step * window.stride
-            offset = place - step * window.stride if count == window.count else near
+        else:
+            if count == window.count:  # each window looks for its tap
+                which, offset = step, place - step * window.stride
+            else:  # only those that can reach it do
+                which = place // window.stride - step
+                offset = place % window.stride + step * window.stride
             tap, rest = offset // window.dilation, offset % window.dilation
         index[dim], index[rank + list(windows).index(dim)] = which, tap
         mask.append(-rest)
     terms = c.builder.reindex(patches, shape, index, mask + inside(index, patches.shape))
     return _over_windows(c, "max" if patches.dtype is DType.BOOL else "sum", terms)
-
-
-def _hint(size: Expr) -> int:
-    return size.hint
 
 
 @lowers(aten.col2im.default)

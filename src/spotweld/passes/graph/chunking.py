@@ -217,8 +217,7 @@ class _Region:
         moved = reachable(body.read, lambda node: node.inputs).difference(before)
         if self.later & body.read.keys() or any(isinstance(x, Call) and x.ordered for x in moved):
             return False
-        totals = (x.likely_bytes * (_TOTAL_COPIES if self._contracted(x) else 1) for x in parts)
-        kept = sum(totals)
+        kept = sum(x.likely_bytes * (_TOTAL_COPIES if self._contracted(x) else 1) for x in parts)
         return (
             sum(node is self.root for node, _ in body.made) == 1 and kept < self.root.likely_bytes
         )

@@ -80,11 +80,8 @@ def _redirected(step: Work, copy: BoundKernel) -> Launch | None:
 def _updating(step: Work, copy: BoundKernel) -> Launch | None:
     if not (isinstance(step, Launch) and isinstance(step.parts[0].kernel, GemmKernel)):
         return None
-    (source, target), (load, write), homes = (
-        copy.buffers,
-        copy.kernel.accesses,
-        dict[Buffer, Buffer](),
-    )
+    (source, target), (load, write) = copy.buffers, copy.kernel.accesses
+    homes: dict[Buffer, Buffer] = {}
     is_whole = product(copy.kernel.extents) == source.span and load.index == write.index
     part = overwriting(step.parts[0], {target}, {source}, homes)
     return replace(step, parts=(part,)) if homes and is_whole else None

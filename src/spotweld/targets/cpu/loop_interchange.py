@@ -40,8 +40,8 @@ def _plane_by_plane(kernel: Kernel) -> Kernel:
     """Columns that lie further apart than the rows become a batch, so that reads are in order."""
     largest = max(kernel.accesses, key=kernel.footprint)
     steps = {x: (stride_along(largest.index, x) or ZERO).hint for x in kernel.axes}
-    is_slower = lambda axis: steps[axis] > max(map(steps.__getitem__, kernel.rows))  # noqa: E731
-    slower = tuple(itertools.takewhile(is_slower, kernel.columns[:-1]))
+    row_steps = [steps[axis] for axis in kernel.rows]
+    slower = tuple(itertools.takewhile(lambda x: steps[x] > max(row_steps), kernel.columns[:-1]))
     planes = replace(kernel, batch=kernel.batch + slower, columns=kernel.columns[len(slower) :])
     batch, rows, columns = (extent.hint for extent in planes.extents)
     return planes if slower and batch >= _MANY_PLANES and rows * columns >= _LEAST_PLANE else kernel

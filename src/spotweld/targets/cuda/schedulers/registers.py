@@ -97,10 +97,8 @@ def _in_a_cluster(problem: Problem, vector: int, peel: bool) -> Config | None:
 
 
 def _abreast(problem: Problem) -> Config | None:
-    columns, most = (
-        max(problem.columns, 1),
-        max(min(64 // problem.bytes_per_column, rows.most_held(problem, 1)), 4),
-    )
+    columns = max(problem.columns, 1)
+    most = max(min(64 // problem.bytes_per_column, rows.most_held(problem, 1)), 4)
     width = power_of_two_above(ceil_div(columns, min(most, 32)))
     if width > 16 or not problem.options.persistent:
         return None
@@ -112,11 +110,8 @@ def _abreast(problem: Problem) -> Config | None:
     config = Config(unroll=unroll, threads_x=width, threads_y=height, abreast=True, paired=paired)
     # Two large blocks share a multiprocessor, if all that a thread loads fits the registers.
     words = sum(ceil_div(a.dtype.size, 4) for a in problem.traffic if isinstance(a, Load))
-    return (
-        replace(config, max_registers=64)
-        if width == 16 and words * unroll * (1 + paired) <= 48
-        else config
-    )
+    fits = width == 16 and words * unroll * (1 + paired) <= 48
+    return replace(config, max_registers=64) if fits else config
 
 
 def _with_column_sums(problem: Problem) -> Config | None:
