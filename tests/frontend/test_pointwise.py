@@ -136,6 +136,13 @@ def test_float8_casts_are_exact(platform, dtype):
     values = torch.cat([exact, ties, *near, platform.tensor([1e6, -INF])])
     platform.check(encode, values, tolerance=EXACT)
 
+    def saturate(x):
+        top = torch.finfo(dtype).max
+        return [x.clamp(*ends).to(dtype) for ends in ((-top, top), (-top, None), (-1, top))]
+
+    platform.check(saturate, values.repeat(64), tolerance=EXACT)
+    platform.check(encode, values.repeat(64), tolerance=EXACT)  # long enough for vectors
+
 
 def test_casts_to_halves_round_as_eager(platform):
     def fn(x, wide):

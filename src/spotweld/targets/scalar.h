@@ -28,7 +28,7 @@ SW_FN f32 widen(bf16 x) { return bitcast<f32>(u32(x.bits) << 16); }
 SW_FN f32 widen(e5m2 x) { return from_f16(u16(x.bits << 8)); }
 #ifdef SW_CONVERTS_FP8
 SW_FN f32 widen(e4m3 x) { return from_e4m3_pair(x.bits, 0); }
-template <class T> SW_FN u32 to_fp8(f32 x) { return to_fp8_pair<T>(x, 0.0f); }
+template <class T> SW_FN u32 to_fp8(f32 x) { return to_finite_fp8_pair<T>(x, 0.0f) + overflows<T>(x); }
 #else
 SW_FN f32 widen(e4m3 x) {
   const f32 value = 256.0f * from_f16(u16((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7));

@@ -25,7 +25,8 @@ template <class T, int V> struct alignas(V * sizeof(T) >= 16 ? 16 : V * sizeof(T
   static SW_FN int shift(int lane) { return lane * sizeof(T) % 4 * 8; }
 };
 
-template <class T, int V> SW_FN Pack<T, V> pack(const Compute<T> (&lanes)[V]) {
+// With `Saturates`, what is too large for a float8 becomes its largest finite value.
+template <class T, int V, bool Saturates = false> SW_FN Pack<T, V> pack(const Compute<T> (&lanes)[V]) {
   Pack<T, V> result{};
   SW_UNROLL for (int lane = 0; lane < V; ++lane) {
     const Compute<T> x = lanes[lane], next = lanes[(lane + 1) % V];
@@ -33,7 +34,11 @@ template <class T, int V> SW_FN Pack<T, V> pack(const Compute<T> (&lanes)[V]) {
       if (lane % 2 == 0) result.words[lane / 2] = same<T, f16> ? to_f16_pair(x, next) : to_bf16_pair(x, next);
 #ifdef SW_CONVERTS_FP8
     } else if constexpr (same<T, e4m3> || same<T, e5m2>) {
-      if (lane % 2 == 0) result.words[lane / 4] |= to_fp8_pair<T>(x, next) << result.shift(lane);
+      if (lane % 2 == 0) result.words[lane / 4] |= to_finite_fp8_pair<T>(x, next) << result.shift(lane);
+#else
+    } else if constexpr (Saturates) {
+      const f32 limit = same<T, e4m3> ? 448.0f : 57344.0f;
+      result.words[lane / 4] |= to_fp8<T>(min(max(x, -limit), limit)) << result.shift(lane);
 #endif
     } else {
       const u64 bits = bitcast<Bits<T>>(narrow<T>(x));
@@ -41,6 +46,16 @@ template <class T, int V> SW_FN Pack<T, V> pack(const Compute<T> (&lanes)[V]) {
       result.insert(lane, element);
     }
   }
+#ifdef SW_CONVERTS_FP8
+  if constexpr ((same<T, e4m3> || same<T, e5m2>) && !Saturates) {
+    // Few vectors have the largest code, which these sums carry into a byte's top bit.
+    u32 carried = 0;
+    SW_UNROLL for (const u32 word : result.words) carried |= (word & 0x7f7f7f7fu) + (same<T, e4m3> ? 0x02020202u : 0x05050505u);
+    if (carried & 0x80808080u) {
+      SW_UNROLL for (int lane = 0; lane < V; ++lane) result.words[lane / 4] += overflows<T>(lanes[lane]) << result.shift(lane);
+    }
+  }
+#endif
   return result;
 }
 
@@ -51,9 +66,9 @@ template <int V, class T> SW_FN Pack<T, V> load(const T* from, u32 wanted) {
     load_words<P::chunk>(result.words + at / 4, from + at / sizeof(T), wanted);
   return result;
 }
-template <int V, class T> SW_FN void store(T* to, const Compute<T> (&lanes)[V], u32 wanted) {
+template <int V, bool Saturates = false, class T> SW_FN void store(T* to, const Compute<T> (&lanes)[V], u32 wanted) {
   using P = Pack<T, V>;
-  const P packed = pack<T, V>(lanes);
+  const P packed = pack<T, V, Saturates>(lanes);
   SW_UNROLL for (int at = 0; at < P::bytes; at += P::chunk)
     store_words<P::chunk>(to + at / sizeof(T), packed.words + at / 4, wanted);
 }

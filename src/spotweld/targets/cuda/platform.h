@@ -9,10 +9,7 @@ SW_FN f32 round_to_bf16(f32 x) { return bitcast<f32>(to_bf16_pair(0.0f, x)); }
 #ifdef SW_CONVERTS_FP8
 SW_FN f32 from_e4m3_pair(u16 pair, int which) { return from_f16(u16(e4m3_to_f16_pair(pair) >> 16 * which)); }
 // Eager overflows to the next code after the largest finite one: NaN, or infinity.
-template <class T> SW_FN u32 to_fp8_pair(f32 low, f32 high) {
-  const f32 limit = same<T, e4m3> ? 464.0f : 0x1.dffffep15f;
-  return to_finite_fp8_pair<T>(low, high) + (SW_LIBM(fabsf)(low) > limit) + 256 * (SW_LIBM(fabsf)(high) > limit);
-}
+template <class T> SW_FN u32 overflows(f32 x) { return SW_LIBM(fabsf)(x) > (same<T, e4m3> ? 464.0f : 0x1.dffffep15f); }
 #endif
 
 template <class T> using Element = T;

@@ -30,6 +30,7 @@ from spotweld.ir.kernel import (
 from spotweld.ir.ops import identity
 from spotweld.targets.cuda.codegen.function import UNROLLED, Function
 from spotweld.targets.cuda.codegen.precision import namespaces
+from spotweld.targets.cuda.codegen.saturation import unclamped
 from spotweld.targets.cuda.codegen.windows import Piece, assemblies
 from spotweld.targets.cuda.vectorization import FlatKernel, Spread, VectorFacts
 from spotweld.targets.printer import fold_type, literal, reducer
@@ -225,7 +226,10 @@ class VectorCodegen:
         with code.block(UNROLLED.format("l", vector)):
             own = self._lane(step, batch, dict(known), per_lane)
             code(*(f"all_{self.names[value]}[l] = {own[value]};" for value in lasting))
-            code(*(f"all_{self.names[write]}[l] = {own[write.args[0]]};" for write in packed))
+            sources = {x: unclamped(self.kernel, x) for x in packed if not batch.ragged}
+            saturated = {x: source for x, source in sources.items() if source and source in own}
+            for write in packed:
+                code(f"all_{self.names[write]}[l] = {own[saturated.get(write, write.args[0])]};")
         self.printer.atoms = outer
         if len(code.lines) == start + 2:
             del code.lines[start:]
@@ -235,8 +239,8 @@ class VectorCodegen:
             if write in packed:
                 verb = "deposit" if write.combine else "store"
                 store, where = (f"{verb}_lanes", "lanes") if batch.ragged else (verb, "ok")
-                address = self.address(write, known)
-                code(f"sw::{store}<{vector}>({address}, all_{self.names[write]}, {where});")
+                address, form = self.address(write, known), ", true" * (write in saturated)
+                code(f"sw::{store}<{vector}{form}>({address}, all_{self.names[write]}, {where});")
             elif write.level is Level.SEGMENT:
                 self.write_scalar(write, known, f"ok && first % {self.kernel.segment} == 0")
         for value in step.collectives:
