@@ -46,9 +46,27 @@ def gated_residual(b: Bench) -> Workload:
     return Workload(lambda x, w, gate, residual: residual + gate * F.linear(x, w), args)
 
 
+def lora_mlp_train(b: Bench) -> Workload:
+    """Frozen weights with adapters of rank 16."""
+    rows, width, inner = b.pick((4100, 4096, 11008), (130, 128, 352))
+    frozen = weight(b, inner, width), weight(b, inner, width), weight(b, width, inner)
+
+    def fn(x, *adapters):
+        def linear(x, n):
+            a, b = adapters[2 * n : 2 * n + 2]
+            return F.linear(x, frozen[n]) + F.linear(F.linear(x, a), b) * 2.0
+
+        return x + linear(F.silu(linear(x, 0)) * linear(x, 1), 2)
+
+    shapes = (shape for w in frozen for shape in ((16, w.size(1)), (w.size(0), 16)))
+    args = b.randn(rows, width, mean=0, std=1), *(weight(b, *shape) for shape in shapes)
+    return Workload(fn, tuple(x.requires_grad_() for x in args), backward=True)
+
+
 SUITE: Suite = {
     **{f"swiglu_mlp_{rows}": partial(swiglu_mlp, rows) for rows in (1, 2, 8, 16)},
     **{f"int8_mlp_{rows}": partial(int8_mlp, rows) for rows in (1, 4, 16)},
     "linear_gelu": linear_gelu,
     "gated_residual": gated_residual,
+    "lora_mlp_train": lora_mlp_train,
 }

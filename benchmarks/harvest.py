@@ -138,8 +138,9 @@ class Harvester(Watcher):
                 size = sum(map(bytes_of, (*step.operands, *buffers_written(step))))
                 found.calls.append((count, size, arithmetic_of(step)))
         elif isinstance(gemm := step.parts[0].kernel, GemmKernel):  # tensor cores set its floor
-            axes = gemm.axes[bool(gemm.group_end) :]
-            arithmetic = 2 * len(gemm.sums) * math.prod(axis.extent.hint for axis in axes)
+            axes = (*gemm.batch, *gemm.rows)[bool(gemm.group_end) :]
+            terms = sum(len(x.rights) * x.k.extent.hint for x in gemm.segments)
+            arithmetic = 2 * terms * math.prod(axis.extent.hint for axis in axes)
             found.calls.append((count, traffic_of(step), arithmetic))
         elif step.parts[0].kernel.schedule == "attention":
             found.attention_launches += count

@@ -117,6 +117,53 @@ def test_an_epilogue_is_part_of_the_kernel(on, fn, count):
     assert sums(plans[0]) == [count]
 
 
+def adapted(x, w, a, b, scale=1.5):
+    return F.linear(x, w) + F.linear(F.linear(x, a), b) * scale
+
+
+SUMMED = {
+    "lora": (adapted, [2]),
+    "biased": (lambda x, w, a, b: F.linear(x, w, w[:, 0]) + (x @ a.T) @ b.T, [2]),
+    "three layouts": (lambda x, w, a, b: (y := x[0]) @ w + y[:, :24] @ b.T + y[:, 8:32] @ a, [3]),
+    "residual": (lambda x, w, a, b: x @ x[:, :144] + x + x[..., :24] @ x[:, :24], [2]),
+    "two scales": (lambda x, w, a, b: adapted(x, w, a, b) + x[..., :24] @ a * 3, [2, 1]),
+    "gated": (lambda x, w, a, b: adapted(x, w, a, b).relu() * adapted(x, -w, -a, b, 0.5), [3]),
+    "one of a pair": (lambda x, w, a, b: adapted(x, w, a, b).relu() * F.linear(x, -w), [2]),
+    "halves": (lambda x, w, a, b: F.glu(adapted(x, w, a, b) / 64), [2]),
+    "read twice": (lambda x, w, a, b: (y := x @ w.T, y + x[..., :24] @ b.T), [1, 1]),
+    "fed back": (lambda x, w, a, b: (y := x @ w.T) + (y / 16).round()[..., :24] @ a, [1, 1]),
+}
+
+
+@pytest.mark.parametrize("name", SUMMED)
+def test_gemms_that_are_added_share_an_accumulator(on, name, monkeypatch):
+    monkeypatch.setattr(lower_gemm, "_gain", fuzzer.most_taken)
+    plans, (fn, counts) = on.plans(), SUMMED[name]
+    args = whole(on, 2, 150, 144), whole(on, 144, 144), whole(on, 24, 144) / 2, whole(on, 144, 24)
+    on.check(fn, *args, options=ALWAYS, tolerance=(0.02, 0.02 * fn(*args)[0].abs().mean().item()))
+    wide = [x for x in kernels(plans[0]) if isinstance(x, GemmKernel) and x.rows[1].extent != 24]
+    assert [len(x.segments) for x in wide] == counts
+
+
+def test_the_gradients_of_one_input_are_summed_in_one_kernel(on, monkeypatch):
+    monkeypatch.setattr(lower_gemm, "_gain", fuzzer.most_taken)
+    plans, x = on.plans(), whole(on, 130, 72).requires_grad_()
+    fn = lambda x, *weights: [F.linear(x, w) for w in weights]  # noqa: E731
+    weights = (whole(on, n, 72) for n in (136, 16, 80))
+    on.check(fn, x, *weights, options=ALWAYS, tolerance=(0.02, 0.3))
+    assert [len(x.segments) for x in kernels(plans[1])] == [3]
+
+
+def test_a_scale_for_each_row_is_computed_once(on):
+    """A block has several tiles, so both halves of the staged values are used."""
+    fn = lambda a, b, s: (a @ b) * s.log2().floor().exp2() + a[:, :1] * 2  # noqa: E731
+    args = whole(on, 1100, 40), whole(on, 40, 264), on.randint(1, 99, 1100, 1).to(BF16)
+    plans = on.plans()
+    on.check(fn, *args, options=ALWAYS, tolerance=EXACT)
+    (kernel,) = kernels(plans[0])
+    assert len(GemmProblem(kernel, {}, [], None).staged_by_row) == 2
+
+
 REDUCED = {
     "column sums": lambda y: (y.relu(), y.relu().float().sum((0, 1))),
     "extremes": lambda y: (y.abs().amax(-1), y.amin((0, 1)), y.float().square().sum(-1)),
@@ -133,7 +180,7 @@ def test_an_epilogue_begins_reductions(on, name, tile, monkeypatch):
     """Some rows have infinities, a NaN or huge ties, and the last runs are not full."""
     tile = (128, 1) if name == "halves" and tile[0] != 256 else tile
     monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(*tile))
-    monkeypatch.setattr(lower_gemm, "_gain", fuzzer.most_reductions)
+    monkeypatch.setattr(lower_gemm, "_gain", fuzzer.most_taken)
     plans, added = on.plans(), whole(on, 2, 150, 144)
     if name not in ("column sums", "halves"):
         added[0, 0], added[0, 1, :64], added[0, 2, 70] = -torch.inf, -torch.inf, torch.inf
@@ -150,7 +197,7 @@ def test_reductions_of_batches_with_symbolic_rows(on, monkeypatch):
         y = (a @ b).float()
         return y.sum((0, 1)), y.amax(-1)
 
-    monkeypatch.setattr(lower_gemm, "_gain", fuzzer.most_reductions)
+    monkeypatch.setattr(lower_gemm, "_gain", fuzzer.most_taken)
     plans, compiled, b = on.plans(), on.compile(fn, options=ALWAYS), whole(on, 3, 40, 72)
     for rows in (130, 128, 5):
         torch._dynamo.mark_dynamic(a := whole(on, 3, rows, 40), 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from spotweld.ir.index import Axis, Expr, as_expr, recombine
-from spotweld.ir.kernel import Kernel, Level, Load, Reduction, Value, stride_along
+from spotweld.ir.kernel import Kernel, Level, Load, Value, stride_along
 
 LANES = 8  # the columns that an epilogue takes at once
 ROW_RUN, COLUMN_RUN = 128, 64  # the rows or the columns that a Partial reduces
@@ -33,23 +33,50 @@ class Partial(Value):
     is_by_row: bool
 
 
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class SharedSum(Value):
+    """`scale * args[0] + args[1] + ...` in one accumulator. Each is a sum along its own k."""
+
+    scale: float
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The GEMMs along one k. They share `left`, and go into the sums at these places."""
+
+    k: Axis
+    left: Load
+    rights: dict[int, Load]
+    scale: float = 1  # of those sums, once it is done
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GemmKernel(Kernel):
     """Its axes are (batch,), (m, n) and (k,). Each sum is of the product of two plain Loads.
 
-    Without a GroupEnd or a Partial, it means what any Kernel with its body does.
+    Each GEMM that a SharedSum adds has a further k, which its Reduction alone runs along. Without
+    one, a GroupEnd or a Partial, it means what any Kernel with its body does.
     """
 
     is_fast_accum: bool = False  # float8 sums may stay in the tensor cores' narrower accumulators
 
     @cached_property
-    def sums(self) -> list[Reduction]:
-        return self.reductions(Level.ROW)
+    def sums(self) -> list[Value]:
+        shared = {term: x for x in self.body if isinstance(x, SharedSum) for term in x.args}
+        return list(dict.fromkeys(shared.get(x, x) for x in self.reductions(Level.ROW)))
 
     @cached_property
-    def factors(self) -> list[Load]:
-        """The left operand, and then the right one of each sum."""
-        return [x for x in self.needed(self.sums) if isinstance(x, Load)]
+    def segments(self) -> list[Segment]:
+        """In the order in which they are summed, which is that of their axes backwards."""
+        found: dict[Axis, Segment] = {}
+        for at, total in enumerate(self.sums):
+            for n, term in enumerate(total.args if isinstance(total, SharedSum) else [total]):
+                left, right = (x.args[0] if x.args else x for x in term.args[0].args)  # past casts
+                assert isinstance(left, Load) and isinstance(right, Load)
+                (k,) = left.index.axes.intersection(self.columns)
+                scale = total.scale if isinstance(total, SharedSum) and n == 0 else 1
+                found.setdefault(k, Segment(k, left, {}, scale)).rights[at] = right
+        return [found[k] for k in reversed(self.columns)]
 
     @cached_property
     def group_end(self) -> GroupEnd | None:

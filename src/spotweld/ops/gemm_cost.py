@@ -30,6 +30,12 @@ def instructions_of(primitives: Iterable[str]) -> int:
     return sum(min(PRIMITIVES[op].cost, _MOST_INSTRUCTIONS) for op in primitives)
 
 
+def joined_bytes(each: Iterable[int]) -> int:
+    """Of several GEMMs' k in one accumulator, where each starts a stage."""
+    first, *others = each
+    return first + sum(-(-x // STAGE_BYTES) * STAGE_BYTES for x in others)
+
+
 @dataclass(frozen=True)
 class GemmSize:
     batches: int

@@ -22,6 +22,11 @@ E4M3, BF16 = torch.float8_e4m3fn, torch.bfloat16
 KINDS = {
     "plain": ("a @ {b}", "exact(a, {b})"),
     "biased": ("torch.addmm(bias, a, {b}, alpha=0.5)", "exact(a, {b}) * 0.5 + bias"),
+    "summed": (
+        "a @ {b} + a[:, : (a.size(1) + 1) // 2] @ c[: (a.size(1) + 1) // 2] * 0.5 + a @ c.flip(0)",
+        "exact(a, {b}) + exact(a[:, : (a.size(1) + 1) // 2], c[: (a.size(1) + 1) // 2]) * 0.5"
+        " + exact(a, c.flip(0))",
+    ),
     "batched": ("a @ {b}", "exact(a, {b})"),
     "int8": ("torch._int_mm(a, {b})", "exact(a, {b})"),
     "float8": (
@@ -35,6 +40,7 @@ KINDS = {
         "by_rows(a, {b}.double() * sb[:, None], ends) * sa",
     ),
 }
+_OF_HALVES = ("plain", "biased", "summed", "batched")
 STEPS = (
     "y + full", "y * row", "y - column", "y.relu()", "F.gelu(y / 8)", "F.silu(y / 4) * y",
     "y * full.sigmoid()", "y.masked_fill(row > 0, 0)", "y.float() * 1.5", "y.to(full.dtype) * 0.25",
@@ -81,7 +87,7 @@ def _programs(draw, kind, dtype):
     names = {**globals(), "F": F, "dtype": dtype, "fast": draw.random() < 0.5}
     texts = []
     for name, form in zip(("program", "reference"), KINDS[kind], strict=True):
-        form = form if name == "program" else f"({form}).to(dtype)"
+        form = f"({form})" if name == "program" else f"({form}).to(dtype)"
         body = "\n    ".join(lines).format(b=form.format(b="b"), c=form.format(b="c"))
         texts.append(f"def {name}({ARGUMENTS}):\n    {body}\n")
         exec(texts[-1], names)
@@ -98,7 +104,7 @@ def _arguments(draw, p, kind, dtype, sizes, turns):
     def matrix(*shape, is_turned):
         if is_turned:
             return matrix(*shape[:-2], shape[-1], shape[-2], is_turned=False).mT
-        start = int(kind in ("plain", "biased", "batched") and draw.random() < 0.05)  # misaligned
+        start = int(kind in _OF_HALVES and draw.random() < 0.05)  # misaligned
         memory = whole(*shape[:-1], shape[-1] // 16 * 16 + 16, dtype=factor)
         return memory[..., start : start + shape[-1]]
 
@@ -128,9 +134,9 @@ def _forced_config(draw):
     return mock.patch.object(GemmProblem, "config", config)
 
 
-def most_reductions(c, plain, epilogue):
-    """In place of the cost model, for which nothing this small gains by reducing."""
-    return 100 * len(epilogue.reductions) + len(epilogue.taken)
+def most_taken(c, plain, epilogue):
+    """In place of the cost model, for which nothing this small gains by reducing or summing."""
+    return 100 * (len(epilogue.reductions) + len(epilogue.summands)) + len(epilogue.taken)
 
 
 def check(seed, platform):
@@ -140,7 +146,7 @@ def check(seed, platform):
     kind = draw.choice(list(KINDS))
     is_bytes = "8" in kind
     dtype = torch.int32 if kind == "int8" else BF16
-    if kind in ("plain", "biased", "batched", "float8"):
+    if kind in (*_OF_HALVES, "float8"):
         dtype = draw.choice((BF16, BF16, torch.float16, *[torch.float32] * is_bytes))
     program, reference, text = _programs(draw, kind, dtype)
     scale = draw.choice((1, 1, 9)) if platform.name == "cuda" else 1
@@ -152,11 +158,10 @@ def check(seed, platform):
     turns = (False, turns[1]) if kind == "rows in groups" else turns
     sizes, dynamic = [draw.randint(2, 4), m, n, k], draw.random() < 0.25
     described = f"{kind}, {dtype}, {sizes}, {turns=}, {dynamic=}\n{text}"
-    compiled = platform.compile(
-        program, None, {"fusion.matmul": True, "numerics.round_every_op": True}
-    )
+    options = {"fusion.matmul": True, "numerics.round_every_op": True}
+    compiled = platform.compile(program, None, options | {"rewrite.epilogues": kind == "summed"})
     on_shim = mock.patch.object(gemm_cost, "hopper_multiprocessors", lambda device: 4)
-    reducing = mock.patch.object(lower_gemm, "_gain", most_reductions)
+    reducing = mock.patch.object(lower_gemm, "_gain", most_taken)
     try:
         with (
             on_shim if platform.name == "shim" else nullcontext(),

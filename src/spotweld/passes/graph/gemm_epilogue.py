@@ -40,6 +40,7 @@ from spotweld.ops import operands
 from spotweld.ops.context import Context
 from spotweld.ops.gemm_cost import BANDWIDTH, LAUNCH_SECONDS, instructions_of
 from spotweld.passes.graph.gemm_reductions import GemmReduction, reductions_of, share_read
+from spotweld.passes.graph.gemm_sums import summands_of
 
 _KEPT_APART = ("random", "probability")  # a draw, and a check with an error of its own
 _MOST_STEPS, _MOST_INLINED = 48, 64
@@ -84,21 +85,30 @@ def distinct_shape(node: Node) -> Shape:
 
 
 class GemmEpilogue:
-    """With `is_halved`, the kernel's columns are half of the one GEMM's."""
+    """With `is_halved`, the kernel's columns are half of the one GEMM's.
 
-    def __init__(self, c: Context, dots: tuple[Node, ...], is_halved: bool = False) -> None:
+    With `shares_sums`, it also takes the GEMMs that are added to its own.
+    """
+
+    def __init__(
+        self, c: Context, dots: tuple[Node, ...], shares_sums: bool, is_halved: bool = False
+    ) -> None:
         self.c, self.dots = c, dots
+        found = (summands_of(c, x, dots[0]) for x in dots if shares_sums)
+        self.summands = {add: x for own in found for add, x in own.items() if x.dot not in dots}
         self.rows, self.columns = product(dots[0].shape[:-1]), dots[0].shape[-1]
         self.width = self.columns // 2 if is_halved else self.columns
         self.starts: dict[Node, Expr] = {}  # of each view, among the columns of its source
         self.steps = {x: _Operands() for x in dots}  # in order, without the views
         self._grow()
+        self.summands = {add: x for add, x in self.summands.items() if add in self.steps}
         self._choose([])
 
     def _choose(self, reductions: list[GemmReduction]) -> None:
         self.reductions, ends = reductions, {x.node for x in reductions}
         self._share = share_read(self.c, ends.__contains__) if reductions else lambda *_: 1.0
-        self.taken = min((*self._prefixes(), self._pruned()), key=self.cost)
+        choices = *self._prefixes(), self._pruned()
+        self.taken = min((x for x in choices if self.summands.keys() <= set(x)), key=self.cost)
         self.inlined = set[Node]().union(*(self.steps[x].inlined for x in self.computed()))
 
     def reducing(self) -> Iterator[GemmEpilogue]:
@@ -155,6 +165,9 @@ class GemmEpilogue:
             return False
         if operands.is_view(node):
             return self._joins_as_view(node)
+        if node in self.summands:
+            self.steps[node] = _Operands()
+            return True
         own = [x for x in node.inputs if self.holds(x)]
         if isinstance(node, Concat):
             is_pair = len(own) == len(node.inputs) == 2 and node.dim == len(node.shape) - 1

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.gemm_kernel import COLUMN_RUN, ROW_RUN, GemmKernel, GroupEnd, Partial
+from spotweld.ir.gemm_kernel import COLUMN_RUN, ROW_RUN, GemmKernel, GroupEnd, Partial, SharedSum
 from spotweld.ir.graph import (
     Concat,
     Constant,
@@ -32,6 +33,7 @@ from spotweld.passes.fuse.stage import Home
 from spotweld.passes.graph.called_kernels import CalledBody
 from spotweld.passes.graph.gemm_epilogue import GemmEpilogue, distinct_shape, strides_in_memory
 from spotweld.passes.graph.gemm_reductions import NO_POSITION, GemmReduction
+from spotweld.passes.graph.gemm_sums import summands_of
 
 _LARGEST = 3.4028234663852886e38  # in float32
 
@@ -45,7 +47,8 @@ def call_gemm_kernels(c: Context) -> None:
     for dot in dots:
         if dot in c.claimed or not (_is_asked_for(c, dot) or _may_gain(dot)):
             continue
-        plain = _candidates(c, dot, by_left[_left_of(dot)])
+        ways = [False, True] if c.wants("epilogues", bool(summands_of(c, dot, dot))) else [False]
+        plain = (x for way in ways for x in _candidates(c, dot, by_left[_left_of(dot)], way))
         gains = ((_gain(c, x, e), e) for x in plain for e in (x, *x.reducing()))
         gain, best = max(gains, key=lambda pair: pair[0])
         if _is_asked_for(c, dot) or (gain > 0 and _assumes_many_rows(c, best)):
@@ -53,6 +56,9 @@ def call_gemm_kernels(c: Context) -> None:
             best.take_companions(hoisted)
             hoisted |= best.hoisted(best.computed(), min(best.taken, key=c.order.__getitem__))
             c.claimed.update(best.taken, (x.node for x in best.reductions))
+            for x in best.summands.values():
+                # An epilogue of a GEMM that this kernel waits for might wait for it in turn.
+                c.claimed.update([x.dot], *(c.users[narrow] for narrow in x.waits_for))
             _plan_kernel(c, best)
 
 
@@ -97,11 +103,14 @@ def _assumes_many_rows(c: Context, e: GemmEpilogue) -> bool:
     return not c.setting.is_alternative
 
 
-def _candidates(c: Context, dot: Node, dots: list[Node]) -> Iterator[GemmEpilogue]:
+def _candidates(
+    c: Context, dot: Node, dots: list[Node], shares_sums: bool
+) -> Iterator[GemmEpilogue]:
     """`dots` are those that share its left operand."""
-    yield (alone := GemmEpilogue(c, (dot,)))
+    epilogue = partial(GemmEpilogue, c, shares_sums=shares_sums)
+    yield (alone := epilogue((dot,)))
     if dot.shape[-1] % 16 == 0 and not hopper_gemm.divides_k(dot):
-        halved = GemmEpilogue(c, (dot,), is_halved=True)
+        halved = epilogue((dot,), is_halved=True)
         if any(halved.width_of(x) == halved.width for x in halved.taken):
             yield halved
     for other in dots:
@@ -110,7 +119,7 @@ def _candidates(c: Context, dot: Node, dots: list[Node]) -> Iterator[GemmEpilogu
             and c.order[other] > c.order[dot]
             and _are_siblings(c, dot, other)
         ):
-            pair, second = GemmEpilogue(c, (dot, other)), GemmEpilogue(c, (other,))
+            pair, second = epilogue((dot, other)), epilogue((other,))
             if any(x not in alone.steps and x in second.steps for x in pair.taken[2:]):  # they meet
                 yield pair
 
@@ -143,12 +152,22 @@ def _gain(c: Context, plain: GemmEpilogue, e: GemmEpilogue) -> float:
     """The seconds that `e` saves. `plain` is the same without reductions."""
     dot, by_library, size = e.dots[0], list(e.dots), _size(e)
     a, b = dot.inputs[:2]
-    own = gemm.epilogue_of(c, dot) if len(e.dots) == 1 and isinstance(dot, Dot) else None
+    by_library += e.summands
+    own = gemm.epilogue_of(c, dot) if len(by_library) == 1 and isinstance(dot, Dot) else None
     if own:
         by_library = [x for x in e.steps if c.order[x] <= c.order[own.last]]
     factors = (a.numel.hint + b.numel.hint * len(e.dots)) * a.dtype.size
-    ours = size.our_seconds(factors + e.traffic(e.taken))
     theirs = size.library_seconds(factors + plain.traffic(by_library), dot.dtype is DType.I32)
+    for added in (x.dot for x in e.summands.values()):
+        k_bytes, read = (
+            added.sizes[2].hint * a.dtype.size,
+            sum(x.likely_bytes for x in added.inputs),
+        )
+        apart = replace(size, n=added.shape[-1].hint, k_bytes=k_bytes, sums=1)
+        theirs += apart.library_seconds(read + 2 * added.likely_bytes, is_int8=False)
+        size = replace(size, k_bytes=gemm_cost.joined_bytes((size.k_bytes, k_bytes)))
+        factors += read
+    ours = size.our_seconds(factors + e.traffic(e.taken))
     theirs += gemm_cost.GELU_SECONDS * dot.numel.hint * bool(own and own.activation == "gelu_tanh")
     saved = plain.cost(by_library) - e.cost(e.taken)
     # Alone, the two are about as quick, and the library's kernel needs no build.
@@ -169,6 +188,9 @@ class _Body(CalledBody):
         self.m, self.n, self.k = (axis.expr for axis in self.axes[1:])
         self.row = self.m + (self.batch * dot.shape[-2] if len(dot.shape) > 2 else ZERO)
         self.left = self._factor(dot, c.inputs(dot)[0], (self.m, self.k), -1)
+        # What is scaled is summed first, and so comes last among the axes.
+        self.summands = sorted(epilogue.summands.values(), key=lambda x: x.scale != 1)
+        self.depths = {x.dot: Axis(x.dot.sizes[2]) for x in self.summands}
         self._step = cache(self._computed_step)
 
     def results(self) -> dict[Any, Node]:
@@ -182,10 +204,11 @@ class _Body(CalledBody):
             ends = grouped_gemm.checked_ends(self.c, dot, axis.extent)
             end = self._read(ends, (self.batch,))
             self._add(GroupEnd, args=(end,), dtype=end.dtype, axis=axis)
-        covered = (*e.computed(), *(x.node for x in e.reductions))
+        covered = (*e.computed(), *self.depths, *(x.node for x in e.reductions))
         origins = tuple(dict.fromkeys(x.origin for x in covered))
         kernel = GemmKernel(
-            batch=(batch,), rows=(m, n), columns=(k,), body=tuple(self.values.values()), buffers=(),
+            batch=(batch,), rows=(m, n), columns=(k, *self.depths.values()),
+            body=tuple(self.values.values()), buffers=(),
             arguments=tuple(dtype for _, dtype in self.arguments), origins=origins,
             is_fast_accum=_is_fast_accum(dot),
         )  # fmt: skip
@@ -251,6 +274,8 @@ class _Body(CalledBody):
             return self._step(node.inputs[0], start + self.e.starts[node])
         if isinstance(node, Concat):
             return self._step(node.inputs[start != 0], ZERO)
+        if node in self.e.summands:
+            return self._step(next(filter(self.e.holds, node.inputs)), start)
         index = self.e.place(node.shape, self.row, self.n + start)
         if not isinstance(node, Map):
             return self._cast(self._product(node, index), node.dtype)
@@ -260,11 +285,22 @@ class _Body(CalledBody):
         ]
         return self._cast(self._map(node, args, None), node.dtype)
 
+    def _sum(self, dot: Node, left: Value, k: Expr, column: Expr) -> Value:
+        dtype = DType.F32 if dot.dtype.is_float else DType.I32
+        right = self._factor(dot, self.c.inputs(dot)[1], (k, column), -2)
+        terms = self._op("mul", dtype, self._cast(left, dtype), self._cast(right, dtype))
+        return self._add(Reduction, op="sum", args=(terms,), dtype=dtype, level=Level.ROW)
+
+    def _summand(self, dot: Dot, column: Expr) -> Value:
+        k = self.depths[dot].expr
+        return self._sum(dot, self._factor(dot, self.c.inputs(dot)[0], (self.m, k), -1), k, column)
+
     def _product(self, dot: Node, index: Shape) -> Value:
-        dtype, (_, b, *rest) = DType.F32 if dot.dtype.is_float else DType.I32, self.c.inputs(dot)
-        right = self._factor(dot, b, (self.k, index[-1]), -2)
-        terms = self._op("mul", dtype, self._cast(self.left, dtype), self._cast(right, dtype))
-        total: Value = self._add(Reduction, op="sum", args=(terms,), dtype=dtype, level=Level.ROW)
+        dtype, (_, _, *rest) = DType.F32 if dot.dtype.is_float else DType.I32, self.c.inputs(dot)
+        total = self._sum(dot, self.left, self.k, index[-1])
+        if added := [x for x in reversed(self.summands) if x.into is dot]:
+            args = *(self._summand(x.dot, index[-1]) for x in added), total
+            total = self._add(SharedSum, args=args, dtype=dtype, scale=added[0].scale)
 
         def times(x: Value, factor: float) -> Value:
             return x if factor == 1 else self._op("mul", dtype, x, self._literal(factor, dtype))

@@ -103,7 +103,8 @@ class Epilogue:
     def emit(self, registers: int) -> None:
         """The epilogue's warps. A thread keeps its columns, and goes down the rows."""
         kernel, code, across = self.kernel, self.code, self.width // LANES
-        own = kernel.needed(kernel.writes, self.problem.handed_over[0])
+        staged = self.problem.staged_by_row
+        own = kernel.needed(kernel.writes, [*self.problem.handed_over[0], *staged])
         by_row = [x for x in own if self.m in kernel.varies_with[x]]
         loads = [x for x in by_row if isinstance(x, Load)]
         read = {arg for x in by_row for arg in x.args}
@@ -199,14 +200,22 @@ class Epilogue:
     def _stage(self) -> None:
         for name in ("row", "column"):
             values = [x for x in self.problem.staged if self._is_by_column(x) == (name == "column")]
+            places = [f"staged_{self.names[x]}[at]" for x in values]
             count = TILE_ROWS if name == "row" else self.width
+            if name == "row":
+                values += self.problem.staged_by_row
+                places += [self._by_row(x, "at") for x in self.problem.staged_by_row]
             if values:
                 with self.code.block(
                     f"SW_UNROLL for (int at = thread; at < {count}; at += {self.threads})"
                 ):
                     self.code(self._clamped(name, "at"))
-                    for value, text in zip(values, self._compute(values, {}), strict=True):
-                        self.code(f"staged_{self.names[value]}[at] = {text};")
+                    for place, text in zip(places, self._compute(values, {}), strict=True):
+                        self.code(f"{place} = {text};")
+
+    def _by_row(self, value: Value, line: str) -> str:
+        """Tiles take turns, since one warp may stage the next while another still reads."""
+        return f"by_row_{self.names[value]}[done % 2 * {TILE_ROWS} + {line}]"
 
     def _hoist(self, values: list[Value]) -> dict[Value, str]:
         """What does not change from row to row."""
@@ -274,6 +283,10 @@ class Epilogue:
             place = f"sw::min(line, {TILE_ROWS - 1}), {at * self.width} + place"
             code(f"const auto sum{at} = results.read({place});")
             known[value] = f"sum{at}[lane]"
+        for value in self.problem.staged_by_row:
+            known[value] = f"row_{self.names[value]}"
+            there = self._by_row(value, f"sw::min(line, {TILE_ROWS - 1})")
+            code(f"const {value.dtype} {known[value]} = {there};")
         for load in loads:
             count, lanes = self._pieces(load)
             picks = "".join("[lane]" if n > 1 else "[0]" for n in (count, lanes))

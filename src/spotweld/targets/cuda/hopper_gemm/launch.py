@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from functools import cache
+from itertools import accumulate
 
 from spotweld.ir.dtypes import DType
+from spotweld.ir.gemm_kernel import Segment
 from spotweld.ir.index import ONE, ZERO, Expr, as_expr
 from spotweld.ops.gemm_cost import STAGE_BYTES, TILE_ROWS
 from spotweld.options import NumericsOptions
+from spotweld.targets.cuda.codegen.function import UNROLLED, ceil_div
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, Pass
 from spotweld.targets.cuda.hopper_gemm.epilogue import Epilogue
 from spotweld.targets.cuda.hopper_gemm.problem import (
@@ -20,7 +23,7 @@ from spotweld.targets.cuda.hopper_gemm.problem import (
 from spotweld.targets.cuda.horizontal_fusion import Piece
 from spotweld.targets.cuda.tiles.launches import tile_headers
 from spotweld.targets.cuda.tiles.producer import BLOCKS, MAP_WORDS
-from spotweld.targets.printer import Printer, dynamic_format, read_header
+from spotweld.targets.printer import Printer, dynamic_format, literal, read_header
 
 _PTX_TYPES = {DType.I8: "s8", DType.I32: "s32"}
 _COPYING_THREADS = 256
@@ -54,7 +57,7 @@ def gemm_piece(problem: GemmProblem, numerics: NumericsOptions) -> Piece:
     copies, maps, workspace = _operands(problem)
     function = Pass(
         body, e.printer.recipe, BLOCKS.expr, threads, as_expr(shared_bytes), config.threads, each,
-        as_expr(cluster), _headers() + _wgmma(problem, part), maps,
+        as_expr(cluster), _headers() + _wgmmas(e, part), maps,
     )  # fmt: skip
     most = problem.gpu.multiprocessors // cluster
     blocks = min(problem.size.tiles(config.columns, cluster), most) * cluster
@@ -94,11 +97,12 @@ def _lay_out_shared_memory(e: Epilogue) -> int:
     results = f"sw::hopper::Results<{problem.handed_over[1]}, {config.columns}>"
     e.code(f"const {results} results{{sw::shared_memory() + {size}}};")
     size += problem.results_bytes(config.columns)
-    for value in problem.staged:
-        e.code(
-            f"auto* const staged_{e.names[value]} = ({value.dtype}*)(sw::shared_memory() + {size});"
-        )
-        size += problem.staged_count(value, config.columns) * value.dtype.size
+    arrays = [("staged", x, problem.staged_count(x, config.columns)) for x in problem.staged]
+    arrays += [("by_row", x, 2 * TILE_ROWS) for x in problem.staged_by_row]
+    for kind, value, count in arrays:
+        start = f"({value.dtype}*)(sw::shared_memory() + {size})"
+        e.code(f"auto* const {kind}_{e.names[value]} = {start};")
+        size += count * value.dtype.size
     boxes = (TILE_ROWS + config.columns) // BOX_LINES
     shape = f"{config.stages}, {boxes}, {config.cluster}, {config.epilogue_warps}"
     e.code(
@@ -111,8 +115,12 @@ def _lay_out_shared_memory(e: Epilogue) -> int:
 
 
 def _producer(e: Epilogue) -> None:
-    problem, config, end = e.problem, e.config, e.kernel.group_end
-    batches, m, n, k = (f"int({e.printer.size(axis.extent)})" for axis in e.kernel.axes)
+    problem, end = e.problem, e.kernel.group_end
+    depth, segments = STAGE_BYTES // problem.matrices[0].dtype.size, e.kernel.segments
+    # The producer counts terms through all segments, each of which starts a stage.
+    starts = [ZERO, *accumulate(ceil_div(x.k.extent, depth) * depth for x in segments[:-1])]
+    extents = *(axis.extent for axis in e.kernel.axes[:3]), starts[-1] + segments[-1].k.extent
+    batches, m, n, k = (f"int({e.printer.size(extent)})" for extent in extents)
     with e.code.block("const auto bounds = [&](int batch, const Work& last) -> Work"):
         if end is None:
             e.code(f"return {{batch, 0, {m}, 0, 0, {k}}};")
@@ -128,36 +136,59 @@ def _producer(e: Epilogue) -> None:
     e.code(";")
     head = "const auto load = [&](int box, char* to, u64* barrier, const Work& work, int term)"
     with e.code.block(head):
-        box = 0
-        for at, matrix in enumerate(problem.matrices):
-            start, lines = ("work.column", e.width) if at else ("work.row", TILE_ROWS)
-            copy = "multicast_box" if at and config.cluster > 1 else "load_box"
-            batch = "0" if matrix.extents[2] == 1 else "work.batch"
-            for line in range(0, lines, BOX_LINES):
-                place = ["term" if matrix.dtype.size == 2 else "term / 2", f"{start} + {line}"]
-                inner, outer = place[::-1] if matrix.is_turned else place
-                given = f"to, maps + {MAP_WORDS * at}, barrier, {inner}, {outer}, {batch}, 0"
-                e.code(f"if (box == {box}) sw::{copy}({given});")
-                box += 1
-    depth = STAGE_BYTES // problem.matrices[0].dtype.size
+        for segment, start in reversed(list(zip(segments, starts, strict=True))):
+            first = f"int({e.printer.size(start)})"
+            with e.code.block(f"if (term >= {first})" if start != 0 else ""):
+                e.code(f"term -= {first};")
+                _load_box(e, segment)
+                e.code("return;")
     batches += " + 1" * bool(end and end.axis in e.kernel.rows)
     blocks = f"int({e.printer.size(BLOCKS.expr)})"
     e.code(";", f"pipeline.produce<{e.width}, {depth}>({batches}, {n}, {blocks}, bounds, load);")
 
 
-def _consumers(e: Epilogue, part: int) -> None:
-    (a, b, *_), end = e.problem.matrices, e.kernel.group_end
-    clears = _flag(bool(end and end.axis in e.kernel.columns))
-    loop = f"sum_tile_promoted<O, {part}>" if e.problem.is_promoted else f"sum_tile<O, {clears}>"
+def _load_box(e: Epilogue, segment: Segment) -> None:
+    left, *rights = e.problem.operands(segment)
+    # Every stage has the same bytes, so a segment for one sum of two loads its operand twice.
+    box, rights = 0, rights * (len(e.kernel.sums) // len(rights))
+    for at, matrix in enumerate((left, *rights)):
+        start, lines = ("work.column", e.width) if at else ("work.row", TILE_ROWS)
+        copy = "multicast_box" if at and e.config.cluster > 1 else "load_box"
+        batch = "0" if matrix.extents[2] == 1 else "work.batch"
+        own = f"maps + {MAP_WORDS * e.problem.matrices.index(matrix)}"
+        for line in range(0, lines, BOX_LINES):
+            place = ["term" if matrix.dtype.size == 2 else "term / 2", f"{start} + {line}"]
+            inner, outer = place[::-1] if matrix.is_turned else place
+            given = f"to, {own}, barrier, {inner}, {outer}, {batch}, 0"
+            e.code(f"if (box == {box}) sw::{copy}({given});")
+            box += 1
+
+
+def _sum_segment(e: Epilogue, segment: Segment, part: int) -> None:
+    (a, b, *_), end, segments = e.problem.operands(segment), e.kernel.group_end, e.kernel.segments
     forms = f"{a.dtype}, {b.dtype}, {_flag(a.is_turned)}, {_flag(b.is_turned)}"
-    e.code(f"using O = sw::hopper::Operands<{forms}>;", "Pipeline::At at;")
-    e.code(f"const int group = (warp - {e.config.epilogue_warps + 1}) / 4;")
+    first, count = min(segment.rights) * e.width, len(segment.rights) * e.width
+    is_shared = len(segments) > 1
+    clears = _flag(bool(end and end.axis in e.kernel.columns))
+    loop = f"sum_tile<O, {clears}, {first}, {count}, {_flag(is_shared)}>"
+    loop = f"sum_tile_promoted<O, {part}>" if e.problem.is_promoted else loop
+    terms = f"int({e.printer.size(segment.k.extent)})" if is_shared else "work.terms"
+    with e.code.block():
+        e.code(f"using O = sw::hopper::Operands<{forms}>;")
+        e.code(f"sw::hopper::{loop}(sums, pipeline, at, group, {terms});")
+    if segment.scale != 1:
+        each = UNROLLED.format("n", count // 2)
+        e.code(f"{each} sums[{first // 2} + n] *= {literal(segment.scale, DType.F32)};")
+
+
+def _consumers(e: Epilogue, part: int) -> None:
+    e.code("Pipeline::At at;", f"const int group = (warp - {e.config.epilogue_warps + 1}) / 4;")
     with e.each_tile():
-        e.code(
-            f"{e.kernel.sums[0].dtype} sums[{e.config.columns // 2}];",
-            f"sw::hopper::{loop}(sums, pipeline, at, group, work.terms);",
-            "sw::await_phase(&pipeline.sums_empty, done % 2);",
-        )
+        zeros = " = {}" * (len(e.kernel.segments) > 1)
+        e.code(f"{e.kernel.sums[0].dtype} sums[{e.config.columns // 2}]{zeros};")
+        for segment in e.kernel.segments:
+            _sum_segment(e, segment, part)
+        e.code("sw::await_phase(&pipeline.sums_empty, done % 2);")
         e.hand_over()
         e.code("sw::arrive(&pipeline.sums_full);")
 
@@ -166,9 +197,14 @@ def _flag(value: bool) -> str:
     return str(value).lower()
 
 
-def _wgmma(problem: GemmProblem, n: int) -> str:
+def _wgmmas(e: Epilogue, part: int) -> str:
+    texts = (_wgmma(e.problem, x, min(part, len(x.rights) * e.width)) for x in e.kernel.segments)
+    return "".join(dict.fromkeys(texts))
+
+
+def _wgmma(problem: GemmProblem, segment: Segment, n: int) -> str:
     """The instruction names each of its sums, so no template can say it."""
-    (a, b, *_), kind, count = problem.matrices, problem.kernel.sums[0].dtype, n // 2
+    (a, b, *_), kind, count = problem.operands(segment), problem.kernel.sums[0].dtype, n // 2
     types = ".".join(_PTX_TYPES.get(x, str(x)) for x in (kind, a.dtype, b.dtype))
     flags = ", 1, 1" * kind.is_float + f", {a.is_turned:d}, {b.is_turned:d}" * (a.dtype.size == 2)
     sums = ",".join(f"%{at}" for at in range(count))

@@ -117,13 +117,14 @@ template <class A, class B, bool TurnedA, bool TurnedB> struct Operands {
   }
 };
 
-template <class O, bool Clears, class P, class Sum, int Count>
+// Into the sums of N columns from `First` on. Unless it `Adds`, they start from zero.
+template <class O, bool Clears, int First, int N, bool Adds, class P, class Sum, int Count>
 SW_FN void sum_tile(Sum (&sums)[Count], P& pipeline, typename P::At& at, int group, int terms) {
   int term = 0, last = 0;
   SW_NO_UNROLL do {
     await_phase(pipeline.full + at.stage, at.parity);
     if (Clears && terms - term < O::depth) pipeline.clear_lines(at.stage, terms - term);
-    O::template multiply<2 * Count>(sums, shared_memory() + at.stage * P::stage_bytes, group, 0, term);
+    O::template multiply<N>(sums + First / 2, shared_memory() + at.stage * P::stage_bytes, group, First, Adds | term);
     wait_for_wgmma_groups<1>();
     if (term) pipeline.release(last);
     last = at.stage, at.advance();

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from spotweld.ir.dtypes import HALVES, DType
-from spotweld.ir.gemm_kernel import GemmKernel
+from spotweld.ir.gemm_kernel import GemmKernel, Segment
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, dot
 from spotweld.ir.kernel import Access, Literal, Load, Op, Value, stride_along
-from spotweld.ops.gemm_cost import TILE_ROWS, GemmSize, instructions_of
+from spotweld.ops.gemm_cost import TILE_ROWS, GemmSize, instructions_of, joined_bytes
 from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.interface import Sizes
 
 BOX_LINES, BOX_BYTES = 64, 8192
 PIPELINE_BYTES = 384  # barriers, and the tiles that are under way
-_MOST_STAGES = 8
+_MOST_STAGES, _MOST_BY_ROW = 8, 4
 _PARTIAL_INSTRUCTIONS = 3  # for each element
 
 
@@ -58,11 +58,16 @@ class GemmProblem:
 
     @cached_property
     def matrices(self) -> list[Matrix]:
-        (m, n), factors = self.kernel.rows, self.kernel.factors
-        return [self._matrix(load, n if at else m) for at, load in enumerate(factors)]
+        return [x for segment in self.kernel.segments for x in self.operands(segment)]
 
-    def _matrix(self, load: Load, side: Axis) -> Matrix:
-        (batch,), (k,) = self.kernel.batch, self.kernel.columns
+    def operands(self, segment: Segment) -> list[Matrix]:
+        """The left one comes first."""
+        m, n = self.kernel.rows
+        rights = (self._matrix(load, n, segment.k) for load in segment.rights.values())
+        return [self._matrix(segment.left, m, segment.k), *rights]
+
+    def _matrix(self, load: Load, side: Axis, k: Axis) -> Matrix:
+        (batch,) = self.kernel.batch
         steps = {axis: stride_along(load.index, axis) or ZERO for axis in (batch, side, k)}
         along, lines = (k, side) if steps[k] == 1 else (side, k)
         extents = along.extent, lines.extent, ONE if steps[batch] == 0 else batch.extent
@@ -118,6 +123,15 @@ class GemmProblem:
         found = (x for x in read if not kernel.varies_with[x] >= sides)
         return list(dict.fromkeys(x for x in found if not isinstance(x, Literal)))
 
+    @cached_property
+    def staged_by_row(self) -> list[Value]:
+        """The epilogue's operands that take work but are the same along a row, such as a scale."""
+        kernel, (m, n) = self.kernel, self.kernel.rows
+        own = kernel.needed(kernel.writes, self.handed_over[0])
+        read = dict.fromkeys(arg for x in own if n in kernel.varies_with[x] for arg in x.args)
+        found = (x for x in read if {m, n} & kernel.varies_with[x] == {m})
+        return [x for x in found if isinstance(x, Op)][:_MOST_BY_ROW]
+
     def staged_count(self, value: Value, columns: int) -> int:
         is_by_column = self.kernel.rows[1] in self.kernel.varies_with[value]
         return columns // len(self.kernel.sums) if is_by_column else TILE_ROWS
@@ -125,12 +139,12 @@ class GemmProblem:
     @cached_property
     def size(self) -> GemmSize:
         kernel, end = self.kernel, self.kernel.group_end
-        batches, m, n, k = (axis.extent.evaluate(self.sizes) for axis in kernel.axes)
+        batches, m, n, k, *added = (axis.extent.evaluate(self.sizes) for axis in kernel.axes)
         if end:  # a group has about its share, and its last tile is half empty
             m, k = (
                 (m // batches + TILE_ROWS // 2, k) if end.axis in kernel.rows else (m, k // batches)
             )
-        k_bytes = k * self.matrices[0].dtype.size
+        k_bytes = joined_bytes(x * self.matrices[0].dtype.size for x in (k, *added))
         own = kernel.needed(kernel.writes, kernel.sums)
         by_element = (x for x in own if kernel.varies_with[x].issuperset(kernel.rows))
         instructions = instructions_of(x.op for x in by_element if isinstance(x, Op))
@@ -154,6 +168,7 @@ class GemmProblem:
     def configured(self, columns: int, cluster: int) -> GemmConfig:
         fixed = self.results_bytes(columns) + PIPELINE_BYTES
         fixed += sum(self.staged_count(x, columns) * x.dtype.size for x in self.staged)
+        fixed += sum(2 * TILE_ROWS * x.dtype.size for x in self.staged_by_row)
         stages = min((self.gpu.shared_bytes - fixed) // stage_bytes(columns), _MOST_STAGES)
         return GemmConfig(columns, stages, cluster, self.size.epilogue_warps(columns))
 
