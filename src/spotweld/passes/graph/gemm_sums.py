@@ -65,7 +65,7 @@ def _summand(c: Context, first: Dot, start: Node, term: Node, scale: float = 1) 
     # Waiting for any larger work would keep the first GEMM's operands alive throughout.
     is_later = partial(_is_later, c, start)
     needed = reachable(term.inputs, lambda x: x.inputs if is_later(x) else ())
-    calls = {x for x in needed if isinstance(x, Call | Structured) and is_later(x)}
+    calls = set[Node](x for x in needed if isinstance(x, Call | Structured) and is_later(x))
     are_narrow = all(
         isinstance(x, Dot) and x.shape[-1].hint <= _MOST_RANK and x.shape != first.shape
         for x in calls

@@ -130,7 +130,7 @@ class GemmProblem:
         own = kernel.needed(kernel.writes, self.handed_over[0])
         read = dict.fromkeys(arg for x in own if n in kernel.varies_with[x] for arg in x.args)
         found = (x for x in read if {m, n} & kernel.varies_with[x] == {m})
-        return [x for x in found if isinstance(x, Op)][:_MOST_BY_ROW]
+        return list[Value](x for x in found if isinstance(x, Op))[:_MOST_BY_ROW]
 
     def staged_count(self, value: Value, columns: int) -> int:
         is_by_column = self.kernel.rows[1] in self.kernel.varies_with[value]
