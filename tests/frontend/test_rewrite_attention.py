@@ -10,6 +10,8 @@ from support import WITH_FALLBACK
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from spotweld.ir.printing import format_plan
+
 LOWEST = torch.finfo(torch.float32).min
 
 
@@ -63,6 +65,47 @@ def test_spelled_out_attention_gradients(cpu):
         return torch.bmm(q, k.mT).mul(0.3).softmax(dim=-1).bmm(v)
 
     assert fused_calls(checked(cpu, fn, *heads(cpu.leaf), on="attention")) == 2
+
+
+def merged(q, k, v, bias, mask, beta=0.5):
+    """As BLOOM and Megatron write it."""
+    scores = bias.baddbmm(batch1=q, batch2=k.mT, beta=beta, alpha=0.3)
+    scores = scores.view(2, 3, -1, k.size(1)).masked_fill(mask, -torch.inf)
+    return torch.bmm(scores.softmax(-1, dtype=torch.float32).to(q.dtype).view(6, -1, k.size(1)), v)
+
+
+MERGED = {
+    "bias and mask": (merged, True),
+    "ignored bias": (lambda q, k, v, bias, mask: merged(q, k, v, bias * torch.nan, mask, 0), True),
+    "no view": (lambda q, k, v, bias, _: torch.baddbmm(bias, q, k.mT).softmax(2) @ v, True),
+    "viewed and back": (
+        lambda q, k, v, bias, mask: torch.bmm(
+            ((q.bmm(k.mT).view(2, 3, 70, 70) - mask * 9.0).view(6, 70, 70) * bias).softmax(dim=2), v
+        ),
+        True,
+    ),
+    "softmax down": (lambda q, k, v, bias, _: torch.baddbmm(bias, q, k.mT).softmax(1) @ v, False),
+    "over heads": (
+        lambda q, k, v, *_: (q @ k.mT).view(2, 3, 70, 70).softmax(1).flatten(0, 1) @ v,
+        False,
+    ),
+    "scores kept": (
+        lambda q, k, v, bias, _: ((s := torch.baddbmm(bias, q, k.mT)).softmax(-1) @ v, s),
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("form", MERGED)
+def test_attention_whose_heads_are_merged_with_the_batch(device_platform, form):
+    p, (fn, is_fused) = device_platform, MERGED[form]
+    is_half = p.name == "cuda"
+    args = [p.randn(6, 70, 16) / 2 for _ in range(3)] + [p.randn(6, 1, 70)]
+    args = [(x.bfloat16() if is_half else x).requires_grad_(n < 3) for n, x in enumerate(args)]
+    plans, mask = p.plans(), p.randn(2, 1, 70, 70) > 1
+    options, tolerance = {"fusion.attention": True}, (0.05, 0.05) if is_half else (1e-4, 1e-4)
+    p.check(fn, *args, mask, options=options, tolerance=tolerance)
+    assert ("attention kernel" in format_plan(plans[0])) == is_fused
 
 
 def test_spelled_out_attention_holds_back(cpu):

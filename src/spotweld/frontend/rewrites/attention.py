@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from torch import fx
 
 from spotweld.frontend.rewrites import generated_attention, sdpa_match
-from spotweld.frontend.rewrites.attention_match import matches
+from spotweld.frontend.rewrites.attention_match import Match, match_at
 from spotweld.frontend.rewrites.broadcast_masks import lay_out_masks
+from spotweld.frontend.rewrites.merged_heads import twins
 from spotweld.frontend.rewrites.splicing import splice
 from spotweld.ir.graph import Origin
 from spotweld.options import Options
@@ -21,13 +22,26 @@ def rewrite_attention(module: fx.GraphModule, options: Options) -> Iterator[Orig
             if not graphs.is_erased(node) and (replacement := way(node, options)):
                 yield splice("attention generated", node, replacement)
     yield from lay_out_masks(module, options)
-    for match in matches(module.graph):
-        if match.dropout and options.numerics.eager_rng:
-            continue  # fused kernels draw in another order
-        ways = [generated_attention.for_match, sdpa_match.for_match]
-        # A GPU's library needs further passes to keep NaNs. A CPU's is quicker than our kernels.
-        found = (way(match, options) for way in (ways if match.scores.is_cuda else ways[::-1]))
-        if replacement := next(filter(None, found), None):
-            yield splice("spelled-out attention", match.steps[-1], replacement)
-            for step in reversed(match.steps[:-1]):
-                module.graph.erase_node(step)
+    for twin in twins(module.graph):
+        if (match := match_at(twin.last)) and (origin := _replace(match, options)):
+            twin.adopt()
+            yield origin
+        else:
+            twin.discard()
+    for node in list(module.graph.nodes):
+        if (match := match_at(node)) and (origin := _replace(match, options)):
+            yield origin
+
+
+def _replace(match: Match, options: Options) -> Origin | None:
+    if match.dropout and options.numerics.eager_rng:
+        return None  # fused kernels draw in another order
+    ways = [generated_attention.for_match, sdpa_match.for_match]
+    # A GPU's library needs further passes to keep NaNs. A CPU's is quicker than our kernels.
+    found = (way(match, options) for way in (ways if match.scores.is_cuda else ways[::-1]))
+    if not (replacement := next(filter(None, found), None)):
+        return None
+    origin = splice("spelled-out attention", match.steps[-1], replacement)
+    for step in reversed(match.steps[:-1]):
+        step.graph.erase_node(step)
+    return origin

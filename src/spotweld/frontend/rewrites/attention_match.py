@@ -6,7 +6,6 @@ It works before autograd, so that whatever replaces the steps brings its own gra
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -61,10 +60,9 @@ class Match:
         return [x for x in dict.fromkeys(read) if x not in self.steps]
 
 
-def matches(graph: fx.Graph) -> Iterator[Match]:
-    for node in list(graph.nodes):
-        if not graphs.is_erased(node) and (match := _match(node)) and _is_sound(match):
-            yield match
+def match_at(last: fx.Node) -> Match | None:
+    match = None if graphs.is_erased(last) else _match(last)
+    return match if match and _is_sound(match) else None
 
 
 def _gemm(node: Any) -> tuple[Operand, Operand, list[int]] | None:
