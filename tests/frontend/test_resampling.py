@@ -10,6 +10,8 @@ from support import INF, NAN, agree
 
 import spotweld
 from spotweld.frontend import resizing
+from spotweld.ir.kernel import Bind
+from spotweld.ir.plan import Launch
 
 
 def channels_last(x):
@@ -269,3 +271,21 @@ def test_a_number_of_images_that_depends_on_data(cpu):
     compiled = cpu.compile(fn, options={"compile.fallback": True})
     for keep in ([1, 0, 1], [0, 0, 1]):
         agree(compiled, fn, cpu.randn(3, 9, 5, 6), cpu.randn(3, 7, 8, 2), cpu.tensor(keep))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    ("sides", "factors"), [((5, 24), (2, 2)), ((1, 3), (4, 2)), ((3, 1), (2, 4))]
+)
+def test_upsampling_by_a_power_of_two_looks_nothing_up(platform, sides, factors, layout):
+    def fn(x, weights):
+        return F.interpolate(x, scale_factor=factors, mode="bilinear") * weights
+
+    plans, x = platform.plans(), platform.randn(3, 8, *sides).contiguous(memory_format=layout)
+    weights = platform.randn(3, 8, sides[0] * factors[0], sides[1] * factors[1])
+    x[0, 0, 0, -1] = x[0, 1, -1, min(1, sides[1] - 1)] = torch.nan
+    weights[1, 0, 0, 0] = weights[1, 1, -1, -1] = torch.nan
+    platform.check(fn, x.requires_grad_(), weights)
+    launches = (step for plan in plans for step in plan.steps if isinstance(step, Launch))
+    values = (value for step in launches for part in step.parts for value in part.kernel.body)
+    assert not any(isinstance(value, Bind) for value in values)

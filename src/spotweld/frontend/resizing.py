@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from spotweld import torch_shim
+from spotweld.frontend import linear_upsampling
 from spotweld.torch_shim.graphs import size_hint
 
 aten = torch.ops.aten
@@ -51,6 +52,12 @@ class _Axis:
     def growth(self) -> _Gap:
         return self.after - self.before
 
+    @property
+    def whole_factor(self) -> int:
+        """Zero unless a stencil can enlarge it."""
+        factors = (n for n in linear_upsampling.FACTORS if self.factor in (None, n))
+        return next((n for n in factors if statically_known_true(self.after == n * self.before)), 0)
+
 
 @dataclass(frozen=True)
 class _Resize:
@@ -82,7 +89,14 @@ class _Resize:
             return self.is_on_cpu and len(self.axes) == 2
         return self.x.is_floating_point() or self.x.dtype is torch.uint8
 
+    @property
+    def is_stencil(self) -> bool:
+        is_linear = self.taps == 2 and self.is_centred and not self.is_in_bytes
+        return is_linear and all(axis.whole_factor for axis in self.axes)
+
     def forward(self) -> Tensor:
+        if self.is_stencil:
+            return self._by_axes(self.x.to(self.wide), self.axes[::-1], self._upsampled)
         if not (self.is_on_cpu or self._goes_by_axes_on_a_gpu()):
             x = self._by_corners([]).to(self.x.dtype)
             return x.clone(memory_format=torch_shim.nearest_format(self.x))
@@ -90,6 +104,8 @@ class _Resize:
         return self._by_axes(x, sorted(self.axes, key=self._pass_order), self._gathered)
 
     def backward(self) -> Tensor:
+        if self.is_stencil:
+            return self._by_axes(self.x.to(self.wide), self.axes, self._summed)
         axes = sorted(self.axes, key=self._pass_order)[::-1]
         return self._by_axes(self.x.to(self.wide), axes, self._scattered)
 
@@ -135,6 +151,12 @@ class _Resize:
         if axis is self.axes[-1]:
             return 1
         return 2 * (self.is_in_bytes or size_hint(axis.after) > size_hint(axis.before))
+
+    def _upsampled(self, x: Tensor, at: int, axis: _Axis) -> Tensor:
+        return linear_upsampling.upsampled(x, at, axis.whole_factor)
+
+    def _summed(self, grad: Tensor, at: int, axis: _Axis) -> Tensor:
+        return linear_upsampling.gradient(grad, at, axis.whole_factor)
 
     def _gathered(self, x: Tensor, at: int, axis: _Axis) -> Tensor:
         if self.taps == 1:

@@ -52,11 +52,18 @@ from spotweld.ir.ops import identity
 from spotweld.ir.terms import Term, where
 
 Indices = Sequence[Node | None]
-_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_ARITHMETIC = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": minimum,
+    "max": maximum,
+    "floordiv": operator.floordiv,
+}
 
 
 def formula(picks: Node, depth: int = 8) -> Expr | None:
-    """The values as an index expression, if they are sums and products of ranges."""
+    """The values as an index expression, if they follow from ranges by simple arithmetic."""
     if isinstance(picks, Iota | Constant):
         return picks.value if isinstance(picks, Iota) else as_expr(int(picks.value))
     is_view = isinstance(picks, Reindex) and not (picks.mask or picks.lookups)
@@ -67,7 +74,8 @@ def formula(picks: Node, depth: int = 8) -> Expr | None:
     if len(parts) < len(picks.inputs):
         return None
     if combine:
-        return combine(*parts)
+        is_sure = combine is not operator.floordiv or (parts[1].constant or 0) > 0
+        return combine(*parts) if is_sure else None
     assert isinstance(picks, Reindex)
     found = graph.at(parts[0], picks.index)
     return None if any(found.applications()) else found
