@@ -291,3 +291,10 @@ def test_the_filter_of_an_image_that_is_one_wide_gets_its_gradient(cpu):
     for _ in range(5):
         (grad,) = torch.autograd.grad(compiled(w.requires_grad_()).square().sum(), w)
         assert grad[..., 1].any() and not grad[..., ::2].any()  # those taps see only padding
+
+
+def test_a_converted_filter_is_not_saved(cpu):
+    plans, args = cpu.plans(), (cpu.leaf(2, 8, 9, 9), cpu.leaf(16, 8, 3, 3))
+    cpu.check(F.conv2d, *args, options={"rewrite.layout": True}, tolerance=(1e-4, 1e-4))
+    given = {x.buffer for x in plans[0].inputs}
+    assert all(x in given for x in plans[0].returned if x.span == args[1].numel())
