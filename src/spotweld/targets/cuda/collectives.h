@@ -94,4 +94,19 @@ SW_FN void down_block(Totals<R, V>& own, int x, int y, int width, int height, ch
   }
 }
 
+// The same with one barrier, for 256 threads of which each has one total and `Width` share a line.
+// It comes in two halves, so that several totals can share that barrier.
+template <int Width, class R> SW_FN void publish_down(R own, R* slots) {
+  SW_UNROLL for (int distance = 16; distance >= Width; distance /= 2)
+    own.merge(moved(own, [=](u32 word) { return shuffle_xor(word, distance); }));
+  if (const int lane = thread_index() % 32; lane < Width) slots[thread_index() / 32 * Width + lane] = own;
+}
+template <int Width, class R> SW_FN R collect_down(const R* slots, int x) {
+  R parts[8];
+  SW_UNROLL for (int n = 0; n < 8; ++n) parts[n] = slots[n * Width + x];
+  SW_UNROLL for (int half = 4; half; half /= 2)
+    SW_UNROLL for (int n = 0; n < half; ++n) parts[n].merge(parts[n + half]);
+  return parts[0];
+}
+
 }  // namespace sw

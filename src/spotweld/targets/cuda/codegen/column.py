@@ -76,6 +76,16 @@ class ColumnTotals:
         with codegen.code.block():
             codegen.run(Batch(1, place, ragged, self.writes), known)
 
+    def _merge_lines(self, codegen: VectorCodegen, width: int) -> None:
+        names = [codegen.names[value] for value in self.values]
+        for value, name in zip(self.values, names, strict=True):
+            size = _FINISH_THREADS // 32 * width * reducer_size(value)
+            codegen.function.shared_array(f"slots_{name}", reducer(value), size)
+            codegen.code(f"sw::publish_down<{width}>(down_{name}[0].lane[0], slots_{name});")
+        codegen.code("sw::sync_block();", "if (sw::thread_index() >= 32) return;")
+        for name in names:
+            codegen.code(f"down_{name}[0].lane[0] = sw::collect_down<{width}>(slots_{name}, x);")
+
     def second_stage(self) -> Pass:
         """Merges the lines of partial results, and computes what follows from them."""
         batch, _, columns = self.kernel.extents
@@ -104,7 +114,8 @@ class ColumnTotals:
                 for name in map(codegen.names.get, self.values):
                     part = f"parts_{name}[i64(part) * {size(batch * pitch)} + slot]"
                     code(f"down_{name}[0].lane[0].merge({part});")
-        self.merge_block(codegen, 1, as_expr(width), as_expr(height))
+        if height > 1:
+            self._merge_lines(codegen, width)
 
         def place() -> None:
             code(

@@ -69,6 +69,10 @@ def _is_large(kernel: Kernel, load: Load) -> bool:
     return 8 * kernel.footprint(load) >= product(kernel.extents).hint
 
 
+def _reads_memory(kernel: Kernel, value: Value) -> bool:
+    return any(isinstance(x, Load) for x in kernel.needed([value]))
+
+
 def _fit_tiles(values: Iterable[Value]) -> bool:
     return sum(max(value.dtype.size, 4) for value in values) <= _TILE_BUDGET
 
@@ -170,18 +174,37 @@ def emit_transpose(
 
     def batch_of(codegen: VectorCodegen, slow: str, fast: str, ragged: bool) -> Batch:
         _, height, width = codegen.kernel.extents
-        per_line = TILE_SIDE // codegen.vector
+        per_line, codegen.wide_row = TILE_SIDE // codegen.vector, "wide_line"
 
         def place() -> None:
+            top, lower = f"sw::thread_index() / {per_line}", f"u * {threads // per_line}"
             code(
-                f"const int site = u * {threads} + sw::thread_index();",
-                f"const int y = site / {per_line}, x = site % {per_line} * {codegen.vector};",
+                f"const int y = {top} + {lower};",
+                f"const int x = sw::thread_index() % {per_line} * {codegen.vector};",
+                f"const i64 wide_line = i64(I({slow}) * {TILE_SIDE} + {top}) + {lower};",
                 f"const I line = I({slow}) * {TILE_SIDE} + y, first = I({fast}) * {TILE_SIDE} + x;",
                 f"const bool ok = line < {size(height)} && first < {size(width)};",
             )
             function.coordinates(codegen.flat.rows, "line")
 
         return Batch(TILE_SIDE * per_line // threads, place, ragged)
+
+    def hoist(codegen: VectorCodegen, batch: Batch, fast: str, known: Known) -> None:
+        """A thread's sites lie below each other, and so share what follows from the column."""
+        own, per_line = codegen.kernel, TILE_SIDE // codegen.vector
+        todo = codegen.needs(batch, known)
+        steady = {x for x in todo if own.varies_with[x].isdisjoint(own.rows)}
+        used = {x for value in todo if value not in steady for x in value.args}
+        kept = [x for x in todo if x in steady and x in used and _reads_memory(own, x)]
+
+        def place() -> None:
+            x = f"sw::thread_index() % {per_line} * {codegen.vector}"
+            code(f"const I first = I({fast}) * {TILE_SIDE} + {x};")
+            code(f"const bool ok = first < {size(own.extents[2])};")
+
+        if kept and batch.count > 1 and not any(isinstance(x, Bind | Write) for x in steady):
+            codegen.run(Batch(1, place, batch.ragged, kept, keep=kept), known)
+            known |= {value: known[value].replace("[u]", "[0]") for value in kept}
 
     def put(known: Known) -> None:
         code(*(f"{name}[y * {TILE_SIDE + 1} + x + l] = {known[v]};" for v, name in tiles.items()))
@@ -190,7 +213,10 @@ def emit_transpose(
     writing.scalars(kernel.writes, known, kernel.rows + kernel.columns, "true")
     main = replace(batch_of(writing, "tile_y", "tile_x", config.lanes.ragged), goals=kernel.writes)
     known |= {v: f"{name}[(x + l) * {TILE_SIDE + 1} + y]" for v, name in tiles.items()}
+    hoist(writing, main, "tile_x", known)
+    # What serves a whole line comes from the cache, and would only take registers until then.
     direct = [v for v in writing.needs(main, known) if isinstance(v, Load) and not v.args]
+    direct = [v for v in direct if not kernel.varies_with[v].isdisjoint(kernel.columns)]
     if direct:
         writing.run(replace(main, goals=direct, keep=direct), known)
     staging = batch_of(reading, "tile_x", "tile_y", swapped_lanes.ragged)
@@ -198,7 +224,9 @@ def emit_transpose(
         function.coordinates(swapped.batch, "plane")
         loads = sum(isinstance(value, Load) for value in kernel.needed(passed))
         run = reading.run_loads_first if loads <= _MOST_IN_FLIGHT else reading.run
-        run(replace(staging, goals=passed, each_lane=put), {})
+        staging, shared = replace(staging, goals=passed, each_lane=put), Known()
+        hoist(reading, staging, "tile_y", shared)
+        run(staging, shared)
     code("sw::sync_block();")
     if writing.vector == 1:
         known |= {value: known[value].replace("(x + l)", "x") for value in tiles}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.index import Axis
+from spotweld.ir.index import ZERO, Axis
 from spotweld.ir.kernel import (
     Access,
     Bind,
@@ -26,6 +26,7 @@ from spotweld.ir.kernel import (
     Reduction,
     Value,
     Write,
+    stride_along,
 )
 from spotweld.ir.ops import identity
 from spotweld.targets.cuda.codegen.function import UNROLLED, Function
@@ -102,6 +103,7 @@ class VectorCodegen:
         self._chunks = {x.first: Value(dtype=DType.OPAQUE) for x in self._bundles.values()}
         self._pieces: dict[Piece, str] = {}  # that the current site has loaded
         self.scan_width = "32"
+        self.wide_row = ""  # the row in 64 bits, where sites lie at constant distances from it
         self._kept: dict[Value, str] = {}  # the latest array for each value
 
     def scalars(self, roots: Sequence[Value], known: Known, axes: Sequence[Axis], ok: str) -> None:
@@ -119,13 +121,23 @@ class VectorCodegen:
             self.code(f"sw::store_one({address}, {value}, {ok});")
 
     def address(self, access: Access, known: Known) -> str:
-        index, columns = self.flat.index[access], self.flat.columns
-        rest = index - columns.counts[-1].expr if columns.axes else index
-        if index != rest and rest.axes.isdisjoint((*columns.axes, *columns.counts)):
-            # Added on its own, the column leaves a constant distance between a thread's sites.
-            self._name_lookups(access, known)
-            return f"p{access.slot} + {self.printer.index(rest)} + {columns.counts[-1].name}"
-        return f"p{access.slot} + {self._position(access, known)}"
+        """Terms that are added on their own leave constant distances between sites, or taps."""
+        rest, columns, apart = self.flat.index[access], self.flat.columns, []
+        if columns.axes:
+            others = rest - columns.counts[-1].expr
+            if others.axes.isdisjoint((*columns.axes, *columns.counts)):
+                rest, apart = others, [columns.counts[-1].name]
+        if self.wide_row and len(self.flat.rows.axes) == 1:
+            (row,) = self.flat.rows.counts
+            if step := (stride_along(rest, row) or ZERO).constant:
+                rest -= row.expr * step
+                apart.append(f"{self.wide_row} * {step}")
+        if rest.axes and (shift := rest.by_axes().get((), ZERO).constant):
+            rest -= shift
+            apart.append(str(shift))
+        self._name_lookups(access, known)
+        terms = [self.printer.index(rest), *apart]
+        return " + ".join([f"p{access.slot}", *terms])
 
     def _lane_address(self, access: Access, known: Known) -> str:
         if access in self.unaligned:

@@ -78,6 +78,13 @@ def unroll_for(problem: Problem, vector: int, bytes_in_flight: int) -> int:
     return min(power_of_two_above(ceil_div(bytes_in_flight, each)), 8)
 
 
+def pointwise_unroll(problem: Problem, vector: int) -> int:
+    """Fewer for a stencil, whose many loads of one tensor each take registers."""
+    loaded, points = problem.loaded_words(vector).items(), problem.rows * problem.columns
+    words = sum(n for load, n in loaded if problem.traffic.get(load, 0) >= points)
+    return min(unroll_for(problem, vector, 32), power_of_two_below(64 // max(words, 1)))
+
+
 def moves(config: BaseConfig, radius: int, ladders: Mapping[str, Sequence[int]] = LADDERS) -> Moves:
     """Up to `radius` steps along each ladder, and as many doublings or halvings of the launch."""
     found: Moves = {}

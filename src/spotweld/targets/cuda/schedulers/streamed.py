@@ -14,8 +14,8 @@ from spotweld.targets.cuda.schedulers.base import (
     THREADS,
     BaseConfig,
     ceil_div,
+    pointwise_unroll,
     power_of_two_below,
-    unroll_for,
 )
 
 NAME = "streamed"
@@ -87,7 +87,7 @@ def pointwise(problem: Problem) -> Config | None:
     (flat, _), (vector, peel) = problem.best_vector(False), by_rows.best_vector(may_peel=True)
     if vector < flat or len(by_rows.narrow_accesses(vector, peel)) >= len(narrow):
         return None
-    vectors, unroll = by_rows.vectors_in_row(vector, peel), unroll_for(by_rows, vector, 32)
+    vectors, unroll = by_rows.vectors_in_row(vector, peel), pointwise_unroll(by_rows, vector)
     parts = ceil_div(vectors, THREADS * unroll)
     width = rows.team_size(ceil_div(vectors, parts * unroll))
     config = Config(

@@ -45,11 +45,7 @@ def default(problem: Problem) -> Config | None:
         return Config(vector=vector, threads_x=THREADS if problem.shares_launch else THREADS // 2)
     if streamed.pointwise(problem) or column.saves_work(problem) or column.saves_traffic(problem):
         return None
-    # A stencil loads one tensor many times.
-    loaded = problem.loaded_words(vector).items()
-    words = sum(n for load, n in loaded if problem.traffic.get(load, 0) >= problem.columns)
-    most = base.power_of_two_below(_MOST_LOADED_WORDS // 2 // max(words, 1))
-    return Config(vector=vector, unroll=min(unroll_for(problem, vector, 32), most))
+    return Config(vector=vector, unroll=base.pointwise_unroll(problem, vector))
 
 
 def starting_points(problem: Problem, usual: BaseConfig) -> Iterator[Config]:
