@@ -1,5 +1,7 @@
 """Which kernels a graph becomes, and the options that limit them."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,7 +82,7 @@ def test_a_smoothed_loss_has_a_gradient_that_sums_no_rows():
     assert {k.schedule for k in made if k.extents[1] * k.extents[2] == x.numel()} == {"tile"}
 
 
-@pytest.mark.parametrize(("side", "nbytes"), [(15, 1), (16, 2), (181, 2), (182, 4)])
+@pytest.mark.parametrize(("side", "nbytes"), [(15, 1), (126, 1), (127, 2), (182, 2)])
 def test_a_max_pool_saves_narrow_positions(side, nbytes):
     x = torch.arange(side * side * 2.0).view(1, 2, side, side).requires_grad_()
     _, backward = planned(lambda x: F.max_pool2d(x, 3, 2, 1), x)
@@ -213,3 +215,36 @@ def test_an_optimiser_step_takes_few_launches():
 
     params, grads = ([torch.randn(n) for n in (64, 32) * 10] for _ in range(2))
     assert len(spotweld.explain(fn, params, grads).kernels) == 3
+
+
+def relaxed(x, directions):
+    density = x.abs().sum(0)
+    velocity = (x[:, None] * directions).sum(0) / density
+    return x - density * (directions * velocity).sum(1), velocity
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda x: x.softmax(1), [(3, 5, 7001)]),
+        (lambda x: (x / x.norm(dim=0), x.std(0)), [(3, 20011)]),
+        (relaxed, [(9, 20011), (9, 2, 1)]),
+    ],
+)
+def test_short_axes_are_unrolled_so_that_planes_are_read_once(fn, shapes):
+    (kernel,) = kernels(fn, *map(torch.randn, shapes))
+    assert kernel.schedule == "tile"
+    assert sum(map(kernel.footprint, kernel.accesses)) <= 2.4 * 4 * math.prod(shapes[0])
+
+
+def test_a_batch_that_shares_little_is_not_unrolled():
+    fn = lambda x, a: x * a.sin().exp().tanh().cos().erf()  # noqa: E731
+    assert len(kernels(fn, torch.randn(8, 20011), torch.randn(20011))) == 2
+
+
+def test_the_variance_of_a_window_is_unrolled_and_exact_for_equal_values():
+    x = torch.randn(3, 500) + 1e3
+    x[1] = 0.1
+    fn = lambda x: x.unfold(1, 21, 1).var(-1)  # noqa: E731
+    assert schedules(fn, x) == ["tile"]
+    assert not torch.compile(fn, backend="spotweld")(x)[1].any()

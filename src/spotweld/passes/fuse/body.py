@@ -45,6 +45,10 @@ def _may_find_none(node: graph.Reindex | graph.Scatter) -> bool:
     return not all(nonnegative(lookup.axis.extent - 1) for lookup in node.lookups)
 
 
+def _start(offset: Expr) -> Expr:
+    return offset.substitute(dict.fromkeys(offset.axes, ZERO))
+
+
 class BodyBuilder:
     def __init__(self, homes: Mapping[Node, Home]) -> None:
         self.homes = homes
@@ -56,7 +60,8 @@ class BodyBuilder:
         self._binds: dict[Value, Bind] = {}
         self._bind_of: dict[Axis, Bind] = {}
         # Fusion has seen that reads are at the written place, however the two are spelled here.
-        self._forwarded: dict[Buffer, Value] = {}
+        # The copies of an unrolled stage start at different places.
+        self._forwarded: dict[Buffer, dict[Expr, Value]] = {}
 
     def add_stage(self, stage: Stage, level: Level, result_level: Level) -> Write:
         """Append a stage whose loop runs at `level`. Later stages get its result directly."""
@@ -82,7 +87,7 @@ class BodyBuilder:
         self.computed[node] = None
         buffer, offset = stage.target.buffer, stage.target.at(written)
         if stage.role in (Role.DEFINE, Role.COPY):
-            self._forwarded[buffer] = value
+            self._forwarded.setdefault(buffer, {})[offset] = value
         if isinstance(value, Op) and value.narrow is buffer.dtype:
             value = value.args[0] if value.args[0].dtype is DType.F32 else value  # a store rounds
         return self._indexed(
@@ -111,9 +116,12 @@ class BodyBuilder:
 
     def _load(self, node: Node, index: Shape, mask: Mask) -> Value:
         home = self.homes[node]
-        if home.buffer in self._forwarded:
-            return self._forwarded[home.buffer]
         offset = home.at(index)
+        if written := self._forwarded.get(home.buffer):
+            own = (
+                x for at, x in written.items() if len(written) == 1 or _start(at) == _start(offset)
+            )
+            return next(own)
         is_safe = mask is None or (
             self._bind_of.keys().isdisjoint(offset.axes) and all(map(within, index, node.shape))
         )

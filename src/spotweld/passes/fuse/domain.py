@@ -141,9 +141,11 @@ def _check_shared_buffers(
     stages: Sequence[Stage], levels: dict[Stage, tuple[Level, Level]]
 ) -> None:
     writers: dict[Buffer, Stage] = {}
+    written = {(stage.target.buffer, stage.offset) for stage in stages}
     for stage in stages:
         other = writers.setdefault(stage.target.buffer, stage)
-        if other is not stage and not (stage.role is other.role is Role.PART):
+        # The copies of an unrolled stage have one order.
+        if other.order != stage.order and not (stage.role is other.role is Role.PART):
             raise Refusal("one overwrites what the other writes")
     for stage in stages:
         for buffer, offset in stage.reads:
@@ -152,7 +154,7 @@ def _check_shared_buffers(
                 continue
             if writer.role in (Role.PART, Role.SCATTER):
                 raise Refusal("a concat or scatter must be complete before it is read")
-            if offset != writer.offset:
+            if (buffer, offset) not in written:
                 raise Refusal("one reads elements that the other writes elsewhere in its loop")
             if writer.role is Role.UPDATE and levels[writer][0] is not Level.ELEMENT:
                 raise Refusal("many threads read what one would overwrite")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from spotweld.ir.plan import Buffer
 from spotweld.options import FusionOptions
@@ -11,9 +12,11 @@ from spotweld.passes.fuse.domain import Refusal, arrange
 from spotweld.passes.fuse.domain_mapping import align
 from spotweld.passes.fuse.stage import Role, Stage, StageGraph, bytes_touched
 from spotweld.passes.fuse.units import Unit, make_units
+from spotweld.passes.fuse.unrolling import unrollings
 
 _SIBLINGS = 8  # how many later readers of a buffer each reader is tried with
 _LEAST_SHARE = 0.1  # of the smaller stage's traffic, for merging stages that only share a read
+_WORTH_UNROLLING = 0.15  # the share of their traffic that two groups must save
 
 
 # Gets two groups and what they would become, and says whether that is quicker.
@@ -30,6 +33,8 @@ def fuse_stages(
     # One merge can make another legal, by taking in what stood between the two.
     while any([merger.merge(first, second) for first, second in pairs]):  # noqa: C419
         pairs = [pair for pair in pairs if merger.find(pair[0]) is not merger.find(pair[1])]
+    for first, second in pairs if options.unroll_reductions else ():
+        merger.merge_unrolled(first, second)
     for first, second in pairs:
         a, b = merger.find(first), merger.find(second)
         if reason := merger.refused.get((merger.members[a], merger.members[b])):
@@ -62,6 +67,11 @@ def _candidates(units: list[Unit], options: FusionOptions) -> list[tuple[Unit, U
     return sorted(savings, key=lambda pair: (-savings[pair], pair[1].order - pair[0].order))
 
 
+def _shared_bytes(a: Unit, b: Unit) -> int:
+    ours, theirs = a.touched, b.touched
+    return sum(min(size, theirs[buffer]) for buffer, size in ours.items() if buffer in theirs)
+
+
 class _Merger:
     """Union-find over units. Sets of units are bitsets of their first orders."""
 
@@ -91,13 +101,23 @@ class _Merger:
         if a is b or key in self.refused:
             return False
         try:
-            self._absorb(a, b, self._joined(a, b))
+            self._absorb(a, b, self._joined(a, b, a.stages, b.stages))
         except Refusal as reason:
             self.refused[key] = str(reason)
             return False
         return True
 
-    def _joined(self, a: Unit, b: Unit) -> list[Stage]:
+    def merge_unrolled(self, first: Unit, second: Unit) -> None:
+        self.merge(first, second)  # if one of them has been unrolled already
+        a, b = self.find(first), self.find(second)
+        if a is b or _shared_bytes(a, b) < _WORTH_UNROLLING * (a.traffic + b.traffic):
+            return
+        for ours, theirs in unrollings(a.stages, b.stages):
+            if sum(len(x.computed) for x in (*ours, *theirs)) <= self.options.max_size:
+                with suppress(Refusal):
+                    return self._absorb(a, b, self._joined(a, b, ours, theirs))
+
+    def _joined(self, a: Unit, b: Unit, ours: list[Stage], theirs: list[Stage]) -> list[Stage]:
         between = self.descendants[a] & self.ancestors[b] | self.descendants[b] & self.ancestors[a]
         if between & ~(self.members[a] | self.members[b]):
             raise Refusal("something else must run between them")
@@ -105,7 +125,7 @@ class _Merger:
             raise Refusal("they run on different devices")
         if Unit(0, a.stages + b.stages).operations > self.options.max_size:
             raise Refusal("the kernel would exceed fusion.max_size")
-        stages = align(a.stages, b.stages)
+        stages = align(ours, theirs)
         if stages is None:
             raise Refusal("their shapes differ")
         # Stages may compute the same nodes, each at other positions, as in slices of one sum.

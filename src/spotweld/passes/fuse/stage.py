@@ -64,11 +64,13 @@ class Stage:
         def digits(axes: Iterable[Axis]) -> list[Axis]:
             return [digit for axis in axes for digit in pieces.get(axis, [axis])]
 
+        axes, reduced = tuple(digits(self.axes)), frozenset(digits(self.reduced))
+        return replace(self.substituted(values), axes=axes, reduced=reduced)
+
+    def substituted(self, values: Mapping[Axis, Expr]) -> Stage:
         return replace(
             self,
             index=tuple(entry.substitute(values) for entry in self.index),
-            axes=tuple(digits(self.axes)),
-            reduced=frozenset(digits(self.reduced)),
             offset=self.offset.substitute(values),
             reads=tuple((buffer, offset.substitute(values)) for buffer, offset in self.reads),
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
@@ -45,10 +45,18 @@ class Unit:
         return [stage.target.buffer for stage in self.stages]
 
     @property
+    def touched(self) -> dict[Buffer, int]:
+        """Roughly the bytes of each buffer that it reads or writes."""
+        accesses = {read for stage in self.stages for read in stage.reads}
+        accesses |= {(stage.target.buffer, stage.offset) for stage in self.stages}
+        found = Counter[Buffer]()
+        for buffer, offset in accesses:
+            found[buffer] += bytes_touched(buffer, offset)
+        return {x: min(size, x.span.hint * x.dtype.size) for x, size in found.items()}
+
+    @property
     def traffic(self) -> int:
-        touched = {b: bytes_touched(b, offset) for s in self.stages for b, offset in s.reads}
-        touched |= {s.target.buffer: bytes_touched(s.target.buffer, s.offset) for s in self.stages}
-        return sum(touched.values())
+        return sum(self.touched.values())
 
     @property
     def new_bytes(self) -> int:

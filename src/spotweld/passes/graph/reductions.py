@@ -1,5 +1,6 @@
 """Rewrites reductions into forms that schedule better."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -28,16 +29,18 @@ from spotweld.options import FusionOptions
 from spotweld.passes.layouts import grains
 
 # Contiguous runs shorter than this waste most of what a memory access brings in.
-_SHORT_RUN = 128
+_SHORT_RUN, _LONG_ROW = 128, 1024
 _WORTH_TWO_STEPS = 1 << 15
 _MOST_TAPS = 32
 
 
 def simplify_reductions(graph: Graph, options: FusionOptions) -> Graph:
     def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
-        if not isinstance(node, Reduce) or node.op not in FOLDS:
+        if not isinstance(node, Reduce):
             return None
-        (x,) = inputs
+        (x,), is_variance = inputs, node.op == "m2" and not node.vector
+        if not (node.op in FOLDS or is_variance):
+            return None
         count = math.prod(x.shape[dim].constant or math.inf for dim in node.dims)
         is_stencil = count <= _MOST_TAPS and options.unroll_reductions and _slides(node)
         if count <= options.unroll_reductions or is_stencil:
@@ -63,14 +66,18 @@ def _slides(node: Reduce) -> bool:
 
 
 def _unrolled(builder: GraphBuilder, node: Reduce, x: Node) -> Node:
-    result, index = None, list(positions(node.shape))
+    elements, index = [], list(positions(node.shape))
     for point in itertools.product(*(range(x.shape[dim].hint) for dim in node.dims)):
         for dim, position in zip(node.dims, point, strict=True):
             index[dim] = as_expr(position)
-        element = builder.reindex(x, node.shape, index)
-        result = builder.map(FOLDS[node.op], result, element) if result else element
-    assert result is not None
-    return result
+        elements.append(builder.reindex(x, node.shape, index))
+    if node.op in FOLDS:
+        return functools.reduce(functools.partial(builder.map, FOLDS[node.op]), elements)
+    # Counted from the first, equal values have a variance of exactly zero.
+    gaps = [Term(builder, element) - Term(builder, elements[0]) for element in elements]
+    mean = sum(gaps[1:], gaps[0]) * (1 / len(gaps))
+    first, *squares = ((gap - mean) * (gap - mean) for gap in gaps)
+    return sum(squares, first).node
 
 
 def _is_invariant(x: Node, dim: int) -> bool:
@@ -128,8 +135,10 @@ def _is_broadcast(node: Node) -> bool:
 def sum_rows_first(graph: Graph) -> Graph:
     """Where a total takes in results of its own rows, as a loss does, reduce each row first.
 
-    That step can then join the kernel that has the rows at hand.
+    That step can then join the kernel that has the rows at hand. Long rows of odd length go first
+    too if operands are broadcast, or each lane of a vector would have to find its own row.
     """
+    found = grains(graph)
     row_dims: dict[Node, tuple[int, ...]] = {}  # of the reductions that were broadcast into a value
     for node in graph.nodes:
         known = [row_dims[x] for x in node.inputs if x in row_dims]
@@ -139,15 +148,25 @@ def sum_rows_first(graph: Graph) -> Graph:
             row_dims[node] = known[0]
 
     def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
-        if not isinstance(node, Reduce) or node.op not in FOLDS or node.inputs[0] not in row_dims:
+        if not isinstance(node, Reduce) or node.op not in FOLDS:
             return None
-        (x,), inner = inputs, row_dims[node.inputs[0]]
+        (x,), old = inputs, node.inputs[0]
+        inner = row_dims.get(old) or _odd_rows(old, found[old].order(old))
         length = math.prod(x.shape[dim].hint for dim in inner)
         if not set(inner) < set(node.dims) or length < 16 or x.numel.hint < _WORTH_TWO_STEPS:
             return None
         return builder.reduce(node.op, builder.reduce(node.op, x, inner), node.dims)
 
     return rewrite(graph, rule)
+
+
+def _odd_rows(x: Node, order: list[int]) -> tuple[int, ...]:
+    length = x.shape[order[-1]].hint if order else 0
+    if x.device == "cpu" or length < _LONG_ROW or length % 4 == 0 or x.numel.hint < length << 8:
+        return ()
+    steps = reachable([x], lambda y: y.inputs if isinstance(y, Map) else ())
+    views = (y for y in steps if isinstance(y, Reindex))
+    return (order[-1],) if any(1 < y.inputs[0].numel.hint < x.numel.hint for y in views) else ()
 
 
 def is_upcast(x: Node) -> bool:

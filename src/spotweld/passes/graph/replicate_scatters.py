@@ -11,6 +11,7 @@ from spotweld.passes.layouts import grains
 
 _LARGEST_TABLE, _ALL_REPLICAS, _MOST_REPLICAS = 1 << 13, 1 << 19, 1024  # elements, and a count
 _COLLISIONS = 1024  # additions into each element, from which they take longer than another launch
+_MANY = 1 << 17  # additions in all, from which an eighth of that does
 
 
 def replicate_scatters(graph: Graph) -> Graph:
@@ -53,4 +54,6 @@ def _is_crowded(node: Node) -> bool:
         return False
     size = node.numel.constant or 0
     is_small = node.device != "cpu" and node.dtype.is_float and 0 < size <= _LARGEST_TABLE
-    return is_small and node.inputs[1].numel.hint >= _COLLISIONS * size
+    additions = node.inputs[1].numel.hint
+    is_slow = additions >= max(_MANY, _COLLISIONS // 8 * size)
+    return is_small and (is_slow or additions >= _COLLISIONS * size)

@@ -1,0 +1,58 @@
+"""Unrolls short axes of pointwise stages, where that gives two groups one loop domain.
+
+A softmax over five planes of an image then reads them once, and keeps its sums in registers.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from spotweld.ir.index import Axis, as_expr
+from spotweld.passes.fuse.stage import Stage
+
+_MOST_COPIES = 12
+_LEAST_POINTS = 1 << 18  # that are left, so that they fill a GPU
+
+
+def unrollings(a: Sequence[Stage], b: Sequence[Stage]) -> Iterator[tuple[list[Stage], list[Stage]]]:
+    """The two groups with some short axes unrolled, from the fewest copies up."""
+    if any(stage.reduced or stage.overwrites for stage in (*a, *b)):
+        return
+    choices = [
+        (x, y)
+        for x, y in itertools.product(_short_axes(a), _short_axes(b))
+        if (x or y) and _left(a, x) == _left(b, y)
+    ]
+    least = _LEAST_POINTS // (16 if a[0].target.buffer.device == "cpu" else 1)
+    for x, y in sorted(choices, key=lambda pair: _copies(pair[0]) + _copies(pair[1])):
+        if _left(a, x) >= least:
+            yield _unrolled(a, x), _unrolled(b, y)
+
+
+def _copies(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.extent.hint for axis in axes)
+
+
+def _left(stages: Sequence[Stage], axes: Sequence[Axis]) -> int:
+    return stages[0].points // _copies(axes)
+
+
+def _short_axes(stages: Sequence[Stage]) -> list[tuple[Axis, ...]]:
+    """None along which a stage writes, since its vectors would then be of every n-th element."""
+    last = {axis for stage in stages for axis in stage.axes[-1:]}
+    fixed = [axis for axis in stages[0].axes if axis.extent.constant and axis not in last]
+    choices = (x for count in range(3) for x in itertools.combinations(fixed, count))
+    return [axes for axes in choices if _copies(axes) <= _MOST_COPIES]
+
+
+def _unrolled(stages: Sequence[Stage], axes: Sequence[Axis]) -> list[Stage]:
+    def copy(stage: Stage, point: tuple[int, ...]) -> Stage:
+        values = dict(zip(axes, map(as_expr, point), strict=True))
+        left = tuple(axis for axis in stage.axes if axis not in values)
+        return replace(stage.substituted(values), axes=left)
+
+    points = list(itertools.product(*(range(axis.extent.hint) for axis in axes)))
+    return [copy(stage, point) for stage in stages for point in points]
