@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import EXACT, INF, NAN, agree
+from support import EXACT, INF, NAN, WITH_FALLBACK, agree
 from torch.export import Dim
 
 import spotweld
@@ -139,6 +139,40 @@ def test_long_rows_get_a_radix_sort(long_rows, dtype, descending, kept):
     wanted = sorted_by_bits(x[1:].t(), 0, descending)[kept]
     torch.testing.assert_close(long_rows.compile(fn)(x), wanted, rtol=0, atol=0, equal_nan=True)
     assert [step.parts[0].kernel.schedule for step in steps_of(plans[0], Launch)] == ["sort"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "descending", "kept"),
+    [
+        (torch.float32, 50, True, slice(2)),
+        (torch.bfloat16, 256, False, slice(2)),
+        (torch.int32, 257, False, slice(1, 2)),
+        (torch.uint8, 33, True, slice(1, 2)),
+        (torch.float32, 1000, False, slice(1)),
+        (torch.int16, 1024, True, slice(2)),
+    ],
+)
+def test_short_rows_get_a_bitonic_sort(long_rows, dtype, length, descending, kept):
+    def fn(x):
+        return tuple(x[1:].sort(descending=descending, stable=True))[kept]
+
+    plans, x = long_rows.plans(), awkward(long_rows, dtype, 132, length)
+    wanted = sorted_by_bits(x[1:], 1, descending)[kept]
+    torch.testing.assert_close(long_rows.compile(fn)(x), wanted, rtol=0, atol=0, equal_nan=True)
+    assert [step.parts[0].kernel.schedule for step in steps_of(plans[0], Launch)] == ["sort"]
+
+
+@pytest.mark.parametrize(("length", "dim"), [(1, 0), (9, 1), (24, 0), (70, 1)])
+def test_a_median_of_few_elements_is_generated(platform, length, dim):
+    """Ties and NaNs have the positions that eager gives on a CPU."""
+    plans, x = platform.plans(), platform.randint(-4, 4, 40, length).float()
+    x[0, -1] = x[1, 0] = x[2, length // 2 :] = torch.nan
+    x[3], x[4, 0] = torch.inf, -torch.inf
+    x = x if dim else x.T
+    fn = lambda x: (*x.median(dim), *x.median(dim, keepdim=True))  # noqa: E731
+    got = [y.cpu() for y in platform.compile(fn, options=WITH_FALLBACK)(x)]
+    torch.testing.assert_close(got, list(fn(x.cpu())), rtol=0, atol=0, equal_nan=True)
+    assert not steps_of(plans[0], Invoke) or (length > 32 and platform.name != "cuda")
 
 
 @pytest.mark.parametrize(("mask", "descending", "digits"), [(63, False, 1), (1023, True, 2)])

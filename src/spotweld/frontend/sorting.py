@@ -1,4 +1,4 @@
-"""`sort` and `topk` as a ranking and a gather, where ATen is slower or absent."""
+"""`sort`, `topk` and `median` as a ranking and a gather, where ATen is slower or absent."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spotweld.frontend import operators
+from spotweld.ir.sorting import LONGEST_BITONIC
 from spotweld.torch_shim.dtypes import is_plain
 from spotweld.torch_shim.graphs import size_hint
 
@@ -88,10 +89,35 @@ def _topk(always: bool, x: Tensor, k: Any, dim: int = -1, largest: bool = True, 
     return _first(always, x, k, dim, largest)
 
 
+def _median(always: bool, x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    """The lower of the middle two, in a stable order, or else the first NaN."""
+    is_plain_float = is_plain(x) and x.is_floating_point() and x.element_size() > 1
+    if not (is_plain_float and -x.dim() <= dim < x.dim() and isinstance(x.shape[dim], int)):
+        return NotImplemented
+    rows, middle = x.movedim(dim, -1), (x.shape[dim] - 1) // 2
+    if 0 < (length := x.shape[dim]) <= _SHORT_SORT:
+        steps = torch.arange(length, device=x.device)
+        own, other = rows[..., None], rows[..., None, :]
+        is_before = torch.where(steps < steps[:, None], other <= own, other < own)
+        is_middle = is_before.sum(-1, dtype=torch.int32) == middle
+        places = torch.where(rows.isnan(), 2, is_middle.int()).argmax(-1, keepdim=True)
+    elif length and (always or (length <= LONGEST_BITONIC and x.element_size() < 8 and x.is_cuda)):
+        is_nan, first_nan = rows.isnan().int().max(-1, keepdim=True)
+        order = rows.contiguous().sort(stable=True).indices
+        places = torch.where(is_nan > 0, first_nan, order[..., middle : middle + 1])
+    else:
+        return NotImplemented
+    found = (
+        y.movedim(-1, dim) if keepdim else y[..., 0] for y in (rows.gather(-1, places), places)
+    )
+    return tuple(y.clone(memory_format=torch.contiguous_format) for y in found)
+
+
 def definitions(for_export: bool) -> dict[Any, Callable[..., Any]]:
     sort = partial(_sort, for_export)
     return {
         aten.sort.default: sort,
         aten.sort.stable: sort,
+        aten.median.dim: partial(_median, for_export),
         aten.topk.default: partial(_topk, for_export),
     }

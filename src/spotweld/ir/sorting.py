@@ -9,6 +9,8 @@ from spotweld.ir.dtypes import DType
 from spotweld.ir.graph import Constant, Map, Node, Reindex, Store, Strided
 from spotweld.ir.kernel import Kernel
 
+LONGEST_BITONIC = 1024  # row that one warp sorts, if its elements have at most 32 bits
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SortKernel(Kernel):

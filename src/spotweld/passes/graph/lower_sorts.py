@@ -1,4 +1,4 @@
-"""Turns a GPU's `sort` of long rows from a call of ATen into a SortKernel."""
+"""Turns a GPU's `sort` from a call of ATen into a SortKernel."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from spotweld.ir.graph import Call, Graph, Node, Operand, Result
 from spotweld.ir.index import Axis
 from spotweld.ir.kernel import Index, Load, Value, Write
 from spotweld.ir.rewriter import Rewriter
-from spotweld.ir.sorting import SortKernel, bits_in_use
+from spotweld.ir.sorting import LONGEST_BITONIC, SortKernel, bits_in_use
 from spotweld.ops import operands
 from spotweld.passes.graph.called_kernels import kernel_call
 from spotweld.torch_shim import running
@@ -21,11 +21,15 @@ _SORTS = (torch.ops.aten.sort.default, torch.ops.aten.sort.stable)
 _UNSORTED = (DType.BOOL, DType.E4M3, DType.E5M2, DType.OPAQUE)
 # ATen sorts a shorter row in one block. Of a longer one, each block would add up too many counts.
 _LENGTHS = range(4097, (1 << 18) + 1)
+_LEAST_BITONIC = 33  # shorter rows are ranked by counting
 _MANY_ROWS = 128  # from which ATen sorts each row by itself
 
 
 def is_quicker(x: Node, length: int) -> bool:
-    return x.device != "cpu" and length in _LENGTHS and x.numel.hint < _MANY_ROWS * length
+    has_many = x.numel.hint >= _MANY_ROWS * length
+    is_short = _LEAST_BITONIC <= length <= (LONGEST_BITONIC if has_many else LONGEST_BITONIC // 4)
+    suits = (is_short and x.dtype.size <= 4) or (length in _LENGTHS and not has_many)
+    return x.device != "cpu" and suits
 
 
 def generate_sorts(graph: Graph) -> Graph:

@@ -1,29 +1,32 @@
-"""The launches of a SortKernel: two for each of its digits, from the lowest up."""
+"""The launches of a SortKernel: one for short rows, and otherwise two for each of its digits."""
 
 from __future__ import annotations
 
 from functools import cache
 
-from spotweld.ir.index import Expr, as_expr
+from spotweld.ir.index import ZERO, Expr, as_expr
 from spotweld.ir.kernel import Access, Load
-from spotweld.ir.sorting import SortKernel
+from spotweld.ir.sorting import LONGEST_BITONIC, SortKernel
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, Pass
 from spotweld.targets.cuda.horizontal_fusion import Piece
 from spotweld.targets.interface import Sizes
 from spotweld.targets.printer import Printer, read_header
 
 _DIGITS = 256
+_BITONIC_THREADS, _LEAST_ITEMS = 128, 8
 _WARPS, _ITEMS, _REGISTERS = 16, 16, 64
 
 
 @cache
-def _headers() -> str:
-    ballots = read_header("spotweld.targets.cuda.tiles", "intrinsics.h")
-    return ballots + read_header("spotweld.targets.cuda.sorting", "radix.h")
+def _headers(method: str) -> str:
+    own = (read_header("spotweld.targets.cuda.sorting", f"{name}.h") for name in ("keys", method))
+    return read_header("spotweld.targets.cuda.tiles", "intrinsics.h") + "".join(own)
 
 
 def sort_piece(kernel: SortKernel, sizes: Sizes) -> Piece:
     sort = _Sort(kernel)
+    if sort.length.hint <= LONGEST_BITONIC:
+        return Piece(Emitted((sort.bitonic(),), ZERO), sizes, 0)
     passes = [launch(turn) for turn in range(kernel.digits) for launch in (sort.count, sort.move)]
     return Piece(Emitted(tuple(passes), sort.place_of(min(kernel.digits - 1, 2))), sizes, 0)
 
@@ -45,6 +48,24 @@ class _Sort:
 
     def place_of(self, copy: int) -> Expr:
         return self.blocks * _DIGITS * 4 + self.padded * self.element_bytes * copy
+
+    def bitonic(self) -> Pass:
+        printer, rows = Printer(self.kernel, wide=True), self.kernel.extents[1]
+        places, threads = 1 << (self.length.hint - 1).bit_length(), _BITONIC_THREADS
+        items = max(places // 32, _LEAST_ITEMS)
+        lanes, key = places // items, "u32" if self.dtype.size <= 2 else "u64"
+        form = f"{self.dtype}, {key}, {str(self.kernel.descending).lower()}, {lanes}, {items}"
+        pointers = self._before(printer, 0)[0], *self._before(printer, self.kernel.digits)
+        given = ", ".join(["block", printer.size(rows), printer.size(self.length), *pointers])
+        lines = [
+            f"  using U = sw::Bits<{self.dtype}>;",
+            f"  sw::Bitonic<{form}, {threads}>().run({given});",
+        ]
+        blocks, shared = (rows * lanes + threads - 1) // threads, threads * (items + 1) * 4
+        return Pass(
+            "\n".join([*printer.declarations(), *lines]), printer.recipe, blocks, as_expr(threads),
+            as_expr(shared), threads, header=_headers("bitonic"),
+        )  # fmt: skip
 
     def count(self, turn: int) -> Pass:
         printer = Printer(self.kernel, wide=True)
@@ -81,5 +102,6 @@ class _Sort:
         lines = [f"  using U = sw::Bits<{self.dtype}>;", f"  {kind}({settings}, workspace).{call};"]
         return Pass(
             "\n".join([*printer.declarations(), *lines]), printer.recipe, self.blocks,
-            as_expr(32 * _WARPS), as_expr(shared_bytes), 32 * _WARPS, _REGISTERS, header=_headers(),
+            as_expr(32 * _WARPS), as_expr(shared_bytes), 32 * _WARPS, _REGISTERS,
+            header=_headers("radix"),
         )  # fmt: skip

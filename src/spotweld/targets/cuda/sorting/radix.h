@@ -6,7 +6,6 @@ namespace sw {
 template <class T, bool Descending, bool HasColumns, int Warps, int Items> struct Radix {
   using U = Bits<T>;
   static constexpr int digits = 256, threads = 32 * Warps, tile = threads * Items;
-  static constexpr U sign = U(1) << (8 * sizeof(T) - 1);
   static_assert(threads >= digits);
 
   struct Shared {
@@ -24,11 +23,7 @@ template <class T, bool Descending, bool HasColumns, int Warps, int Items> struc
     row = i64(block / tiles) * length, counts = (int*)table + i64(block - own) * digits;
   }
 
-  SW_FN int digit(U x) const {
-    if constexpr (is_float<T>) x = x > sign ? U(~x) : U(x | sign);
-    else if constexpr (T(-1) < T(0)) x ^= sign;
-    return int((Descending ? U(~x) : x) >> shift) & (digits - 1);
-  }
+  SW_FN int digit(U x) const { return int(ordered<T, Descending>(x) >> shift) & (digits - 1); }
   // Each warp has a run of the tile, so that its order is that of the warps, the items and the lanes.
   static SW_FN int place(int item) { return (thread_index() / 32 * Items + item) * 32 + thread_index() % 32; }
   SW_FN bool has(int item) const { return 32 * item < size - place(0); }
