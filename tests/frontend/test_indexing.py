@@ -352,3 +352,16 @@ def test_a_bad_pick_for_a_row_of_a_constant_raises(cpu, bad):
     assert compiled(torch.tensor([[4], [0]])).tolist() == [[0, 0, 0, 0, 3], [3, 0, 0, 0, 0]]
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         compiled(torch.tensor([[1], [bad]]))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32], ids=str
+)
+@pytest.mark.parametrize("op", ["amax", "amin"])
+def test_scattered_extrema_keep_nans_of_either_sign(platform, op, dtype):
+    base, values = ((platform.randn(n) * 9).to(dtype) for n in (40, 300))
+    if dtype.is_floating_point:
+        nans = platform.tensor([torch.nan, -torch.nan]).to(dtype)
+        base[:2], values[50:52], values[60], values[61] = nans, nans, torch.inf, -torch.inf
+    places = torch.arange(300, device=platform.device) % 40
+    platform.check(lambda x, at, y: x.scatter_reduce(0, at, y, op), base, places, values)

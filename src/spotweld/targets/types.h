@@ -33,8 +33,8 @@ template <class A> constexpr bool same<A, A> = true;
 template <int Bytes> struct UnsignedOf;
 template <> struct UnsignedOf<1> { using type = u8; };
 template <> struct UnsignedOf<2> { using type = u16; };
-template <> struct UnsignedOf<4> { using type = u32; };
-template <> struct UnsignedOf<8> { using type = u64; };
+template <> struct UnsignedOf<4> { using type = u32; using Signed = i32; };
+template <> struct UnsignedOf<8> { using type = u64; using Signed = i64; };
 template <class T> using Bits = typename UnsignedOf<sizeof(T)>::type;
 
 template <class To, class From> SW_FN To bitcast(From x) {

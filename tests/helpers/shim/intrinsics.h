@@ -70,6 +70,10 @@ template <class T> SW_FN void atomic_add(T* at, T value) {
   check_access(at, sizeof(T));
   *at += value;
 }
+template <bool Largest, class T> SW_FN void atomic_extreme(T* at, T value) {
+  check_access(at, sizeof(T));
+  if (Largest ? *at < value : value < *at) *at = value;
+}
 template <int N> SW_FN void atomic_add_floats(f32* at, const f32* x) {
   check_access(at, 4 * N);
   for (int n = 0; n < N; ++n) at[n] += x[n];

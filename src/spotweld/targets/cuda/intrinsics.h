@@ -161,6 +161,10 @@ template <class T> SW_FN T compare_and_swap(T* at, T expected, T value) {
   return atomicCAS(at, expected, value);
 }
 template <class T> SW_FN void atomic_add(T* at, T value) { atomicAdd(at, value); }
+template <bool Largest, class T> SW_FN void atomic_extreme(T* at, T value) {
+  if constexpr (Largest) atomicMax(at, value);
+  else atomicMin(at, value);
+}
 // To 2 or 4 aligned floats, each atomically.
 template <int N> SW_FN void atomic_add_floats(f32* at, const f32* x) {
 #if __CUDA_ARCH__ >= 900

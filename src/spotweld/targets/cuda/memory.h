@@ -156,6 +156,19 @@ template <int V> SW_FN void deposit_lanes(f32* to, const f32 (&values)[V], u32 l
     if (lanes & 1 << lane) atomic_add(to + lane, values[lane]);
 }
 
+// Floats are in the order of their bits, backwards if negative. A NaN gets the sign that wins.
+template <bool Largest, class T> SW_FN void combine_extreme(T* at, T x) {
+  const T seen = load<1>(at, true)[0];  // it may be stale, which only costs a needless atomic
+  if (seen != seen || (Largest ? x <= seen : seen <= x)) return;
+  if constexpr (is_float<T>) {
+    using U = Bits<T>;
+    using S = typename UnsignedOf<sizeof(T)>::Signed;
+    const U bits = x == x ? bitcast<U>(x) : U(-1) >> Largest;
+    if (S(bits) < 0) atomic_extreme<!Largest>((U*)at, bits);
+    else atomic_extreme<Largest>((S*)at, S(bits));
+  } else atomic_extreme<Largest>(at, x);
+}
+
 // Combines into an element that other threads may be combining into.
 template <class R, class T> SW_FN void combine(T* at, T x, bool wanted) {
   if (!wanted) return;
@@ -163,6 +176,8 @@ template <class R, class T> SW_FN void combine(T* at, T x, bool wanted) {
     atomic_add(at, x);
   } else if constexpr (same<R, Sum<T>>) {
     atomic_add((Bits<T>*)at, Bits<T>(x));
+  } else if constexpr (same<R, Max<T>> || same<R, Min<T>>) {
+    combine_extreme<same<R, Max<T>>>(at, x);
   } else {
     for (Bits<T> seen = 0, expected = 1; seen != expected;) {
       R total{bitcast<T>(expected = seen)};
