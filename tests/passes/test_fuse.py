@@ -248,3 +248,19 @@ def test_the_variance_of_a_window_is_unrolled_and_exact_for_equal_values():
     fn = lambda x: x.unfold(1, 21, 1).var(-1)  # noqa: E731
     assert schedules(fn, x) == ["tile"]
     assert not torch.compile(fn, backend="spotweld")(x)[1].any()
+
+
+def test_the_fields_of_points_are_unrolled_too():
+    def fn(q, v):
+        q = F.normalize(q, dim=-1)
+        return v + torch.cross(q[:, 1:], torch.cross(q[:, 1:], v, dim=-1) + q[:, :1] * v, dim=-1)
+
+    assert schedules(fn, torch.randn(20011, 4), torch.randn(20011, 3)) == ["tile"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_the_place_of_a_few_elements_extreme_is_unrolled(dtype):
+    x = torch.randint(-2, 2, (5, 300)).to(dtype)
+    if dtype.is_floating_point:
+        x[1, :9] = x[3, 5:20] = torch.nan
+    assert schedules(lambda x: (*x.max(0), x.argmin(0)), x) == ["tile"]

@@ -133,8 +133,15 @@ def _choose_axes(stages: Sequence[Stage]) -> Domain:
 
 def _check_memory_order(stages: Sequence[Stage], levels: dict[Stage, tuple[Level, Level]]) -> None:
     fixed = [s for s in stages if (s.pinned or s.reduced) and levels[s][0] is Level.ELEMENT]
-    if len({stage.axes[-1:] for stage in fixed}) > 1 and fixed[0].points >= _LARGE:
+    if len(set(map(_along_memory, fixed))) > 1 and fixed[0].points >= _LARGE:
         raise Refusal("they walk memory in different orders")
+
+
+def _along_memory(stage: Stage) -> tuple[Axis, ...]:
+    """A scan's own axis comes last, wherever it lies. A GPU then takes its rows abreast."""
+    is_scan = isinstance(stage.node, Scan) and stage.target.buffer.device != "cpu"
+    steps = stage.offset.strides() if is_scan else {}
+    return tuple(axis for axis in stage.axes if steps.get(axis) == 1)[-1:] or stage.axes[-1:]
 
 
 def _check_shared_buffers(

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+from spotweld.ir.graph import Scan
 from spotweld.ir.index import Axis, Expr, exact_quotient, nonnegative
 from spotweld.ir.plan import Buffer
-from spotweld.passes.fuse.stage import Stage, bytes_touched, flattened
+from spotweld.passes.fuse.stage import Role, Stage, bytes_touched, flattened
 
 
 def align(first: Sequence[Stage], second: Sequence[Stage]) -> list[Stage] | None:
     """All of the stages, with axes renamed and split so that one domain contains the other."""
+    first, second = _in_step(first, second), _in_step(second, first)
     matcher = _Matcher(_domain(first), _domain(second))
     for ours, theirs in _shared_accesses(first, second):
         if matcher.left and matcher.right:
@@ -18,6 +20,18 @@ def align(first: Sequence[Stage], second: Sequence[Stage]) -> list[Stage] | None
             return None
     pieces = matcher.resolved()
     return sorted((stage.split(pieces) for stage in (*first, *second)), key=lambda s: s.order)
+
+
+def _in_step(stages: Sequence[Stage], others: Sequence[Stage]) -> Sequence[Stage]:
+    """Pointwise stages run backwards where they read a scan's result so, as its gradient does."""
+    if any(stage.reduced or stage.role is Role.SCATTER for stage in stages):
+        return stages
+    scanned = {x.target.buffer for x in others if isinstance(x.node, Scan)}
+    offsets = (at for stage in stages for buffer, at in stage.reads if buffer in scanned)
+    # Along memory, the stores would then go lane by lane.
+    axes = {x for at in offsets for x, step in at.strides().items() if step.hint < -1}
+    values = {axis: axis.extent - 1 - axis.expr for axis in axes.intersection(_domain(stages))}
+    return [stage.substituted(values) for stage in stages] if values else stages
 
 
 def _domain(stages: Sequence[Stage]) -> tuple[Axis, ...]:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+from spotweld.ir.graph import Node
 from spotweld.ir.plan import Buffer
 from spotweld.options import FusionOptions
 from spotweld.passes.fuse.domain import Refusal, arrange
 from spotweld.passes.fuse.domain_mapping import align
-from spotweld.passes.fuse.stage import Role, Stage, StageGraph, bytes_touched
+from spotweld.passes.fuse.stage import Home, Role, Stage, StageGraph, bytes_touched
 from spotweld.passes.fuse.units import Unit, make_units
 from spotweld.passes.fuse.unrolling import unrollings
 
 _SIBLINGS = 8  # how many later readers of a buffer each reader is tried with
 _LEAST_SHARE = 0.1  # of the smaller stage's traffic, for merging stages that only share a read
+_UNROLLING_ROUNDS = 2
 _WORTH_UNROLLING = 0.15  # the share of their traffic that two groups must save
 
 
@@ -33,8 +35,8 @@ def fuse_stages(
     # One merge can make another legal, by taking in what stood between the two.
     while any([merger.merge(first, second) for first, second in pairs]):  # noqa: C419
         pairs = [pair for pair in pairs if merger.find(pair[0]) is not merger.find(pair[1])]
-    for first, second in pairs if options.unroll_reductions else ():
-        merger.merge_unrolled(first, second)
+    for first, second in pairs * _UNROLLING_ROUNDS if options.unroll_reductions else ():
+        merger.merge_unrolled(first, second, staged.homes)
     for first, second in pairs:
         a, b = merger.find(first), merger.find(second)
         if reason := merger.refused.get((merger.members[a], merger.members[b])):
@@ -107,19 +109,24 @@ class _Merger:
             return False
         return True
 
-    def merge_unrolled(self, first: Unit, second: Unit) -> None:
+    def merge_unrolled(self, first: Unit, second: Unit, homes: Mapping[Node, Home]) -> None:
         self.merge(first, second)  # if one of them has been unrolled already
         a, b = self.find(first), self.find(second)
-        if a is b or _shared_bytes(a, b) < _WORTH_UNROLLING * (a.traffic + b.traffic):
+        if a is b or self._has_between(a, b):
             return
-        for ours, theirs in unrollings(a.stages, b.stages):
+        if _shared_bytes(a, b) < _WORTH_UNROLLING * (a.traffic + b.traffic):
+            return
+        for ours, theirs in unrollings(a.stages, b.stages, homes):
             if sum(len(x.computed) for x in (*ours, *theirs)) <= self.options.max_size:
                 with suppress(Refusal):
                     return self._absorb(a, b, self._joined(a, b, ours, theirs))
 
-    def _joined(self, a: Unit, b: Unit, ours: list[Stage], theirs: list[Stage]) -> list[Stage]:
+    def _has_between(self, a: Unit, b: Unit) -> bool:
         between = self.descendants[a] & self.ancestors[b] | self.descendants[b] & self.ancestors[a]
-        if between & ~(self.members[a] | self.members[b]):
+        return bool(between & ~(self.members[a] | self.members[b]))
+
+    def _joined(self, a: Unit, b: Unit, ours: list[Stage], theirs: list[Stage]) -> list[Stage]:
+        if self._has_between(a, b):
             raise Refusal("something else must run between them")
         if a.stages[0].target.buffer.device != b.stages[0].target.buffer.device:
             raise Refusal("they run on different devices")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -194,24 +195,29 @@ class _Stager:
         if role is Role.DEFINE and isinstance(node, Reduce | Scan):
             spanned = node.dims if isinstance(node, Reduce) else (node.dim,)
         reduced = frozenset(axes[dim] for dim in spanned)
-        stage = Stage(node, role, target, index, tuple(axes.values()), reduced)
-        body = BodyBuilder(self.homes)
-        write = body.add_stage(stage, Level.ELEMENT, Level.ROW)
-        buffers, values = list(body.buffers), list(body.values.values())
-        reads = [(buffers[v.slot], v.index) for v in values if isinstance(v, Load)]
-        reads += [(buffer, ZERO) for buffer, _ in body.arguments]
-        exprs = [*shape, *target.buffer.shape, *target.strides]
-        exprs += [value.index for value in values if isinstance(value, Indexed)]
-        stage = replace(
-            stage,
-            offset=write.index,
-            reads=tuple(dict.fromkeys(reads)),
-            computed=frozenset(body.computed),
-            symbols=frozenset(symbol for expr in exprs for symbol in expr.symbols),
-            pinned=target.buffer in self.pinned,
-            order=len(self.work),
+        is_pinned, order = target.buffer in self.pinned, len(self.work)
+        stage = Stage(
+            node, role, target, index, tuple(axes.values()), reduced, pinned=is_pinned, order=order
         )
-        self.work.append(_in_memory_order(_without_divisions(stage)))
+        self.work.append(_in_memory_order(_without_divisions(with_accesses(stage, self.homes))))
+
+
+def with_accesses(stage: Stage, homes: Mapping[Node, Home]) -> Stage:
+    """Fills in what it reads, writes and computes, by building its body."""
+    body = BodyBuilder(homes)
+    write = body.add_stage(stage, Level.ELEMENT, Level.ROW)
+    buffers, values = list(body.buffers), list(body.values.values())
+    reads = [(buffers[v.slot], v.index) for v in values if isinstance(v, Load)]
+    reads += [(buffer, ZERO) for buffer, _ in body.arguments]
+    exprs = [*(axis.extent for axis in stage.axes), *stage.target.buffer.shape]
+    exprs += [*stage.target.strides, *(v.index for v in values if isinstance(v, Indexed))]
+    return replace(
+        stage,
+        offset=write.index,
+        reads=tuple(dict.fromkeys(reads)),
+        computed=frozenset(body.computed),
+        symbols=frozenset(symbol for expr in exprs for symbol in expr.symbols),
+    )
 
 
 def _tangled(graph: Graph) -> set[Node]:

@@ -7,17 +7,22 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from spotweld.ir.graph import Node
 from spotweld.ir.index import Axis, as_expr
-from spotweld.passes.fuse.stage import Stage
+from spotweld.passes.fuse.stage import Home, Stage
+from spotweld.passes.fuse.staging import with_accesses
 
 _MOST_COPIES = 12
+_MOST_FIELDS = 4  # along memory, where each copy then takes every n-th element
 _LEAST_POINTS = 1 << 18  # that are left, so that they fill a GPU
 
 
-def unrollings(a: Sequence[Stage], b: Sequence[Stage]) -> Iterator[tuple[list[Stage], list[Stage]]]:
+def unrollings(
+    a: Sequence[Stage], b: Sequence[Stage], homes: Mapping[Node, Home]
+) -> Iterator[tuple[list[Stage], list[Stage]]]:
     """The two groups with some short axes unrolled, from the fewest copies up."""
     if any(stage.reduced or stage.overwrites for stage in (*a, *b)):
         return
@@ -29,7 +34,7 @@ def unrollings(a: Sequence[Stage], b: Sequence[Stage]) -> Iterator[tuple[list[St
     least = _LEAST_POINTS // (16 if a[0].target.buffer.device == "cpu" else 1)
     for x, y in sorted(choices, key=lambda pair: _copies(pair[0]) + _copies(pair[1])):
         if _left(a, x) >= least:
-            yield _unrolled(a, x), _unrolled(b, y)
+            yield _unrolled(a, x, homes), _unrolled(b, y, homes)
 
 
 def _copies(axes: Sequence[Axis]) -> int:
@@ -41,18 +46,19 @@ def _left(stages: Sequence[Stage], axes: Sequence[Axis]) -> int:
 
 
 def _short_axes(stages: Sequence[Stage]) -> list[tuple[Axis, ...]]:
-    """None along which a stage writes, since its vectors would then be of every n-th element."""
-    last = {axis for stage in stages for axis in stage.axes[-1:]}
+    last = {x for stage in stages for x in stage.axes[-1:] if x.extent.hint > _MOST_FIELDS}
     fixed = [axis for axis in stages[0].axes if axis.extent.constant and axis not in last]
     choices = (x for count in range(3) for x in itertools.combinations(fixed, count))
     return [axes for axes in choices if _copies(axes) <= _MOST_COPIES]
 
 
-def _unrolled(stages: Sequence[Stage], axes: Sequence[Axis]) -> list[Stage]:
+def _unrolled(
+    stages: Sequence[Stage], axes: Sequence[Axis], homes: Mapping[Node, Home]
+) -> list[Stage]:
     def copy(stage: Stage, point: tuple[int, ...]) -> Stage:
         values = dict(zip(axes, map(as_expr, point), strict=True))
         left = tuple(axis for axis in stage.axes if axis not in values)
-        return replace(stage.substituted(values), axes=left)
+        return with_accesses(replace(stage.substituted(values), axes=left), homes)
 
     points = list(itertools.product(*(range(axis.extent.hint) for axis in axes)))
-    return [copy(stage, point) for stage in stages for point in points]
+    return [copy(stage, point) for stage in stages for point in points] if axes else [*stages]

@@ -36,11 +36,9 @@ _MOST_TAPS = 32
 
 def simplify_reductions(graph: Graph, options: FusionOptions) -> Graph:
     def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
-        if not isinstance(node, Reduce):
+        if not isinstance(node, Reduce) or (node.op == "m2" and node.vector):
             return None
-        (x,), is_variance = inputs, node.op == "m2" and not node.vector
-        if not (node.op in FOLDS or is_variance):
-            return None
+        (x,) = inputs
         count = math.prod(x.shape[dim].constant or math.inf for dim in node.dims)
         is_stencil = count <= _MOST_TAPS and options.unroll_reductions and _slides(node)
         if count <= options.unroll_reductions or is_stencil:
@@ -73,11 +71,26 @@ def _unrolled(builder: GraphBuilder, node: Reduce, x: Node) -> Node:
         elements.append(builder.reindex(x, node.shape, index))
     if node.op in FOLDS:
         return functools.reduce(functools.partial(builder.map, FOLDS[node.op]), elements)
-    # Counted from the first, equal values have a variance of exactly zero.
-    gaps = [Term(builder, element) - Term(builder, elements[0]) for element in elements]
+    terms = [Term(builder, element) for element in elements]
+    return (_squared_deviations(terms) if node.op == "m2" else _best_place(terms, node.op)).node
+
+
+def _squared_deviations(terms: list[Term]) -> Term:
+    """Counted from the first, those of equal values are exactly zero."""
+    gaps = [term - terms[0] for term in terms]
     mean = sum(gaps[1:], gaps[0]) * (1 / len(gaps))
     first, *squares = ((gap - mean) * (gap - mean) for gap in gaps)
-    return sum(squares, first).node
+    return sum(squares, first)
+
+
+def _best_place(terms: list[Term], op: str) -> Term:
+    """The first that equals the extreme, or is the NaN that the extreme then is."""
+    builder, fold = terms[0].builder, op.removeprefix("arg")
+    best = functools.reduce(lambda a, b: a.apply(fold, b), terms)
+    place = Term(builder, builder.full_like(best.node, len(terms) - 1, DType.I32))
+    for n, term in reversed(list(enumerate(terms[:-1]))):
+        place = where(term.apply("eq", best) | term.is_nan(), n, place)
+    return place.to(DType.I64)
 
 
 def _is_invariant(x: Node, dim: int) -> bool:
