@@ -282,3 +282,11 @@ def test_erfinv_is_accurate_up_to_its_poles(platform, dtype, error):
     x = torch.cat([x, -x])
     got = platform.compile(lambda x: x.erfinv())(x).double()
     torch.testing.assert_close(got, x.double().erfinv(), rtol=error, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("sizes", [(3,), (257,), (2, 70000)], ids=str)
+def test_an_identity_matrix_of_booleans(platform, sizes):
+    def fn(x):
+        return x.masked_fill(torch.eye(*sizes, dtype=torch.bool, device=x.device), 5)
+
+    platform.check(fn, platform.randn(sizes[0], sizes[-1]), tolerance=EXACT)

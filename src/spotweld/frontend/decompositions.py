@@ -434,6 +434,15 @@ def conjugate(x: Tensor | complex) -> Any:
     return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128, device="cpu")
 
 
+@_decomposes(aten.eye.default, aten.eye.m)
+def eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None, **rest: Any) -> Any:
+    """torch's own counts in uint16 for booleans, which its `arange` does not have."""
+    if rest.get("pin_memory") or rest.get("layout") not in (None, torch.strided):
+        return NotImplemented
+    rows, columns = (torch.arange(size, device=device) for size in (n, n if m is None else m))
+    return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
+
+
 @_decomposes(aten.zero.default)
 def zero(x: Tensor) -> Tensor:
     """torch 2.11 predicts a contiguous result."""
