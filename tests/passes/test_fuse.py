@@ -264,3 +264,9 @@ def test_the_place_of_a_few_elements_extreme_is_unrolled(dtype):
     if dtype.is_floating_point:
         x[1, :9] = x[3, 5:20] = torch.nan
     assert schedules(lambda x: (*x.max(0), x.argmin(0)), x) == ["tile"]
+
+
+def test_what_repeats_along_a_short_run_is_written_out_first():
+    x, scales = torch.randn(2, 500, 32, 10), torch.randn(2, 1, 32, 1)
+    *_, last = kernels(lambda x, scales: x * scales, x, scales)
+    assert last.columns[-1].extent == 320

@@ -31,6 +31,7 @@ from spotweld.passes.graph.reductions import (
 )
 from spotweld.passes.graph.replicate_scatters import replicate_scatters
 from spotweld.passes.graph.rounding import round_where_observed
+from spotweld.passes.graph.short_broadcasts import widen_short_broadcasts
 from spotweld.passes.graph.transpose_operands import transpose_operands
 from spotweld.passes.memory.concat_in_place import concat_in_place
 from spotweld.passes.memory.donated import claim_donated, in_claimed_memory
@@ -60,6 +61,7 @@ def plan_graph(
     graph = fuse_gemv_prologues(graph)
     graph = zero_variance_of_equal_values(graph)
     graph = split_interleaved_reductions(graph)
+    graph = widen_short_broadcasts(graph) if may_add_copies else graph
     graph = generate_sorts(graph)
     verify_graph(graph)
     finished("simplifying", graph)
