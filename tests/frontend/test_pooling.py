@@ -165,3 +165,9 @@ def test_windows_of_any_type_are_added_up(platform, dtype):
 
     windows, one = (platform.randint(0, 3, *shape).to(dtype) for shape in ((3, 4, 4), (1,)))
     platform.check(fn, windows, one, options={"compile.fallback": False})
+
+
+def test_the_areas_of_many_planes_come_from_a_table(platform, monkeypatch):
+    monkeypatch.setattr(pooling, "_TABLED", 0)
+    fn = lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)  # noqa: E731
+    platform.check(fn, platform.leaf(3, 6, 8, 9))

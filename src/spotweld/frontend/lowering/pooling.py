@@ -29,6 +29,7 @@ from spotweld.ir.index import (
 from spotweld.ir.terms import Term, where
 
 Sizes = Size | Sequence[Size]
+_TABLED, _MANY_PLANES = 1 << 20, 16  # from which the areas of cut-off windows are looked up
 # On a CPU:
 _LARGEST_WHOLE = 9  # window that is taken in one pass
 _MOST_GATHERED = 4  # windows that an element asks whether it has won them
@@ -147,8 +148,12 @@ def _area(c: Context, windows: Windows, at: Shape, shape: Shape, padded: bool) -
         start, end = window.start(which), window.end(which)
         return end - start if padded else minimum(end, window.size) - maximum(start, ZERO)
 
-    area = c.builder.iota(product(map(extent, windows.values(), at)), c.device, shape)
-    return Term(c.builder, area).to(c.dtype.compute)
+    area, builder = product(map(extent, windows.values(), at)), c.builder
+    plane = tuple(size if dim in windows else ONE for dim, size in enumerate(shape))
+    if not area.axes or product(shape).hint < max(_TABLED, _MANY_PLANES * product(plane).hint):
+        return Term(builder, builder.iota(area, c.device, shape)).to(c.dtype.compute)
+    table = builder.cast(builder.iota(area, c.device, plane), c.dtype.compute)
+    return Term(builder, builder.broadcast(c.in_memory(table), shape))
 
 
 def _average(c: Context, x: Node, windows: Windows, padded: bool, divisor: Any) -> Term:
