@@ -82,12 +82,13 @@ def test_a_smoothed_loss_has_a_gradient_that_sums_no_rows():
     assert {k.schedule for k in made if k.extents[1] * k.extents[2] == x.numel()} == {"tile"}
 
 
-@pytest.mark.parametrize(("side", "nbytes"), [(15, 1), (126, 1), (127, 2), (182, 2)])
+@pytest.mark.parametrize(("side", "nbytes"), [(15, 1), (126, 1), (127, 2), (400, 2)])
 def test_a_max_pool_saves_narrow_positions(side, nbytes):
     x = torch.arange(side * side * 2.0).view(1, 2, side, side).requires_grad_()
     _, backward = planned(lambda x: F.max_pool2d(x, 3, 2, 1), x)
     types = [given.buffer.dtype for given in backward.inputs]
     assert [dtype.size for dtype in types if not dtype.is_float] == [nbytes]
+    assert len(backward.work) == 1
 
 
 def test_a_stencil_computes_a_costly_input_once():

@@ -13,7 +13,7 @@ from typing import Any
 from spotweld.frontend.lowering.context import Context, Size, Unsupported, aten, lowers
 from spotweld.frontend.lowering.views import inside
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Lookup, Node, Shape, dense_strides, positions
+from spotweld.ir.graph import Lookup, Map, Node, Shape, dense_strides, positions
 from spotweld.ir.index import (
     ONE,
     ZERO,
@@ -178,6 +178,14 @@ def _covering(c: Context, pooled: Node, windows: Windows, fill: float) -> Node:
     return c.builder.reindex(pooled, source + counts, index, mask, fill)
 
 
+def _covering_positions(c: Context, argmax: Node, windows: Windows) -> Node:
+    """Those that were saved in a narrow form are widened after they are read, and never stored."""
+    if not (isinstance(argmax, Map) and argmax.op in ("cast", "add") and argmax.dtype.is_integer):
+        return _covering(c, argmax, windows, 0)
+    inputs = (_covering_positions(c, x, windows) for x in argmax.inputs)
+    return c.builder.map(argmax.op, *inputs, dtype=argmax.dtype)
+
+
 def _scattered(c: Context, grad: Node, argmax: Node, rank: int) -> Term:
     """Each gradient is added to its window's argmax, which a CPU does without atomics."""
     planes, place = c.shape[:-rank], DataAxis(product(c.shape[-rank:]))
@@ -196,7 +204,7 @@ def _max_pool_backward(c: Context, grad: Node, argmax: Node, windows: Windows) -
     grads = Term(c.builder, _covering(c, grad, windows, 0))
     own = dot(positions(c.shape)[-rank:], dense_strides(c.shape[-rank:]))
     place = c.builder.iota(own, c.device, grads.node.shape)
-    won = Term(c.builder, c.builder.map("eq", _covering(c, argmax, windows, -1), place))
+    won = Term(c.builder, c.builder.map("eq", _covering_positions(c, argmax, windows), place))
     return _over_windows(c, "sum", where(won, grads, 0).node)
 
 
