@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import spotweld
+from spotweld.frontend.rewrites import padded_logits
 from spotweld.ir.plan import Allocate, Launch
 from spotweld.passes.memory import donated
 from spotweld.passes.memory.memory_reorder import held_bytes, live_bytes
@@ -207,6 +208,20 @@ def test_a_gradient_overwrites_the_saved_logits(platform, claims):
     platform.check_calls(loss, calls, options=UNPOOLED)
     assert claims == [True, True]
     assert max(held_bytes(plans[1])) < 1.4 * MIB  # the logits take 1
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_so_it_does_logits_of_odd_width(platform, claims, monkeypatch, has_bias):
+    def fn(x, labels, w, *bias):
+        return F.cross_entropy(F.linear(x, w, *bias).flatten(0, 1).float(), labels)
+
+    monkeypatch.setattr(padded_logits, "_is_worth_padding", lambda *_: True)
+    shapes = (2, 128, 32), (2051, 32), *[(2051,)] * has_bias
+    x, *weights = ((platform.randn(*shape) / 4).bfloat16().requires_grad_() for shape in shapes)
+    plans, labels = platform.plans(), torch.arange(256, device=platform.device)
+    platform.check(fn, x, labels, *weights, options=UNPOOLED, tolerance=(0.02, 1e-4))
+    assert claims == [True]
+    assert max(max(held_bytes(plan)) for plan in plans) < 1.4 * MIB
 
 
 def test_a_saved_tensor_that_is_held_elsewhere_is_copied(cpu, claims):

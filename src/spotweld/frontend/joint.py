@@ -7,11 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils.checkpoint import CheckpointPolicy
 
 from spotweld import torch_shim
 from spotweld.frontend import attention_op, collectives, redraws
-from spotweld.frontend.nodes import CASTS, aten, example
+from spotweld.frontend.nodes import CASTS, aten, example, never_save
 from spotweld.ir.graph import reachable
 
 _ALIASES = (aten.alias.default, aten.detach.default)
@@ -50,8 +49,8 @@ def _recompute_attention_masks(module: fx.GraphModule) -> None:
 
     calls = module.graph.find_nodes(op="call_function", target=attention_op.forward)
     for node in reachable((call.args[4] for call in calls if call.args[4]), sources):
-        if _is_part_of_a_mask(node) and "recompute" not in node.meta:
-            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+        if _is_part_of_a_mask(node):
+            never_save(node)
 
 
 def _is_part_of_a_mask(node: fx.Node) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.checkpoint import CheckpointPolicy
 
 from spotweld import torch_shim
 from spotweld.frontend import operators
@@ -172,3 +173,13 @@ def before_reshapes(node: fx.Node) -> fx.Node:
     while is_reshape(node):
         node = node.args[0]
     return node
+
+
+def is_in_forward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") != "is_backward"
+
+
+def never_save(node: fx.Node) -> None:
+    """Has the backward pass recompute it, unless the user's own checkpoint says otherwise."""
+    if "recompute" not in node.meta:
+        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}

@@ -59,7 +59,7 @@ def is_along(term: Node, dim: int) -> bool:
     others = {position.atom for at, position in enumerate(own) if at != dim and position != ZERO}
     if isinstance(term, Constant | Iota) or not others:
         return not isinstance(term, Constant | Iota)
-    index = term.index if isinstance(term, Reindex) and operands.is_view(term) else own
+    index = term.index + term.mask if isinstance(term, Reindex) and not term.lookups else own
     used = {axis for entry in index for axis in entry.axes}
     return used.isdisjoint(others) and own[dim].atom in used
 

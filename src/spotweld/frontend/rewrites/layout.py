@@ -6,7 +6,6 @@ import operator
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from spotweld.frontend import nodes, operators
 from spotweld.frontend.nodes import aten, example
@@ -43,7 +42,7 @@ def use_channels_last(edit: Editor) -> None:
                     with edit.before(node):
                         converted[operand] = edit.laid_out(operand, strides)
                 node.update_arg(at, converted[operand])
-            _keep_from_saving(_operands(node)[-1])
+            _keep_from_saving(edit, _operands(node)[-1])
         producer = node.args[0] if node.target is operator.getitem else node
         follows = _ignores_layout(node) and not moved.isdisjoint(producer.all_input_nodes)
         starts_at_zero = _is_image(node) and nodes.equal([example(node).storage_offset()], [0])
@@ -52,10 +51,11 @@ def use_channels_last(edit: Editor) -> None:
             moved.add(node)
 
 
-def _keep_from_saving(node: fx.Node) -> None:
+def _keep_from_saving(edit: Editor, node: fx.Node) -> None:
     """A filter that is an argument stays anyway, so the backward pass converts it anew."""
-    if node.target is operators.laid_out and node.args[0].op == "placeholder":
-        node.meta = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0} | node.meta
+    source = node.args[0] if node.target is operators.laid_out else None
+    if source and source.op == "placeholder" and source not in edit.overwritten:
+        nodes.never_save(node)
 
 
 def _operands(node: fx.Node) -> tuple[fx.Node, ...]:

@@ -22,6 +22,7 @@ from spotweld.frontend.rewrites.huge_results import recompute_huge_results
 from spotweld.frontend.rewrites.layout import use_channels_last
 from spotweld.frontend.rewrites.masks import simplify_masks
 from spotweld.frontend.rewrites.nested_regions import inline_regions, region_bodies
+from spotweld.frontend.rewrites.padded_logits import pad_logits, save_with_padding
 from spotweld.frontend.rewrites.permutations import gather_by_inverse_permutation
 from spotweld.frontend.rewrites.pool_indices import narrow_pool_indices
 from spotweld.frontend.rewrites.simplify import cse, dce, drop_copies, drop_round_trips
@@ -46,6 +47,7 @@ _JOINT: Rewrites = (
     (gather_by_inverse_permutation, "patterns"),
     (use_channels_last, "layout"),
     (split_convolution_gradients, "patterns"),
+    (save_with_padding, "pad_matmul"),
 )
 _SEPARATE: Rewrites = (
     (dce, "simplify"),
@@ -100,6 +102,8 @@ class Rewriter:
         applied = list(broadcast_upsampling(module)) if self.options.rewrite.patterns else []
         if self.options.wants_rewrite("attention") and may_choose_kernels(module):
             applied += rewrite_attention(module, self.options)
+        if self.options.wants_rewrite("pad_matmul"):
+            applied += pad_logits(module, self.options)
         if applied:
             self._applied += applied
             module.recompile()
