@@ -71,19 +71,16 @@ def _padded(named: dict[str, Any], width: int, proxy: Proxy) -> Any:
 def save_with_padding(edit: Editor) -> None:
     """Keeps the partitioner from saving the padded weights, or the result without its padding."""
     for gemm in edit.each(aten.mm.default, aten.addmm.default):
-        weights = nodes.base_of(gemm.args[-1])
-        if weights.target in nodes.CASTS:  # under autocast
-            weights = weights.args[0]
-        if weights.target is not aten.constant_pad_nd.default or not nodes.is_in_forward(gemm):
+        weights = [gemm.args[-1]]
+        while nodes.is_view(weights[-1]) or weights[-1].target in nodes.CASTS:
+            weights.append(weights[-1].args[0])
+        if weights[-1].target is not aten.constant_pad_nd.default:
             continue
-        if nodes.base_of(weights.args[0]) in edit.overwritten:
-            continue
-        after = reachable([gemm], lambda x: filter(_only_moves, x.users))
-        if not any(x.target is aten.slice.Tensor for x in after):
-            continue
-        before = reachable([gemm.args[-1]], lambda x: () if x is weights else x.args[:1])
-        for node in filter(nodes.is_in_forward, (*before, *after - {gemm})):
-            nodes.never_save(node)
+        after = reachable([gemm], lambda x: filter(_only_moves, x.users)) - {gemm}
+        is_cut = any(x.target is aten.slice.Tensor for x in after)
+        if is_cut and nodes.base_of(weights[-1].args[0]) not in edit.overwritten:
+            for node in filter(nodes.is_in_forward, (*weights, *after)):
+                nodes.never_save(node)
 
 
 def _only_moves(node: fx.Node) -> bool:
