@@ -80,7 +80,7 @@ MERGED = {
     "no view": (lambda q, k, v, bias, _: torch.baddbmm(bias, q, k.mT).softmax(2) @ v, True),
     "viewed and back": (
         lambda q, k, v, bias, mask: torch.bmm(
-            ((q.bmm(k.mT).view(2, 3, 70, 70) - mask * 9.0).view(6, 70, 70) * bias).softmax(dim=2), v
+            ((q.bmm(k.mT).view(2, 3, 70, 70) - mask * 9).view(6, 70, 70) * bias).softmax(dim=2), v
         ),
         True,
     ),

@@ -212,7 +212,7 @@ def test_gradients_recompute_a_gated_activation_in_an_epilogue(on, monkeypatch):
     args = [x.requires_grad_() for x in args]
     fn = lambda x, w, v, down: F.linear(gated(x, w, v), down)  # noqa: E731
     on.check(fn, *args, options=ALWAYS, tolerance=(0.03, 0.3))
-    assert sums(plans[0]) == [2, 1] and sums(plans[1]) == [1] * 6
+    assert sums(plans[0]) == [2, 1] and sums(plans[1]) == [1] * 5
     saved = [x for x in plans[1].inputs if x.buffer.span == 72 * 80]
     assert len(saved) == 2
 

@@ -22,6 +22,9 @@ _VALUES = {
 }  # fmt: skip
 # The sizes from which these steps pay. Like all thresholds, they may change only the speed.
 _THRESHOLDS = (
+    "passes.fuse.unrolling._LEAST_POINTS",
+    "passes.graph.short_broadcasts._LARGE",
+    "passes.graph.short_broadcasts._LEAST_REUSE",
     "passes.fuse.materialize._LARGE", "passes.fuse.domain._LARGE",
     "passes.graph.reductions._WORTH_TWO_STEPS", "passes.memory.reuse._SMALLEST_BYTES",
     "driver.gradient_layouts._FEWEST_ELEMENTS",

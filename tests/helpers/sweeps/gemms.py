@@ -23,8 +23,8 @@ KINDS = {
     "plain": ("a @ {b}", "exact(a, {b})"),
     "biased": ("torch.addmm(bias, a, {b}, alpha=0.5)", "exact(a, {b}) * 0.5 + bias"),
     "summed": (
-        "a @ {b} + a[:, : (a.size(1) + 1) // 2] @ c[: (a.size(1) + 1) // 2] * 0.5 + a @ c.flip(0)",
-        "exact(a, {b}) + exact(a[:, : (a.size(1) + 1) // 2], c[: (a.size(1) + 1) // 2]) * 0.5"
+        "a @ {b} + a[:, : (a.size(1) + 1) // 2] @ c[: (a.size(1) + 1) // 2] * -1 + a @ c.flip(0)",
+        "exact(a, {b}) + exact(a[:, : (a.size(1) + 1) // 2], c[: (a.size(1) + 1) // 2]) * -1"
         " + exact(a, c.flip(0))",
     ),
     "batched": ("a @ {b}", "exact(a, {b})"),
@@ -151,6 +151,8 @@ def check(seed, platform):
     program, reference, text = _programs(draw, kind, dtype)
     scale = draw.choice((1, 1, 9)) if platform.name == "cuda" else 1
     m, n, k = (size * draw.choice((1, scale)) for size in draw.choices(SIZES, k=3))
+    if kind == "summed":  # a term that stays apart rounds, so each must be exact in 8 bits
+        k = min(k, max(SIZES))
     if is_bytes or "groups" in kind:  # as torch asks
         m, n, k = m + 16 * is_bytes, -(-n // 16) * 16, -(-k // 16) * 16 if is_bytes else k
     turns = (False, True) if is_bytes else (draw.random() < 0.4, draw.random() < 0.5)
