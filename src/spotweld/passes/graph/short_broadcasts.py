@@ -24,8 +24,8 @@ def widen_short_broadcasts(graph: Graph) -> Graph:
         if not isinstance(node, Map) or node.numel.hint < _LARGE:
             return None
         order = [dim for dim in found[node].order(node) if node.shape[dim] != 1]
-        run = node.shape[order[-1]].constant or _SHORT
-        if len(order) < 3 or run >= _SHORT or run % (16 if node.device == "cpu" else 4) == 0:
+        run = (node.shape[order[-1]].constant if len(order) > 2 else None) or _SHORT
+        if run >= _SHORT or run % (16 if node.device == "cpu" else 4) == 0:
             return None
         return builder.rebuild(node, tuple(_widened(builder, x, order) for x in inputs))
 

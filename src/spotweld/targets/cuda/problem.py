@@ -268,7 +268,8 @@ class Problem:
         may_peel &= self.known.is_exact and self.columns >= 128 * widest
         peels = (False, True) if may_peel else (False,)
         choices = [(widest, peel, False) for peel in peels] + [(4, False, False)] * (widest > 4)
-        shifted = [(widest, peel, True) for peel in peels if self.columns >= 16 * widest]
+        least_shifted = (128 if self.kernel.schedule == "row" else 16) * widest
+        shifted = [(widest, peel, True) for peel in peels if self.columns >= least_shifted]
         pairs = [(2, False, False)] * (widest > 2)
         # What all rows share would be shifted anew in each pass over each row.
         shares = any(isinstance(x, Load) and not is_bulk(self.kernel, x) for x in self.traffic)

@@ -79,10 +79,11 @@ def unroll_for(problem: Problem, vector: int, bytes_in_flight: int) -> int:
 
 
 def pointwise_unroll(problem: Problem, vector: int) -> int:
-    """Fewer for a stencil, whose many loads of one tensor each take registers."""
+    """Fewer for many stores, and for a stencil, whose loads of one tensor each take registers."""
     loaded, points = problem.loaded_words(vector).items(), problem.rows * problem.columns
     words = sum(n for load, n in loaded if problem.traffic.get(load, 0) >= points)
-    return min(unroll_for(problem, vector, 32), power_of_two_below(64 // max(words, 1)))
+    most = min(64 // max(words, 1), 16 // max(len(problem.kernel.writes), 1))
+    return min(unroll_for(problem, vector, 32), power_of_two_below(most))
 
 
 def moves(config: BaseConfig, radius: int, ladders: Mapping[str, Sequence[int]] = LADDERS) -> Moves:

@@ -23,7 +23,7 @@ from spotweld.targets.cuda.schedulers.base import (
 
 NAME = "column"
 neighbours = base.moves
-_FEW_ROWS, _SHORT = 16, 256
+_FEW_ROWS, _ONE_THREAD, _SHORT = 16, 64, 256
 _UNCACHED = 24 << 20  # bytes
 
 
@@ -67,11 +67,16 @@ def saves_work(problem: Problem) -> bool:
     """Whether most of what a pointwise kernel loads and computes is the same in many rows."""
     if not accepts(problem):
         return False
-    splits_last_axis, problem = problem.template.splits_last_axis, _by_columns(problem)
+    flat, problem = problem, _by_columns(problem)
+    splits_last_axis = flat.template.splits_last_axis
     if splits_last_axis and problem.rows >= 1024 and problem.columns <= 256:
         return True
     kernel, (vector, _) = problem.kernel, problem.best_vector(may_peel=False)
     shared = _shared_by_rows(problem)
+    # As in planes of odd size, where each lane of a flat vector would find its own place in each.
+    apart = set(flat.narrow_accesses(flat.best_vector(may_peel=False)[0], shift=True))
+    if problem.rows >= 8 and 3 <= len(apart.intersection(shared)) <= 40:
+        return True
     gathers = not set(shared).isdisjoint(problem.narrow_accesses(vector, shift=True))
     size = sum(kernel.buffers[load.slot].dtype.size for load in shared)
     if problem.rows < (8 if gathers else 64) or size < 2 * problem.bytes_per_column:
@@ -89,7 +94,12 @@ def default(problem: Problem) -> Config:
     # Each lane holds its sums and its shared operands in registers throughout.
     held = len(_shared_by_rows(problem)) + len(problem.kernel.reductions(Level.COLUMN))
     vector = 4 if held * vector > 40 and vector == 8 else vector
-    return (_pointwise if problem.kernel.schedule == "tile" else _reduction)(problem, vector)
+    if problem.kernel.schedule == "tile":
+        return _pointwise(problem, vector)
+    config = _reduction(problem, vector)
+    threads = problem.vectors_in_row(config.vector) * config.threads_y * config.row_parts
+    is_sparse = config.vector == 8 and config.row_parts == 1 and 3 * threads < 2 * problem.gpu.wave
+    return narrower if is_sparse and (narrower := _reduction(problem, 4)).row_parts == 1 else config
 
 
 def _block(problem: Problem, vector: int) -> Config:
@@ -106,10 +116,12 @@ def _block(problem: Problem, vector: int) -> Config:
 def _pointwise(problem: Problem, vector: int) -> Config:
     block = _block(problem, vector)
     unroll = min(block.unroll, 4)
-    if problem.rows <= _FEW_ROWS and problem.columns >= vector * problem.gpu.wave:
+    most_rows = _ONE_THREAD if vector == 1 else _FEW_ROWS
+    if problem.rows <= most_rows and problem.columns >= vector * problem.gpu.wave:
         return Config(vector=vector, unroll=_even_unroll(problem, problem.rows, unroll))
     rows_each = 4
-    if gathered := set(problem.narrow_accesses(vector)):
+    gathered = set(problem.narrow_accesses(vector))
+    if gathered or (vector == 1 and len(_shared_by_rows(problem)) >= 3):
         # Each such element takes a register, and finding its place is worth more rows.
         in_each_row = len(gathered.difference(_shared_by_rows(problem)))
         unroll = min(unroll, power_of_two_below(32 // (max(in_each_row, 1) * vector)))
@@ -137,12 +149,14 @@ def _without_spills(problem: Problem, vector: int) -> Config:
 def _for_short_columns(problem: Problem, block: Config) -> Config:
     """A site past the last row costs as much arithmetic as any, and so does merging threads."""
     steps = (stride_along(x.index, problem.kernel.rows[-1]) or ZERO for x in problem.traffic)
-    is_filled = 2 * problem.vectors_in_row(block.vector) >= problem.gpu.wave
+    waves = problem.vectors_in_row(block.vector) / problem.gpu.wave
     # Rows that lie close together share their sectors.
-    if is_filled and problem.rows <= 64 and not any(0 < step.hint < 128 for step in steps):
-        height = min(block.threads_y, 4)
+    is_filled = waves >= (4 if any(0 < step.hint < 128 for step in steps) else 0.5)
+    if is_filled and problem.rows <= _ONE_THREAD:
+        height = min(block.threads_y, 1 if waves >= 2 else 4)
         block = replace(block, threads_x=THREADS // height, threads_y=height)
-    block = replace(block, unroll=min(block.unroll, 4))
+    is_one_trip = problem.rows < _ONE_THREAD and waves * block.threads_y <= 2
+    block = replace(block, unroll=min(block.unroll, 8 if is_one_trip else 4))
     each = ceil_div(max(problem.rows, 1), block.threads_y)
     return replace(block, unroll=_even_unroll(problem, each, block.unroll))
 
@@ -165,6 +179,8 @@ def _reduction(problem: Problem, vector: int) -> Config:
     enough = 0.9 * gpu.multiprocessors if problem.rows <= 1024 else 0.75 * resident
     if narrow < block.threads_x <= 32 and 2 * tiles < resident and vectors >= narrow * enough:
         return replace(block, threads_x=narrow, threads_y=THREADS // narrow)
+    # Single halves keep few bytes in flight, and take few registers.
+    resident *= 1 + (block.vector * problem.bytes_per_column <= 2 and problem.rows >= 2048)
     parts = min(resident // tiles, problem.rows // (2 * block.threads_y * block.unroll))
     parts = parts if parts > 2 and problem.options.split_reductions else 1
     if parts > 1 and problem.rows <= 512 and problem.rows * problem.columns <= 8 * gpu.wave:

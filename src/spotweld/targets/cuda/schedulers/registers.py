@@ -5,18 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from spotweld.ir.kernel import Load
+from spotweld.ir.kernel import Level, Load
 from spotweld.targets.cuda.arch import MAX_BLOCK_THREADS
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.codegen.row import RowLayout, is_bulk, reread_loads
 from spotweld.targets.cuda.problem import Problem
 from spotweld.targets.cuda.schedulers import pressure, rows
-from spotweld.targets.cuda.schedulers.base import THREADS, BaseConfig, ceil_div, power_of_two_above
+from spotweld.targets.cuda.schedulers.base import (
+    THREADS,
+    BaseConfig,
+    ceil_div,
+    power_of_two_above,
+    power_of_two_below,
+)
 
 NAME = "registers"
 neighbours = rows.neighbours
 # With symbolic sizes, fewer choices mean fewer builds.
 _ELEMENT_UNROLLS, _VECTOR_UNROLLS = (4, 8, 12, 16, 24, 32), (1, 2, 4, 8, 16)
+_MOST_ABREAST = 68  # registers that a thread's loads may fill
 _REGISTER_LIMITS = (64, 80, 96, 128, 168)
 _ENOUGH_IN_FLIGHT = 6144  # elements for each multiprocessor
 
@@ -59,15 +66,14 @@ def _in_a_block(problem: Problem, vector: int, peel: bool, most: int) -> Config:
     shared = sum(words for load, words in loaded if not is_bulk(problem.kernel, load))
     if vectors > 2 * THREADS and vector > 1 and shared >= 8:
         most = min(most, 3)  # weights and biases wait in registers too
+    # A little more in each thread may save a row its barriers, or half of its threads.
+    if 16 * most < vectors <= 48 * most and problem.is_fixed and vector < problem.widest_vector:
+        most = min(ceil_div(3 * most, 2), max(rows.most_held(problem, vector), most))
     most = max(min(most, problem.rows * vectors // problem.gpu.wave), least)
     ladder = range(33) if problem.is_fixed else _VECTOR_UNROLLS if vector > 1 else _ELEMENT_UNROLLS
     unrolls = [n for n in ladder if least <= n <= most]
 
-    # A narrower team's accesses would not coalesce.
-    narrowest = 16 if vector > 1 else 8 if vectors <= 48 else 16 if vectors <= 128 else 32
-    if vectors <= 8 and vector < problem.widest_vector:
-        narrowest = 2  # a row is about one sector, which L1 keeps
-    narrowest = max(min(vectors, narrowest), problem.kernel.segment // vector)
+    narrowest = max(min(vectors, _narrowest(problem, vector)), problem.kernel.segment // vector)
 
     def config(unroll: int) -> Config:
         width = rows.team_size(max(ceil_div(vectors, unroll), narrowest))
@@ -82,6 +88,20 @@ def _in_a_block(problem: Problem, vector: int, peel: bool, most: int) -> Config:
         return c.threads_x * (c.unroll + (1.5 if vector > 1 else 4) * (1 + (c.threads_x > 32) / 2))
 
     return min(map(config, unrolls or [power_of_two_above(least)]), key=cost)
+
+
+def _narrowest(problem: Problem, vector: int) -> int:
+    """A narrower team's accesses would not coalesce. L1 makes up for that in loads, not stores."""
+    vectors = problem.vectors_in_row(vector)
+    if vector == problem.widest_vector and vector > 1:
+        return 16
+    if all(x.level is Level.ROW for x in problem.kernel.writes):
+        return min(power_of_two_below(problem.columns // 10), 16)
+    if vectors <= 8:
+        return 2  # a row is about one sector
+    return (
+        4 if vector > 1 and vectors <= 12 else 8 if vectors <= 48 else 16 if vectors <= 128 else 32
+    )
 
 
 def _in_a_cluster(problem: Problem, vector: int, peel: bool) -> Config | None:
@@ -100,6 +120,11 @@ def _abreast(problem: Problem) -> Config | None:
     columns = max(problem.columns, 1)
     most = max(min(64 // problem.bytes_per_column, rows.most_held(problem, 1)), 4)
     width = power_of_two_above(ceil_div(columns, min(most, 32)))
+    words = sum(ceil_div(a.dtype.size, 4) for a in problem.traffic if isinstance(a, Load))
+    # Threads that hold twice as much still beat reading again, or merging among more warps.
+    only_reduces = all(write.level is Level.ROW for write in problem.kernel.writes)
+    if width > (8 if only_reduces else 16) and words * ceil_div(columns, 8) <= _MOST_ABREAST:
+        width = 8 if problem.is_fixed and reread_loads(problem.kernel) else width
     if width > 16 or not problem.options.persistent:
         return None
     paired = problem.rows >= problem.gpu.wave // 4 and problem.can_pair_rows
@@ -109,7 +134,6 @@ def _abreast(problem: Problem) -> Config | None:
     unroll = unroll if problem.is_fixed else power_of_two_above(unroll)
     config = Config(unroll=unroll, threads_x=width, threads_y=height, abreast=True, paired=paired)
     # Two large blocks share a multiprocessor, if all that a thread loads fits the registers.
-    words = sum(ceil_div(a.dtype.size, 4) for a in problem.traffic if isinstance(a, Load))
     fits = width == 16 and words * unroll * (1 + paired) <= 48
     return replace(config, max_registers=64) if fits else config
 

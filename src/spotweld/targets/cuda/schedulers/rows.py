@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from spotweld.ir.kernel import Level
+from spotweld.ir.kernel import Level, Load
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.codegen.row import RowLayout, emit_row, is_bulk, reread_loads
 from spotweld.targets.cuda.problem import Problem
@@ -69,7 +69,13 @@ def widest_team(problem: Problem) -> int:
 
 def vectorized(problem: Problem) -> tuple[int, bool, int]:
     """The vector, whether to peel, and how many vectors a thread holds: about 64 bytes."""
-    vector, peel = problem.best_vector(may_peel=not problem.kernel.segment)
+    kernel = problem.kernel
+    # Peeling aligns each row's own operands, and thereby misaligns those that all rows share.
+    shared = sum(isinstance(x, Load) and not is_bulk(kernel, x) for x in problem.traffic)
+    vector, peel = problem.best_vector(may_peel=not kernel.segment)
+    if peel and problem.only_sums_rows and 2 * shared > len(problem.traffic):
+        unpeeled, _ = problem.best_vector(may_peel=False)
+        vector, peel = (unpeeled, False) if unpeeled >= 4 else (vector, peel)
     most = min(64 // (vector * problem.bytes_per_column), 32 // vector, most_held(problem, vector))
     return vector, peel, max(most, 1)
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from spotweld.ir.kernel import Op
+from spotweld.ir.ops import PRIMITIVES
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
-from spotweld.targets.cuda.codegen.row import RowLayout
+from spotweld.targets.cuda.codegen.row import RowLayout, reread_loads
 from spotweld.targets.cuda.problem import Problem
-from spotweld.targets.cuda.schedulers import rows
+from spotweld.targets.cuda.schedulers import pressure, rows
 from spotweld.targets.cuda.schedulers.base import THREADS, BaseConfig
 
 NAME = "shared"
 neighbours = rows.neighbours
+_COSTLY = 16  # instructions for each element
 
 
 class Config(rows.RowConfig):
@@ -23,8 +26,17 @@ def accepts(problem: Problem) -> bool:
     return problem.kernel.schedule == "row" and not rows.has_column_sums(problem)
 
 
+def _is_quicker_in_one_pass(problem: Problem) -> bool:
+    """Only loads wait in shared memory, so each pass computes its values from them anew."""
+    kernel = problem.template.online.kernel
+    ops = (x for x in kernel.body if isinstance(x, Op) and pressure.by_column(kernel, x))
+    return not reread_loads(kernel) and sum(PRIMITIVES[x.op].cost for x in ops) >= _COSTLY
+
+
 def default(problem: Problem) -> Config | None:
     if problem.has_rows_abreast or problem.sums_two_layouts or rows.gemv(problem):
+        return None
+    if _is_quicker_in_one_pass(problem):
         return None
     vector, peel, _ = rows.vectorized(problem)
     if vector == 1 and len(problem.kernel.columns) > 1:

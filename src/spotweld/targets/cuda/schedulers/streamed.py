@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from spotweld.ir.kernel import Op, stride_along
+from spotweld.ir.ops import PRIMITIVES
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
-from spotweld.targets.cuda.codegen.row import RowLayout
+from spotweld.targets.cuda.codegen.row import RowLayout, reread_loads
 from spotweld.targets.cuda.problem import Problem
 from spotweld.targets.cuda.schedulers import column, rows
 from spotweld.targets.cuda.schedulers.base import (
@@ -60,18 +61,24 @@ def default(problem: Problem) -> Config | None:
     if problem.has_rows_abreast:
         paired = problem.rows >= gpu.wave // 8 and problem.can_pair_rows
         width = min(power_of_two_below(gpu.wave * (1 + paired) // problem.rows), 32)
+        if reread_loads(problem.kernel) and problem.columns >= 128:
+            width = max(width, 16)  # with fewer rows under way, L2 keeps them for the next pass
         height = max(THREADS // width, 32)
         return Config(unroll=8, threads_x=width, threads_y=height, abreast=True, paired=paired)
     if gemv := rows.gemv(problem):
         return Config(**vars(gemv[0]))
     vector, peel, most = rows.vectorized(problem)
     vectors, widest = problem.vectors_in_row(vector, peel), rows.widest_team(problem)
-    if vector >= 4 and sum(isinstance(value, Op) for value in problem.kernel.body) > _MANY_OPS:
+    costs = [PRIMITIVES[x.op].cost for x in problem.kernel.body if isinstance(x, Op)]
+    if vector >= 4 and (len(costs) > _MANY_OPS or sum(costs) > 3 * _MANY_OPS):
         most = min(most, 2)
     most = min(most, 4 if len(problem.kernel.columns) > 1 else 8)
     config = Config(vector=vector, unroll=power_of_two_below(most), peel=peel)
     parts = min(gpu.wave // THREADS // max(problem.rows, 1), vectors // (THREADS * config.unroll))
     if parts > 1 and vectors > 8 * widest and problem.options.split_reductions:
+        # More threads make up for the few bytes that each has in flight.
+        if vector == 1 and problem.rows > 1 and problem.rows * vectors >= 128 * gpu.wave:
+            parts = max(min(4 * parts, vectors // (4 * THREADS * config.unroll)), parts)
         return replace(config, column_parts=parts)
     width = min(THREADS if problem.rows * THREADS >= gpu.wave else widest, vectors)
     return rows.in_whole_warps(problem, replace(config, threads_x=width))

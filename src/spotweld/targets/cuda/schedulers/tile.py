@@ -29,9 +29,17 @@ def _vector(problem: Problem) -> int:
     vector, _ = problem.best_vector(may_peel=False)
     if vector == 8 and problem.divergent_tests(8) and not problem.divergent_tests(4):
         vector = 4
+    if vector == 8 and _gathered_bytes(problem, 8) > 16 * _gathered_bytes(problem, 4):
+        vector = 4
     while vector > 2 and sum(problem.loaded_words(vector).values()) > _MOST_LOADED_WORDS:
         vector //= 2
     return vector
+
+
+def _gathered_bytes(problem: Problem, vector: int) -> int:
+    """Those that go lane by lane, and a few more."""
+    narrow = problem.narrow_accesses(vector, shift=True)
+    return sum(map(problem.traffic.__getitem__, narrow)) + sum(problem.traffic.values()) // 128
 
 
 def default(problem: Problem) -> Config | None:

@@ -24,10 +24,10 @@ def accepts(problem: Problem) -> bool:
 def default(problem: Problem) -> Config | None:
     assert problem.template.tiles is not None
     sides = [side.evaluate(problem.sizes) for side in problem.template.tiles[0].kernel.extents[1:]]
-    # A plane that half fills one tile is gathered from L1 more quickly.
-    is_small = max(sides) < TILE_SIDE and 2 * math.prod(sides) < TILE_SIDE**2
-    # So are wide elements whose rows would leave most of a second tile idle.
-    spills_over = problem.widest_vector <= 4 and TILE_SIDE < sides[1] < 1.4 * TILE_SIDE
+    # A plane that fills a third of one tile is gathered from L1 more quickly.
+    is_small = max(sides) < TILE_SIDE and 3 * math.prod(sides) < TILE_SIDE**2
+    # So are wide elements whose aligned rows would leave most of a second tile idle.
+    spills_over = problem.widest_vector <= 4 and sides[1] in range(TILE_SIDE + 4, 90, 4)
     fills_tiles = 4 * min(sides) >= TILE_SIDE and not (is_small or spills_over)
     return Config(vector=problem.widest_vector) if fills_tiles else None
 
