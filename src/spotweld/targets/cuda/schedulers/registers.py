@@ -24,6 +24,7 @@ neighbours = rows.neighbours
 # With symbolic sizes, fewer choices mean fewer builds.
 _ELEMENT_UNROLLS, _VECTOR_UNROLLS = (4, 8, 12, 16, 24, 32), (1, 2, 4, 8, 16)
 _MOST_ABREAST = 68  # registers that a thread's loads may fill
+_STORING_TEAMS = (8, 2), (16, 4), (48, 8), (128, 16)  # up to so many vectors, so many threads
 _REGISTER_LIMITS = (64, 80, 96, 128, 168)
 _ENOUGH_IN_FLIGHT = 6144  # elements for each multiprocessor
 
@@ -97,11 +98,7 @@ def _narrowest(problem: Problem, vector: int) -> int:
         return 16
     if all(x.level is Level.ROW for x in problem.kernel.writes):
         return min(power_of_two_below(problem.columns // 10), 16)
-    if vectors <= 8:
-        return 2  # a row is about one sector
-    return (
-        4 if vector > 1 and vectors <= 12 else 8 if vectors <= 48 else 16 if vectors <= 128 else 32
-    )
+    return next((width for most, width in _STORING_TEAMS if vectors <= most), 32)
 
 
 def _in_a_cluster(problem: Problem, vector: int, peel: bool) -> Config | None:
