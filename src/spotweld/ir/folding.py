@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from spotweld.ir.dtypes import DType
@@ -81,11 +82,28 @@ def with_narrow_comparisons(kernel: Kernel) -> Kernel:
             return replace(value, args=(first, *map(narrow.get, others)), dtype=DType.I32)  # type: ignore[arg-type]
         return None
 
+    def is_shared(value: Value) -> bool:
+        axes = kernel.varies_with.get(value)
+        return axes is not None and axes.isdisjoint(kernel.columns[-1:])
+
+    @cache
+    def clamped(bound: Value) -> Value:
+        """An int32 that compares with every narrow position as `bound` does."""
+        for op, end in (("min", _LIMIT + 1), ("max", -_LIMIT - 1)):
+            bound = Op(op=op, args=(bound, Literal(value=end, dtype=DType.I64)), dtype=DType.I64)
+        return Op(op="cast", args=(bound,), dtype=DType.I32)
+
     def rule(value: Value) -> Value:
-        is_wide = isinstance(value, Op) and value.args[0].dtype is DType.I64
-        if is_wide and value.op in _COMPARISONS and all(map(narrowed, value.args)):  # type: ignore[attr-defined]
-            return replace(value, args=tuple(map(narrow.get, value.args)))  # type: ignore[arg-type]
-        return value
+        if not isinstance(value, Op) or value.op not in _COMPARISONS:
+            return value
+        if value.args[0].dtype is not DType.I64:
+            return value
+        args = [narrowed(arg) for arg in value.args]
+        for side, (bound, position) in enumerate((value.args, value.args[::-1])):
+            # A length or an edge that a whole row shares is clamped once for all its positions.
+            if isinstance(position, Index) and is_shared(bound) and not is_shared(position):
+                args[side] = args[side] or clamped(bound)
+        return replace(value, args=tuple(filter(None, args))) if all(args) else value
 
     result = kernel.rewritten(rule)
     return kernel if result.body == kernel.body else _pruned(result)
