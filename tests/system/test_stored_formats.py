@@ -49,7 +49,8 @@ class Case:
     is_cpu: bool = False  # and else it runs on the shim
     trains: bool = False
     dynamic: bool = False
-    more_shared_bytes: int = 0  # than the release's first launch had, for further accumulators
+    # By launch, how many more bytes of shared memory it takes than it did in the release.
+    more_shared_bytes: dict[int, int] = field(default_factory=dict)
 
 
 def softmax(x):
@@ -90,16 +91,22 @@ CASES = {
     "registers, peeled": Case(softmax, [(12, 1001)]),
     "registers, abreast": Case(lambda x: x.softmax(1), [(2, 24, 512)]),
     "registers, with column sums": Case(
-        layer_norm, [(48, 256), (256,), (256,)], trains=True, more_shared_bytes=64
+        layer_norm, [(48, 256), (256,), (256,)], trains=True, more_shared_bytes={0: 64}
     ),
     "shared, in a cluster": Case(softmax, [(4, 4096)]),
     "streamed, split": Case(lambda x: x.square().sum(1), [(3, 8192)]),
-    "column": Case(lambda x: x.sum(0), [(256, 96)]),
+    "column": Case(lambda x: x.sum(0), [(256, 96)], more_shared_bytes={1: -256}),
     "gemv": Case(linear_gelu, [(2, 512), (64, 512), (64,), (2, 64)], BF16, GENERATED),
     "gemv, with a norm": Case(
         normed_swiglu, [(1, 512), (64, 512), (64, 512), (512,)], BF16, GENERATED
     ),
-    "gemv, by columns": Case(lambda x, w: (x @ w).relu(), [(1, 256), (256, 96)], BF16, GENERATED),
+    "gemv, by columns": Case(
+        lambda x, w: (x @ w).relu(),
+        [(1, 256), (256, 96)],
+        BF16,
+        GENERATED,
+        more_shared_bytes={1: -256},
+    ),
     "gemm": Case(linear_gelu, [(40, 96), (72, 96), (72,), (40, 72)], BF16, GENERATED),
     "gemm, by warpgroups": Case(swiglu, [(72, 128), (136, 128), (136, 128)], BF16, GENERATED),
     "merge": Case(two_reductions, [(600, 500)], options={"tune.fusion": True}, is_cpu=True),
@@ -169,8 +176,8 @@ def cache(held, tmp_path_factory):
 def test_each_record_is_found_and_its_choice_runs(name, held, cache):
     with the_machine_of_the_records():
         choices, launches = run(CASES[name], {"cache.dir": cache, "cache.tuning": "require"})
-    if CASES[name].more_shared_bytes:
-        launches[0][3] -= CASES[name].more_shared_bytes
+    for launch, more in CASES[name].more_shared_bytes.items():
+        launches[launch][3] -= more
     assert launches == held[name]["launches"]
     for choice, stored in zip(choices, held[name]["choices"], strict=True):
         shared = choice.keys() & stored.keys()  # a record has the parameters of every method

@@ -265,10 +265,12 @@ class Problem:
         if self.kernel.segment:
             return widest, False
         # In a short row, the partial vectors at the ends cost more than wide accesses save.
-        may_peel &= self.known.is_exact and self.columns >= _LONG_ROW
+        # With symbolic sizes the limit is lower, since one peeled form serves many lengths.
+        long_row = _LONG_ROW if self.is_fixed else 128 * widest
+        may_peel &= self.known.is_exact and self.columns >= long_row
         peels = (False, True) if may_peel else (False,)
         choices = [(widest, peel, False) for peel in peels] + [(4, False, False)] * (widest > 4)
-        least_shifted = _LONG_ROW if self.kernel.schedule == "row" else 16 * widest
+        least_shifted = long_row if self.kernel.schedule == "row" else 16 * widest
         shifted = [(widest, peel, True) for peel in peels if self.columns >= least_shifted]
         pairs = [(2, False, False)] * (widest > 2)
         # What all rows share would be shifted anew in each pass over each row.
