@@ -74,16 +74,17 @@ def merged(q, k, v, bias, mask, beta=0.5):
     return torch.bmm(scores.softmax(-1, dtype=torch.float32).to(q.dtype).view(6, -1, k.size(1)), v)
 
 
+def viewed_and_back(q, k, v, bias, mask):
+    """The scores stay small, since eager rounds them to bfloat16 and a fused kernel does not."""
+    scores = (q.bmm(k.mT).view(2, 3, 70, 70) - mask * 1).view(6, 70, 70)
+    return torch.bmm((scores * bias.tanh()).softmax(dim=2), v)
+
+
 MERGED = {
     "bias and mask": (merged, True),
     "ignored bias": (lambda q, k, v, bias, mask: merged(q, k, v, bias * torch.nan, mask, 0), True),
     "no view": (lambda q, k, v, bias, _: torch.baddbmm(bias, q, k.mT).softmax(2) @ v, True),
-    "viewed and back": (
-        lambda q, k, v, bias, mask: torch.bmm(
-            ((q.bmm(k.mT).view(2, 3, 70, 70) - mask * 9).view(6, 70, 70) * bias).softmax(dim=2), v
-        ),
-        True,
-    ),
+    "viewed and back": (viewed_and_back, True),
     "softmax down": (lambda q, k, v, bias, _: torch.baddbmm(bias, q, k.mT).softmax(1) @ v, False),
     "over heads": (
         lambda q, k, v, *_: (q @ k.mT).view(2, 3, 70, 70).softmax(1).flatten(0, 1) @ v,
