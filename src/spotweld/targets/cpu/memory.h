@@ -257,7 +257,6 @@ template <int K, class T> SW_FN void transpose(Vec<T> (&rows)[W]) {
 // The tile has room for whole blocks of W rows.
 template <class T> SW_APART void stage_transposed(
     Vec<Compute<T>>* tile, i64 pitch, const T* from, i64 step, i64 rows, i64 columns) {
-  const bool is_paged = step * sizeof(T) % 1024 == 0;  // at other steps, prefetching only costs time
   for (i64 column = 0; column < columns; column += W) {
     const i64 last = min<i64>(columns - column, W) - 1;
     for (i64 row = 0; row < rows; row += W) {
@@ -268,7 +267,7 @@ template <class T> SW_APART void stage_transposed(
       if (rows >= W) {
         SW_UNROLL for (int i = 0; i < W; line += i++ < last ? step : 0) {
           block[i] = load(line, Full());
-          if (is_paged) prefetch(line + W * step);
+          prefetch(line + W * step);
         }
       } else {
         SW_ROLLED for (int i = 0; i < W; line += i++ < last ? step : 0)

@@ -11,6 +11,7 @@ from spotweld.targets.cpu.loop_fission import Sweep
 
 _LONGEST_ROW = 1 << 16  # elements; two longer rows would not stay in the cache
 _MIDDLING_ROWS = range(256, 8193)  # whose outputs gain from being asked for in the first sweep
+_TILE_ROWS_AHEAD = 2
 _BYTES_AHEAD = 2048
 _ROWS_AHEAD, _LARGE_TABLE = 16, 1 << 20
 
@@ -22,7 +23,8 @@ def prefetches(
     kernel, sweeps = nest.kernel, [each for each in sweeps if not each.is_rare]
     if nest.across is not None and kernel.schedule == "tile":
         # A block's rows are short, and far apart.
-        yield from _streams(nest, sweep, nest.across)
+        for access, stride in _streams(nest, sweep, nest.across):
+            yield access, stride * _TILE_ROWS_AHEAD
     elif kernel.schedule == "row" and kernel.rows and sweeps[1:] and not splits_rows:
         # While a row is worked on in the cache, memory is free to deliver the next one.
         if sweep is max(sweeps[1:], key=lambda later: nest.total_cost(later.values)):
