@@ -294,6 +294,22 @@ def test_float8(on, by_row, is_fast, monkeypatch):
     assert sums(plans[0]) == [1]
 
 
+@pytest.mark.parametrize(
+    ("columns", "stages", "dtype"),
+    [*itertools.product((128, 256), (1, 2, 3, 6), [BF16]), (128, 3, torch.float32)],
+)
+def test_float8_sums_are_promoted_whole(on, columns, stages, dtype, monkeypatch):
+    """Stages go in pairs, of which the last may be short. Blocks take several tiles."""
+    monkeypatch.setattr(GemmProblem, "config", lambda self: self.configured(columns, 1))
+    a, b = (whole(on, n, 128 * stages - 16, dtype=torch.float8_e4m3fn) for n in (260, 272))
+    one = on.tensor(1.0, torch.float32)
+
+    def fn(a, b):
+        return torch._scaled_mm(a, b.T, one, one, out_dtype=dtype)
+
+    assert torch.equal(on.compile(fn, options=ALWAYS)(a, b), (a.double() @ b.double().T).to(dtype))
+
+
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_int8(on, is_scaled):
     plans = on.plans()

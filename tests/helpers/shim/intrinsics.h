@@ -140,6 +140,11 @@ template <class T> SW_FN u32 fma_pairs(u32 x, u32 y, u32 z) {
   const auto one = [&](int n) { return __builtin_fmaf(half_of<T>(x, n), half_of<T>(y, n), half_of<T>(z, n)); };
   return same<T, f16> ? to_f16_pair(one(0), one(1)) : to_bf16_pair(one(0), one(1));
 }
+template <class T> SW_FN u32 max_pairs(u32 x, u32 y) {
+  const auto keeps = [&](int n) { const f32 own = half_of<T>(x, n); return own > half_of<T>(y, n) || own != own; };
+  return (keeps(0) ? x : y) & 0xffffu | (keeps(1) ? x : y) & 0xffff0000u;
+}
+template <class T> SW_FN u32 abs_pairs(u32 x) { return x & 0x7fff7fffu; }
 SW_FN u32 permute_bytes(u32 low, u32 high, u32 picks) {
   u32 word = 0;
   for (int n = 0; n < 4; ++n) word |= u32(u8((u64(high) << 32 | low) >> 8 * (picks >> 4 * n & 7))) << 8 * n;

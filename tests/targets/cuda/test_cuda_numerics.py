@@ -55,3 +55,13 @@ def test_zeros_divide_as_in_eager(gpu_platform):
     ours, eager = gpu_platform.compile(lambda x, y: x / y)(x, y), x / y
     assert torch.equal(ours.isnan(), eager.isnan())
     assert torch.equal(*(own.nan_to_num(7.0).view(torch.int32) for own in (ours, eager)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_maxima_of_packed_halves(gpu_platform, dtype):
+    """Each special value comes in each lane. The last sites lie past the end of the row."""
+    x = -gpu_platform.randn(40, 1000, dtype=dtype).abs()
+    for row, special in enumerate([torch.nan, torch.inf, -torch.inf, 7.0] * 8):
+        x[row, 8 * row + row // 4] = special
+    x[-1] = -torch.finfo(dtype).smallest_normal / 4
+    gpu_platform.check(lambda x: (x.amax(1), x.abs().amax(1)), x, tolerance=(0, 0))

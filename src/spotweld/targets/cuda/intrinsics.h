@@ -216,6 +216,16 @@ template <class T> SW_FN u32 fma_pairs(u32 x, u32 y, u32 z) {
   else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
   return x;
 }
+template <class T> SW_FN u32 max_pairs(u32 x, u32 y) {
+  if constexpr (same<T, bf16>) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  else asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+template <class T> SW_FN u32 abs_pairs(u32 x) {
+  if constexpr (same<T, bf16>) asm("abs.bf16x2 %0, %0;" : "+r"(x));
+  else asm("abs.f16x2 %0, %0;" : "+r"(x));
+  return x;
+}
 // Each nibble of `picks` names one of the eight bytes.
 SW_FN u32 permute_bytes(u32 low, u32 high, u32 picks) { return __byte_perm(low, high, picks); }
 // (x & mask) ^ into. With two constants, the compiler would make two instructions of it.

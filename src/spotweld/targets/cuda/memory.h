@@ -25,6 +25,14 @@ template <class T, int V> struct alignas(V * sizeof(T) >= 16 ? 16 : V * sizeof(T
   static SW_FN int shift(int lane) { return lane * sizeof(T) % 4 * 8; }
 };
 
+// The largest of some halves, or of their magnitudes. Two at a time, they need no unpacking.
+template <bool Magnitudes, class T, int V> SW_FN f32 largest(const Pack<T, V>& x) {
+  const auto word = [&](int n) { return Magnitudes ? abs_pairs<T>(x.words[n]) : x.words[n]; };
+  Pack<T, 2> top{word(0)};
+  SW_UNROLL for (int n = 1; n < V / 2; ++n) top.words[0] = max_pairs<T>(top.words[0], word(n));
+  return max(top[0], top[1]);
+}
+
 // With `Saturates`, what is too large for a float8 becomes its largest finite value.
 template <class T, int V, bool Saturates = false> SW_FN Pack<T, V> pack(const Compute<T> (&lanes)[V]) {
   Pack<T, V> result{};

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from spotweld.ir.dtypes import DType
+from spotweld.ir.dtypes import HALVES, DType
 from spotweld.ir.index import ZERO, Axis
 from spotweld.ir.kernel import (
     Access,
@@ -245,6 +245,9 @@ class VectorCodegen:
         self.printer.atoms = outer
         if len(code.lines) == start + 2:
             del code.lines[start:]
+        for value, total in batch.sums.items() if step.is_last else ():
+            if largest := self._largest_half(value, batch, known):
+                code(f"if (ok) {total}.add({largest});")
         known |= {value: f"all_{self.names[value]}[l]" for value in lasting}
 
         for write in step.writes:
@@ -257,6 +260,20 @@ class VectorCodegen:
                 self.write_scalar(write, known, f"ok && first % {self.kernel.segment} == 0")
         for value in step.collectives:
             self._finish_collective(value, known, value in batch.keep)
+
+    def _largest_half(self, total: Value, batch: Batch, known: Known) -> str | None:
+        """A site's term of a row's maximum, if that can be taken before its halves are unpacked."""
+        if not isinstance(total, Reduction) or (total.op, total.level) != ("max", Level.ROW):
+            return None
+        (term,) = total.args
+        is_magnitude = isinstance(term, Op) and term.op == "abs"
+        load = term.args[0] if is_magnitude else term
+        if batch.ragged or not isinstance(load, Load) or load in self.windows:
+            return None
+        is_half = self.kernel.buffers[load.slot].dtype in HALVES
+        if not is_half or self.spread[load] is not Spread.PACKED:
+            return None
+        return f"sw::largest<{is_magnitude:d}>({known[load].removesuffix('[l]')})"
 
     def _lane(self, step: _Step, batch: Batch, known: Known, values: list[Value]) -> Known:
         ok = "(lanes & 1 << l)" if batch.ragged else "ok"
@@ -274,7 +291,8 @@ class VectorCodegen:
             self._feed_collective(value, known[value.args[0]], ok)
         if step.is_last:
             for value, total in batch.sums.items():
-                self.code(f"if ({ok}) {total}.add({', '.join(known[x] for x in value.args)});")
+                if not self._largest_half(value, batch, known):
+                    self.code(f"if ({ok}) {total}.add({', '.join(known[x] for x in value.args)});")
             if batch.each_lane:
                 batch.each_lane(known)
         return known

@@ -171,7 +171,9 @@ def _sum_segment(e: Epilogue, segment: Segment, part: int) -> None:
     is_shared = len(segments) > 1
     clears = _flag(bool(end and end.axis in e.kernel.columns))
     loop = f"sum_tile<O, {clears}, {first}, {count}, {_flag(is_shared)}>"
-    loop = f"sum_tile_promoted<O, {part}>" if e.problem.is_promoted else loop
+    if e.problem.is_promoted:
+        # Rounding to bfloat16 hides what twice as many terms lose in the tensor cores.
+        loop = f"sum_tile_promoted<O, {part}, {_flag(e.problem.handed_over[1] is DType.BF16)}>"
     terms = f"int({e.printer.size(segment.k.extent)})" if is_shared else "work.terms"
     with e.code.block():
         e.code(f"using O = sw::hopper::Operands<{forms}>;")

@@ -134,24 +134,45 @@ SW_FN void sum_tile(Sum (&sums)[Count], P& pipeline, typename P::At& at, int gro
   pipeline.release(last);
 }
 
-// Tensor cores add float8 products in about 14 bits, so each stage's sums move into float32.
-// Meanwhile, the other warpgroup multiplies.
-template <class O, int Part, class P, int Count>
+// Tensor cores add float8 products in about 14 bits, so the sums of `Part` columns move into float32
+// after each stage, or after each two if they are `Paired`. Meanwhile, the other warpgroup multiplies.
+template <class O, int Part, bool Paired, class P, int Count>
 SW_FN void sum_tile_promoted(f32 (&sums)[Count], P& pipeline, typename P::At& at, int group, int terms) {
-  SW_UNROLL for (int n = 0; n < Count; ++n) sums[n] = 0.0f;
-  int term = 0;
-  SW_NO_UNROLL do {
-    await_phase(pipeline.full + at.stage, at.parity);
-    SW_UNROLL for (int column = 0; column < 2 * Count; column += Part) {
-      f32 part[Part / 2];
-      O::template multiply<Part>(part, shared_memory() + at.stage * P::stage_bytes, group, column, 0);
-      wait_for_wgmma_groups<0>();
-      Gemms<Engine::WGMMA>::pin(part);
-      if (column + Part == 2 * Count) pipeline.release(at.stage);
-      SW_UNROLL for (int n = 0; n < Part / 2; ++n) sums[column / 2 + n] += part[n], pin_register(sums[column / 2 + n]);
+  constexpr bool has_halves = Part == Count;
+  // It takes the columns from `column` on. A stage is kept, unless these are its last ones.
+  const auto run = [&](int column, bool is_first, bool is_last, bool takes_next) {
+    f32 part[Part / 2];
+    const auto stage = [&] { return shared_memory() + at.stage * P::stage_bytes; };
+    if (is_first) await_phase(pipeline.full + at.stage, at.parity);
+    O::template multiply<Part>(part, stage(), group, column, 0);
+    if (takes_next) {
+      const int last = at.stage;
+      at.advance();
+      await_phase(pipeline.full + at.stage, at.parity);
+      O::template multiply<Part>(part, stage(), group, column, 1);
+      wait_for_wgmma_groups<1>();
+      pipeline.release(last);
     }
-    at.advance();
-  } while ((term += O::depth) < terms);
+    wait_for_wgmma_groups<0>();
+    Gemms<Engine::WGMMA>::pin(part);
+    if (is_last) pipeline.release(at.stage), at.advance();
+    SW_UNROLL for (int n = 0; n < Part / 2; ++n) sums[column / 2 + n] += part[n], pin_register(sums[column / 2 + n]);
+  };
+  SW_UNROLL for (int n = 0; n < Count; ++n) sums[n] = 0.0f;
+  int left = max((terms + O::depth - 1) / O::depth, 1);
+  if constexpr (Paired && has_halves) {
+    // The half that ends one stage starts the next, so no stage is held for longer.
+    run(0, true, false, false);
+    SW_NO_UNROLL for (; left > 2; left -= 2) run(Part, false, false, true), run(0, false, false, true);
+    if (left == 2) run(Part, false, false, true), run(0, false, true, false);
+    else run(Part, false, true, false);
+  } else {
+    if constexpr (Paired) { SW_NO_UNROLL for (; left > 1; left -= 2) run(0, true, true, true); }
+    SW_NO_UNROLL for (; left; --left) {
+      run(0, true, !has_halves, false);
+      if constexpr (has_halves) run(Part, false, true, false);
+    }
+  }
 }
 
 // The tile's results, row by row. The padding spreads a warp's stores over all banks.
