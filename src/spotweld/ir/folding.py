@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.index import nonnegative
-from spotweld.ir.kernel import Index, Kernel, Literal, Load, Op, Test, Value, Write
+from spotweld.ir.index import Axis, Expr, nonnegative
+from spotweld.ir.kernel import Bind, Index, Indexed, Kernel, Literal, Load, Op, Test, Value, Write
 
 _LIMIT = 2**30  # so that no narrowed value comes near the end of an int32
 _COMPARISONS = ("eq", "ne", "lt", "le")
@@ -17,8 +17,16 @@ _COMPARISONS = ("eq", "ne", "lt", "le")
 def folded(kernel: Kernel) -> Kernel:
     """Without the tests that its domain settles, and what they switch off."""
     shared: dict[tuple[Any, ...], Value] = {}
+    lookups: dict[tuple[tuple[Value, ...], Expr], Bind] = {}
+    positions: dict[Axis, Expr] = {}
 
     def rule(value: Value) -> Value:
+        if isinstance(value, Bind):
+            first = lookups.setdefault((value.args, value.axis.extent), value)
+            positions[value.axis] = first.axis.expr
+            return first
+        if isinstance(value, Indexed) and not value.index.axes.isdisjoint(positions):
+            value = replace(value, index=value.index.substitute(positions))
         value = _fold(value)
         fields = (x.hex() if isinstance(x, float) else x for x in vars(value).values())
         return (
@@ -49,10 +57,12 @@ def _fold(value: Value) -> Value:
         return value.args[1 if known[0] else 2]
     if value.op == "where" and value.args[1] is value.args[2]:
         return value.args[1]
-    if value.op == "bit_and" and value.dtype is DType.BOOL:
+    if value.op == "bit_not" and value.dtype is DType.BOOL and known[0] is not None:
+        return Literal(value=not known[0], dtype=DType.BOOL)
+    if value.op in ("bit_and", "bit_or") and value.dtype is DType.BOOL:
         for own, other in (value.args, value.args[::-1]):
             if isinstance(own, Literal):
-                return other if own.value else own
+                return other if bool(own.value) == (value.op == "bit_and") else own
     return value
 
 

@@ -321,8 +321,16 @@ def at_points(
         for n, point in enumerate(points):
             args = tuple(copies[arg][n] for arg in value.args)
             copy, index = replace(value, args=args), None
-            if isinstance(copy, Indexed):
-                index = copy.index.substitute(point)
+            if isinstance(copy, Bind):  # each copy of a lookup finds a position of its own
+                copy = replace(copy, axis=DataAxis(copy.axis.extent))
+            elif isinstance(copy, Indexed):
+                pairs = zip(value.args, args, strict=True)
+                found: dict[Axis, Expr] = {
+                    x.axis: y.axis.expr
+                    for x, y in pairs
+                    if isinstance(x, Bind) and isinstance(y, Bind)
+                }
+                index = copy.index.substitute(point | found)
                 copy = replace(copy, index=index)
             copies[value].append(body.setdefault((value, args, index), copy))
     return tuple(body.values())

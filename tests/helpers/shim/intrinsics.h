@@ -40,6 +40,7 @@ SW_FN void prefetch_bytes(const void* at, u32 count) {
   for (u32 done = 0; done < count; done += 16) check_access((const char*)at + done, 16);
 }
 SW_FN void cluster_started() { cluster_arrive(); }
+SW_FN void sync_warp() { shuffle(0, 0); }
 SW_FN u32 shuffle_xor(u32 x, int mask) { return shuffle(x, (thread_index() ^ mask) & 31); }
 
 template <int Bytes> SW_FN void load_words(u32* to, const void* from, u32 wanted) {

@@ -40,7 +40,6 @@ template <int Count> SW_FN void grow_registers() {}
 SW_FN u64 moved(u64 descriptor, int bytes) { return descriptor + bytes; }
 SW_FN void pin_register(u32&) {}
 SW_FN void pin_register(i32&) {}
-SW_FN void sync_warp() { shuffle(0, 0); }
 SW_FN void store_matrices(void* line, const u32* from) {
   const u32 own = (char*)line - shared_memory();
   const auto lines = exchange(&own, 1);

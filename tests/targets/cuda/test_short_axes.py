@@ -114,3 +114,40 @@ def test_a_thread_takes_two_rows_that_lie_abreast(gpu_platform, monkeypatch, is_
 def test_jamming_keeps_an_axis_of_one_row(gpu_platform):
     p = gpu_platform
     p.check(F.linear, p.randn(256, dtype=BF16), p.randn(256, 256, dtype=BF16))
+
+
+@pytest.mark.parametrize("count", [1001, 1064])
+@pytest.mark.parametrize("dtype", [torch.uint8, BF16, torch.float32, torch.float64], ids=str)
+def test_a_warp_stores_its_records_in_order(gpu_platform, monkeypatch, dtype, count):
+    def fn(r, g, b):
+        return torch.stack([r + g * b, g - b * r, b * (r - g)], -1)
+
+    monkeypatch.setattr(unroll_and_jam, "_LARGE", 0)
+    monkeypatch.setattr(Gpu, "wave", 64)
+    args = [gpu_platform.randint(0, 5, count).to(dtype) for _ in range(3)]
+    gpu_platform.check(fn, *args, tolerance=EXACT)
+    gpu_platform.check(fn, *args, tolerance=EXACT, dynamic=True)
+    assert "store_records" in "".join(sources(fn, [x.cpu() for x in args]))
+
+
+def test_the_parts_of_a_stack_share_their_lookups(gpu_platform, monkeypatch):
+    def fn(table, angles, picks, turns):
+        (x, y), angle = table[picks].chunk(2, -1), angles[turns]
+        turned = x * angle.cos() - y * angle.sin(), x * angle.sin() + y * angle.cos()
+        return torch.stack(turned, 1) - table[turns].unflatten(1, (2, -1))
+
+    p = gpu_platform
+    monkeypatch.setattr(unroll_and_jam, "_LARGE", 0)
+    args = p.randn(50, 36), p.randn(50, 18), p.randint(-50, 50, 91), p.randint(-50, 50, 91)
+    p.check(fn, *args)
+    (schedule,) = schedules(fn, [x.cpu() for x in args])
+    assert [getattr(x, "op", "") for x in schedule.problem.kernel.body].count("cos") == 1
+
+
+def test_the_fields_of_a_record_keep_their_own_lookups(gpu_platform, monkeypatch):
+    def fn(table, picks, weights):
+        return table[picks] * weights.sigmoid()[:, None].exp().tanh().log1p()
+
+    p = gpu_platform
+    monkeypatch.setattr(unroll_and_jam, "_LARGE", 0)
+    p.check(fn, p.randn(50), p.randint(0, 50, 301, 3), p.randn(301))

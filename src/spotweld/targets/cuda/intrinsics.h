@@ -21,6 +21,7 @@ SW_FN char* shared_memory() {
   return memory;
 }
 SW_FN void sync_block() { __syncthreads(); }
+SW_FN void sync_warp() { __syncwarp(); }
 SW_FN u32 shuffle(u32 x, int from_lane) { return __shfl_sync(~0u, x, from_lane); }
 SW_FN u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 SW_FN void fail_on_index() {

@@ -85,6 +85,25 @@ template <class T> SW_FN void store_one(T* to, Compute<T> x, u32 wanted) {
   store<1>(to, lanes, wanted);
 }
 
+// Each thread of a warp has V records of K fields, and the next thread's follow them in memory.
+// Through `scratch`, its stores fill whole sectors. `left` threads are wanted from this one on.
+template <int K, int V, class T, class I>
+SW_FN void store_records(T* to, const Compute<T> (&fields)[K][V], I left, char* scratch) {
+  using P = Pack<T, V>;
+  const int lane = thread_index() % 32, wanted = K * int(min(I(left + lane), I(32)));
+  sync_warp();
+  SW_UNROLL for (int n = 0; n < K; ++n) {
+    Compute<T> run[V];
+    SW_UNROLL for (int l = 0; l < V; ++l) run[l] = fields[(n * V + l) % K][(n * V + l) / K];
+    ((P*)scratch)[lane * K + n] = pack<T, V>(run);
+  }
+  sync_warp();
+  SW_UNROLL for (int n = 0; n < K; ++n) {
+    const P run = ((P*)scratch)[32 * n + lane];
+    store_words<P::bytes>(to + (32 * n - lane * (K - 1)) * V, run.words, 32 * n + lane < wanted);
+  }
+}
+
 // N pieces of at most W elements. Each lane takes the element that its byte of Picks names.
 template <class T, int W, int N, u64 Picks> struct Window {
   Pack<T, W> pieces[N];

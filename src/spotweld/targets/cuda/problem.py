@@ -16,7 +16,7 @@ from spotweld.options import FusionOptions, NumericsOptions
 from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.codegen.row import is_bulk
-from spotweld.targets.cuda.codegen.tile import TILE_SIDE, as_tiles
+from spotweld.targets.cuda.codegen.transpose import TILE_SIDE, as_tiles
 from spotweld.targets.cuda.gemm_match import Gemm, match_gemm
 from spotweld.targets.cuda.known_sizes import KnownSizes
 from spotweld.targets.cuda.online_softmax import with_online_softmax
@@ -256,8 +256,9 @@ class Problem:
 
     def narrow_accesses(self, vector: int, peel: bool = False, shift: bool = False) -> list[Access]:
         """Those that would go lane by lane, or without `shift`, be shifted into place."""
-        spreads = self._analysis(self.template.flat, vector, peel, shift).spreads
-        return [access for access in self.traffic if spreads[access] is Spread.LANES]
+        analysis = self._analysis(self.template.flat, vector, peel, shift)
+        fields = set[Access]().union(*analysis.records)
+        return [x for x in self.traffic if analysis.spreads[x] is Spread.LANES and x not in fields]
 
     def best_vector(self, may_peel: bool) -> tuple[int, bool]:
         """The widest vector with which most bytes move in wide accesses, and whether to peel."""

@@ -12,7 +12,6 @@ from spotweld.ir.folding import folded
 from spotweld.ir.index import ZERO, Axis, Expr, as_expr, product
 from spotweld.ir.kernel import (
     Access,
-    Bind,
     Kernel,
     Level,
     Literal,
@@ -75,16 +74,13 @@ def without_short_axes(kernel: Kernel) -> Kernel:
     totals = kernel.reductions(Level.COLUMN)
     if kernel.schedule == "row" or product(kernel.extents).hint < _LARGE:
         return kernel
-    bound = {axis for x in kernel.body if isinstance(x, Bind) for axis in kernel.varies_with[x]}
     rows = kernel.rows[1:] if all(x.op in FOLDS and x.dtype.is_float for x in totals) else ()
     columns = kernel.columns[not kernel.rows : -1]
     if columns and kernel.rows and not any(map(partial(_is_streamed, kernel), kernel.accesses)):
         columns += kernel.columns[-1:]  # as in sums of forces, whose operands are all small
-    short = [
-        axis
-        for axis in (*rows, *columns)
-        if 1 < (axis.extent.constant or 0) <= _MOST_POINTS and axis not in bound
-    ]
+    if len(kernel.columns) > 1 and kernel.schedule == "tile" and kernel.columns[-1].extent == 3:
+        columns += kernel.columns[-1:]  # no vector lies on whole records of three
+    short = [x for x in (*rows, *columns) if 1 < (x.extent.constant or 0) <= _MOST_POINTS]
     if not short:
         return kernel
     best, least = kernel, _WORTHWHILE * _instructions(kernel)

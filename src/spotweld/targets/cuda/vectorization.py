@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple, TypeGuard
 
 from spotweld.ir.dtypes import DType
@@ -28,11 +29,13 @@ from spotweld.ir.kernel import (
     Test,
     Value,
     Write,
+    stride_along,
 )
 from spotweld.targets.cuda.known_sizes import KnownSizes
 from spotweld.targets.interface import Sizes
 
 _LONGEST_STEP = 3  # from lane to lane in a window, which registers must hold
+_MOST_RECORD_BYTES = 96  # that a thread passes through shared memory
 
 
 class Spread(Enum):
@@ -107,6 +110,12 @@ class VectorFacts:
     sure_lanes: frozenset[tuple[int, int]] = frozenset()  # a test's place, and where it must hold
     shifted: frozenset[int] = frozenset()  # PACKED loads whose alignment shows only at run time
     bundles: frozenset[tuple[int, Bundled]] = frozenset()  # of accesses that are not PACKED
+    records: tuple[tuple[int, ...], ...] = ()  # writes that interleave, by their numbers
+
+    @staticmethod
+    def scalar(kernel: Kernel) -> VectorFacts:
+        spreads = (Spread.UNIFORM,) * len(kernel.body)
+        return VectorFacts(1, spreads, 0, frozenset(), frozenset(), ragged=False)
 
 
 class _Lanes(NamedTuple):
@@ -159,6 +168,10 @@ class VectorAnalysis:
         self.flat, self.known, self.residues = flat, known, known.residues
         self.vector, self.anchor, self.may_shift = vector, anchor, may_shift
         self.ragged = bool(anchor or self.known.stand_in(flat.kernel.extents[2]) % vector)
+        kernel = flat.kernel
+        self.is_flat = kernel.schedule == "tile" and kernel.axes == kernel.columns != ()
+        # A flat kernel takes the elements after its last whole vector one by one.
+        self.has_partial_vectors = self.ragged and not self.is_flat
         self.uniform = _Lanes((0,) * vector, 1)
         self.atoms: dict[Atom, _Lanes | None] = {}
         columns, inner = flat.columns, 1
@@ -192,7 +205,35 @@ class VectorAnalysis:
             sure_lanes=frozenset((places[t], sure) for t in tests if (sure := self._sure_lanes(t))),
             shifted=frozenset(places[value] for value in self.shifted),
             bundles=frozenset(self._bundles(places)),
+            records=tuple(tuple(map(self.flat.kernel.writes.index, own)) for own in self.records),
         )
+
+    def _field(self, access: Access) -> tuple[int, int] | None:
+        """In a flat kernel with a record for each point: its length, and where this starts."""
+        if not self.is_flat:
+            return None
+        index, column = self.flat.index[access], self.flat.columns.counts[-1]
+        count = (stride_along(index, column) or ZERO).constant or 0
+        start = (index - count * column.expr).constant
+        return (count, start) if count > 1 and start is not None else None
+
+    @cached_property
+    def records(self) -> list[list[Write]]:
+        """Writes that together fill an array of structures, such as pixels."""
+        kernel, found = self.flat.kernel, dict[tuple[int, int], list[tuple[int, Write]]]()
+        for write in (x for x in kernel.writes if _is_plain_access(x)):
+            if (field := self._field(write)) and write.slot not in kernel.overwritten:
+                found.setdefault((write.slot, field[0]), []).append((field[1], write))
+        records = []
+        for (slot, count), fields in found.items():
+            starts, writes = zip(*sorted(fields, key=lambda field: field[0]), strict=True)
+            size = kernel.buffers[slot].dtype.size
+            is_whole = starts == tuple(range(starts[0], starts[0] + count))
+            is_aligned = (starts[0] * size + self.residues[slot]) % (self.vector * size) == 0
+            is_bundle = self.vector == 1 and 16 % (count * size) == 0
+            fits = self.vector * size <= 16 and count * self.vector * size <= _MOST_RECORD_BYTES
+            records += [list(writes)] * (is_whole and is_aligned and fits and not is_bundle)
+        return records
 
     def _bundles(self, places: dict[Value, int]) -> Iterator[tuple[int, Bundled]]:
         """Superword-level parallelism, for the fields of a point or for a short gathered row."""
@@ -216,7 +257,7 @@ class VectorAnalysis:
 
     def _sure_lanes(self, test: Test) -> int:
         """A bit for each lane that never meets the few negative values of a margin's test."""
-        lanes = None if self.ragged else self._of(self.flat.terms[test])
+        lanes = None if self.has_partial_vectors else self._of(self.flat.terms[test])
         margin = next((n for n in range(self.vector) if nonnegative(test.index + n)), None)
         if lanes is None or margin is None or not lanes.period:
             return 0
@@ -275,12 +316,17 @@ class VectorAnalysis:
     def _through_window(self, load: Load) -> Spread:
         """Finds the load a window, if its lanes lie within a few aligned chunks."""
         lanes, buffer = self._of(self.flat.terms[load]), self.flat.kernel.buffers[load.slot]
-        if lanes is None or self.ragged or self.residues[load.slot]:
+        if lanes is None or self.has_partial_vectors or self.residues[load.slot]:
             return Spread.LANES
         reach = max(lanes.offsets) - min(lanes.offsets)
         widest = min(1 << reach.bit_length(), 16 // buffer.dtype.size)
-        # The buffer ends on a chunk, so each lies wholly inside it or outside.
-        chunk = math.gcd(widest, lanes.period, self.known.stand_in(buffer.span))
+        chunk = math.gcd(widest, lanes.period)
+        count, start = self._field(load) or (0, -1)
+        if not (
+            0 <= start < count and nonnegative(buffer.span - count * self.flat.kernel.extents[2])
+        ):
+            # Unless whole records hold the chunks, the buffer must end on one.
+            chunk = math.gcd(chunk, self.known.stand_in(buffer.span))
         count = len({offset // chunk for offset in lanes.offsets})
         is_narrow = lanes.is_consecutive and chunk < widest  # a shorter vector does better
         saves_none = count >= len(set(lanes.offsets)) > 1

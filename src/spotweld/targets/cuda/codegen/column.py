@@ -10,7 +10,7 @@ from spotweld.ir.kernel import Level, Value
 from spotweld.targets.cuda.codegen.function import UNROLLED, Arena, Function, ceil_div
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig, Pass
 from spotweld.targets.cuda.codegen.vector_codegen import Batch, Known, VectorCodegen
-from spotweld.targets.cuda.vectorization import FlatKernel, Spread, VectorFacts
+from spotweld.targets.cuda.vectorization import FlatKernel, VectorFacts
 from spotweld.targets.printer import reducer, reducer_size
 
 _FINISH_THREADS = 256
@@ -91,10 +91,7 @@ class ColumnTotals:
         batch, _, columns = self.kernel.extents
         merged = replace(self.kernel, batch=(), columns=self.kernel.batch + self.kernel.columns)
         function = Function(merged, self.config)
-        facts = VectorFacts(
-            1, (Spread.UNIFORM,) * len(merged.body), 0, frozenset(), frozenset(), ragged=False
-        )
-        codegen = VectorCodegen(function, FlatKernel(merged), facts)
+        codegen = VectorCodegen(function, FlatKernel(merged), VectorFacts.scalar(merged))
         code, size = function.code, function.size
         pitch, height = self.vectors * self.vector, self.config.merging_threads
         width = _FINISH_THREADS // height

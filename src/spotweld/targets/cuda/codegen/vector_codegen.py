@@ -51,6 +51,7 @@ class Batch:
     keep: Collection[Value] = ()  # stay known afterwards
     staged: Mapping[Value, str] = field(default_factory=dict)  # loads that come from elsewhere
     each_lane: Callable[[Known], None] | None = None
+    each_site: Callable[[Known], None] | None = None
 
 
 @dataclass
@@ -197,6 +198,8 @@ class VectorCodegen:
             local, self._pieces = dict(known), {}
             for step in _steps(todo, batch):
                 self._step(step, batch, local)
+            if batch.each_site:
+                batch.each_site(local)
         known |= kept
 
     def _declare_kept(self, value: Value, count: int) -> str:

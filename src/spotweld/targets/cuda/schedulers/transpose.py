@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
-from spotweld.targets.cuda.codegen.tile import TILE_SIDE, emit_transpose
+from spotweld.targets.cuda.codegen.transpose import TILE_SIDE, emit_transpose
 from spotweld.targets.cuda.problem import Problem
 from spotweld.targets.cuda.schedulers.base import BaseConfig, kernel_config, moves
 

@@ -7,7 +7,6 @@ namespace sw {
 
 SW_FN u32 shared_address(const void* at) { return u32(__cvta_generic_to_shared(at)); }
 SW_FN u32 ballot(bool x) { return __ballot_sync(~0u, x); }
-SW_FN void sync_warp() { __syncwarp(); }
 SW_FN int lowest_bit(u32 x) { return __ffs(x) - 1; }
 SW_FN int count_bits(u32 x) { return __popc(x); }
 SW_FN int increment(int* counter) { return atomicAdd(counter, 1); }
