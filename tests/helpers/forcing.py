@@ -46,7 +46,7 @@ class Gambling(Forcing):
             "threads_x": (1, 4, 32, 64, 96, 128),
             "threads_y": (1, 1, 2, 32),
             "column_parts": (1, 1, 2, 3),
-            "row_parts": (1, 1, 3),
+            "row_parts": (1, 1, 3, 4),
             "peel": (False, True),
             "abreast": (False, False, True),
             "prefetch": (False, False, True),

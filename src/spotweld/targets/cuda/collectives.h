@@ -22,11 +22,13 @@ template <class R> SW_FN void publish(R x, R* slot) {
   x = across_lanes(x, 32);
   if (thread_index() % 32 == 0) *slot = x;
 }
+template <class R> SW_FN void send_to_block(R* to, int rank, R x) {
+  const Words<R> words = bitcast<Words<R>>(x);
+  SW_UNROLL for (int i = 0; i < int(sizeof(R) / 4); ++i) store_in_block((u32*)to + i, rank, words.at[i]);
+}
 template <class R> SW_FN void publish_to_cluster(R x, R* slot, int blocks) {
-  const Words<R> words = bitcast<Words<R>>(across_lanes(x, 32));
-  if (const int rank = thread_index() % 32; rank < blocks) {
-    SW_UNROLL for (int i = 0; i < int(sizeof(R) / 4); ++i) store_in_block((u32*)slot + i, rank, words.at[i]);
-  }
+  x = across_lanes(x, 32);
+  if (const int rank = thread_index() % 32; rank < blocks) send_to_block(slot, rank, x);
 }
 template <class R> SW_FN R collect(const R* slots, int count) {
   const int width = count <= 2 ? 2 : count <= 4 ? 4 : count <= 8 ? 8 : count <= 16 ? 16 : 32;
@@ -41,6 +43,12 @@ template <class R> SW_FN R collect_alone(const R* slots, int count, int pitch) {
   R total = R::empty();
   for (int i = 0; i < count; ++i) total.merge(slots[i * pitch]);
   return total;
+}
+
+template <class R, int N> SW_FN R merged(R (&parts)[N]) {
+  SW_UNROLL for (int step = 1; step < N; step *= 2)
+    SW_UNROLL for (int n = 0; n + step < N; n += 2 * step) parts[n].merge(parts[n + step]);
+  return parts[0];
 }
 
 // An inclusive scan of the next `width` vectors of a row. `carry` is the total before them.
@@ -76,37 +84,45 @@ template <class R, int V> struct alignas(V * sizeof(R) % 16 == 0 ? 16 : alignof(
   }
 };
 
-// Merges the threads of a `width` by `height` block that share x into the one with y = 0.
-template <class R, int V>
-SW_FN void down_block(Totals<R, V>& own, int x, int y, int width, int height, char* scratch) {
-  R* const slots = (R*)scratch;
-  const int count = height / 2 * width;
-  for (int left = height; left > 1; left -= left / 2) {
-    const int kept = left - left / 2;
-    sync_block();
-    if (y >= kept && y < left) {
-      SW_UNROLL for (int l = 0; l < V; ++l) slots[l * count + (y - kept) * width + x] = own.lane[l];
-    }
-    sync_block();
-    if (y < left / 2) {
-      SW_UNROLL for (int l = 0; l < V; ++l) own.lane[l].merge(slots[l * count + y * width + x]);
+// Merges down the columns of a `width` by `height` block, each of whose threads has V of them.
+// Afterwards a thread's lane n holds the total of `column(n)`, if it `owns(n)`.
+template <int V> struct Down {
+  int width, height;
+
+  // Of the number of neighbouring threads that share a column.
+  SW_FN int log2_group() const {
+    int shift = 0;
+    SW_UNROLL for (int n = 1; n <= 5; ++n) shift += height >= V << n;
+    return shift;
+  }
+  SW_FN int member() const { return thread_index() & (1 << log2_group()) - 1; }
+  SW_FN bool has(int n) const { return n * height < V << log2_group(); }
+  SW_FN int column(int n) const { return n * width * height + thread_index() >> log2_group(); }
+  SW_FN bool owns(int n) const { return member() == 0 && column(n) < width * V; }
+
+  template <class R> SW_FN void collect(Totals<R, V>& own, const R* slots, int lines, int pitch) const {
+    SW_UNROLL for (int n = 0; n < V; ++n) {
+      if (!has(n)) break;
+      const int group = 1 << log2_group();
+      const R* const from = slots + min(column(n), width * V - 1);
+      R total = member() < lines ? from[member() * pitch] : R::empty();
+      for (int top = group; top < lines; top += group)
+        if (top + member() < lines) total.merge(from[(top + member()) * pitch]);
+      own.lane[n] = across_lanes(total, group);
     }
   }
-}
-
-// The same with one barrier, for 256 threads of which each has one total and `Width` share a line.
-// It comes in two halves, so that several totals can share that barrier.
-template <int Width, class R> SW_FN void publish_down(R own, R* slots) {
-  SW_UNROLL for (int distance = 16; distance >= Width; distance /= 2)
-    own.merge(moved(own, [=](u32 word) { return shuffle_xor(word, distance); }));
-  if (const int lane = thread_index() % 32; lane < Width) slots[thread_index() / 32 * Width + lane] = own;
-}
-template <int Width, class R> SW_FN R collect_down(const R* slots, int x) {
-  R parts[8];
-  SW_UNROLL for (int n = 0; n < 8; ++n) parts[n] = slots[n * Width + x];
-  SW_UNROLL for (int half = 4; half; half /= 2)
-    SW_UNROLL for (int n = 0; n < half; ++n) parts[n].merge(parts[n + half]);
-  return parts[0];
-}
+  // Each line of `scratch` has room for one more thread, which spreads a column over the banks.
+  template <class R> SW_FN void merge(Totals<R, V>& own, int x, int y, char* scratch) const {
+    sync_block();
+    ((Totals<R, V>*)scratch)[y * (width + 1) + x] = own;
+    sync_block();
+    collect(own, (R*)scratch, height, (width + 1) * V);
+  }
+  // To line `rank` of the first block of a cluster, which then collects all.
+  template <class R> SW_FN void send(const Totals<R, V>& own, R* slots, int rank) const {
+    SW_UNROLL for (int n = 0; n < V; ++n)
+      if (has(n) && owns(n)) send_to_block(slots + rank * width * V + column(n), 0, own.lane[n]);
+  }
+};
 
 }  // namespace sw

@@ -1,4 +1,4 @@
-"""Emits column reductions, in one launch or in two deterministic stages."""
+"""Emits column reductions, in one block, in a cluster, or in two deterministic stages."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from spotweld.targets.cuda.codegen.vector_codegen import Batch, Known, VectorCod
 from spotweld.targets.cuda.vectorization import FlatKernel, VectorFacts
 from spotweld.targets.printer import reducer, reducer_size
 
-_FINISH_THREADS = 256
+_FINISH_THREADS, _MOST_PART_WORDS = 256, 68
+
+
+def _each_total(vector: int) -> str:
+    return f"{UNROLLED.format('n', vector)} if (down.has(n))"
 
 
 class ColumnTotals:
@@ -39,25 +43,45 @@ class ColumnTotals:
             codegen.code(f"{UNROLLED.format('u', count)} down_{name}[u] = {kind}::empty();")
 
     def merge_block(self, codegen: VectorCodegen, count: int, width: Expr, height: Expr) -> None:
+        """Defines `down`, which says where the totals then are."""
         function, size = codegen.function, codegen.function.size
         largest = max(map(reducer_size, self.values))
-        function.shared_array("scratch", "char", height // 2 * width * codegen.vector * largest)
+        function.shared_array("scratch", "char", height * (width + 1) * codegen.vector * largest)
+        codegen.code(f"const sw::Down<{codegen.vector}> down{{{size(width)}, {size(height)}}};")
         for value in self.values:
-            arguments = (
-                f"down_{codegen.names[value]}[u], x, y, {size(width)}, {size(height)}, scratch"
-            )
-            codegen.code(f"{UNROLLED.format('u', count)} sw::down_block({arguments});")
+            arguments = f"down_{codegen.names[value]}[u], x, y, scratch"
+            codegen.code(f"{UNROLLED.format('u', count)} down.merge({arguments});")
+
+    def merge_cluster(self, codegen: VectorCodegen) -> None:
+        """Follows `merge_block`. Only the first block goes on."""
+        code, size, config = codegen.code, codegen.function.size, self.config
+        columns, names = config.threads_x * self.vector, [codegen.names[v] for v in self.values]
+        code("sw::cluster_wait();")
+        for value, name in zip(self.values, names, strict=True):
+            room = config.cluster * columns * reducer_size(value)
+            codegen.function.shared_array(f"sent_{name}", reducer(value), room)
+            code(f"down.send(down_{name}[0], sent_{name}, part);")
+        code("sw::cluster_arrive(), sw::cluster_wait();", "if (part) return;")
+        shape = f"{size(config.cluster)}, {size(columns)}"
+        code(*(f"down.collect(down_{name}[0], sent_{name}, {shape});" for name in names))
 
     def save(
         self, codegen: VectorCodegen, count: int, place: Callable[[], None], line: str
     ) -> None:
         """Leave this block's totals as line `line` of the partial results."""
-        slots = self.slots(codegen, line)
-        with codegen.code.block(UNROLLED.format("u", count)):
+        code, slots, vector = codegen.code, self.slots(codegen, line), self.vector
+        if self.config.threads_y == 1:
+            with code.block(UNROLLED.format("u", count)):
+                place()
+                code(*(f"if (ok) {slots[v]} = down_{codegen.names[v]}[u];" for v in self.values))
+            return
+        self.merge_block(codegen, count, self.config.threads_x, self.config.threads_y)
+        with code.block(f"{UNROLLED.format('u', count)} {_each_total(vector)}"):
+            code(f"const int x = down.column(n) / {vector}, l = down.column(n) % {vector};")
             place()
-            codegen.code(
-                *(f"if (ok) {slots[v]} = down_{codegen.names[v]}[u];" for v in self.values)
-            )
+            for value, slot in slots.items():
+                own = f"down_{codegen.names[value]}[u].lane[n]"
+                code(f"if (ok && down.owns(n)) {slot}.lane[l] = {own};")
 
     def slots(self, codegen: VectorCodegen, line: str) -> dict[Value, str]:
         """Where the partial results of the vector at column `first` lie."""
@@ -69,22 +93,23 @@ class ColumnTotals:
         return {value: f"parts_{codegen.names[value]}[{slot}]" for value in self.values}
 
     def write_results(
-        self, codegen: VectorCodegen, place: Callable[[], None], ragged: bool
+        self, codegen: VectorCodegen, place: Callable[[], None], lane: str, ragged: bool = False
     ) -> None:
-        lane = "l" if codegen.vector > 1 else "0"
         known: Known = {v: f"down_{codegen.names[v]}[0].lane[{lane}].result()" for v in self.values}
         with codegen.code.block():
             codegen.run(Batch(1, place, ragged, self.writes), known)
 
-    def _merge_lines(self, codegen: VectorCodegen, width: int) -> None:
-        names = [codegen.names[value] for value in self.values]
-        for value, name in zip(self.values, names, strict=True):
-            size = _FINISH_THREADS // 32 * width * reducer_size(value)
-            codegen.function.shared_array(f"slots_{name}", reducer(value), size)
-            codegen.code(f"sw::publish_down<{width}>(down_{name}[0].lane[0], slots_{name});")
-        codegen.code("sw::sync_block();", "if (sw::thread_index() >= 32) return;")
-        for name in names:
-            codegen.code(f"down_{name}[0].lane[0] = sw::collect_down<{width}>(slots_{name}, x);")
+    def write_merged_results(self, codegen: VectorCodegen, start: str) -> None:
+        """Follows a merge of the columns from `start` on."""
+        code, end = codegen.code, codegen.function.size(codegen.kernel.extents[2])
+        singly = VectorCodegen(codegen.function, codegen.flat, VectorFacts.scalar(codegen.kernel))
+
+        def place() -> None:
+            code(f"const I first = {start} + down.column(n);")
+            code(f"const bool ok = down.owns(n) && first < {end};")
+
+        with code.block(_each_total(codegen.vector)):
+            self.write_results(singly, place, "n")
 
     def second_stage(self) -> Pass:
         """Merges the lines of partial results, and computes what follows from them."""
@@ -104,23 +129,26 @@ class ColumnTotals:
             function.workspace_array(
                 f"parts_{codegen.names[value]}", f"const {reducer(value)}", start
             )
-        parts = size(self.config.row_parts)
-        with code.block(f"if (column < {size(batch * columns)})"):
-            code('_Pragma("unroll 8")')
-            with code.block(f"for (int part = y; part < {parts}; part += {height})"):
-                for name in map(codegen.names.get, self.values):
-                    part = f"parts_{name}[i64(part) * {size(batch * pitch)} + slot]"
-                    code(f"down_{name}[0].lane[0].merge({part});")
+        # The parts come from L2, so a thread asks for as many at once as its registers hold.
+        parts, words = self.config.row_parts, sum(map(reducer_size, self.values)) // 4
+        count = max(min(_MOST_PART_WORDS // words, 17 if height == 32 else 2), 1)
+        count = min(count, ceil_div(parts, height).constant or count)
+        inside = f"part + n * {height} < {size(parts)} && column < {size(batch * columns)}"
+        each, names = UNROLLED.format("n", count), [codegen.names[v] for v in self.values]
+        code('_Pragma("unroll 1")')
+        with code.block(f"for (int part = y; part < {size(parts)}; part += {count * height})"):
+            at = f"i64(part + n * {height}) * {size(batch * pitch)} + slot"
+            for value, name in zip(self.values, names, strict=True):
+                code(f"{reducer(value)} some_{name}[{count}];")
+                own = f"{inside} ? parts_{name}[{at}] : {reducer(value)}::empty()"
+                code(f"{each} some_{name}[n] = {own};")
+            code(*(f"down_{name}[0].lane[0].merge(sw::merged(some_{name}));" for name in names))
         if height > 1:
-            self._merge_lines(codegen, width)
-
-        def place() -> None:
-            code(
-                "const I first = column;",
-                f"const bool ok = y == 0 && first < {size(batch * columns)};",
-            )
-
-        self.write_results(codegen, place, ragged=False)
+            self.merge_block(codegen, 1, as_expr(width), as_expr(height))
+            self.write_merged_results(codegen, f"I(block) * {width}")
+        else:
+            place = "const I first = column;", f"const bool ok = first < {size(batch * columns)};"
+            self.write_results(codegen, lambda: code(*place), "0")
         return function.finish(ceil_div(batch * columns, width), _FINISH_THREADS)
 
 
@@ -132,11 +160,16 @@ def emit_column(flat: FlatKernel, config: KernelConfig) -> Emitted:
     tiles, ragged = ceil_div(totals.vectors, config.threads_x), config.lanes.ragged
     band = config.threads_y * config.unroll
     function.split("sw::thread_index()", config.threads_x, "y", "x")
-    function.split("block", tiles, "part", "tile")
-    code(f"const I column = (I(tile) * {size(config.threads_x)} + x) * {codegen.vector};")
+    if config.clustered:
+        function.split("block", config.cluster, "tile", "part")
+        code("sw::cluster_started();")
+    else:
+        function.split("block", tiles, "part", "tile")
+    code(f"const I start = I(tile) * {size(config.threads_x * codegen.vector)};")
 
-    def place(condition: str) -> None:
-        code("const I first = column;", f"const bool ok = first < {size(columns)} && {condition};")
+    def place(condition: str = "true") -> None:
+        code(f"const I first = start + x * {codegen.vector};")
+        code(f"const bool ok = first < {size(columns)} && {condition};")
 
     def place_in_row() -> None:
         code(f"const I row = top + u * {size(config.threads_y)};")
@@ -162,12 +195,15 @@ def emit_column(flat: FlatKernel, config: KernelConfig) -> Emitted:
     code('_Pragma("unroll 1")')
     with code.block(f"for (I top = {top}; top < {size(rows)}; top += {step})"):
         codegen.run_loads_first(batch, known)
-    if totals.values:
+    if totals.values and config.split:
+        totals.save(codegen, 1, place, "part")
+    elif totals.values and (config.threads_y != 1 or config.clustered):
         totals.merge_block(codegen, 1, config.threads_x, config.threads_y)
-        if config.split:
-            totals.save(codegen, 1, lambda: place("y == 0"), "part")
-        else:
-            totals.write_results(codegen, lambda: place("y == 0"), ragged)
+        if config.clustered:
+            totals.merge_cluster(codegen)
+        totals.write_merged_results(codegen, "start")
+    elif totals.values:
+        totals.write_results(codegen, place, "l" if codegen.vector > 1 else "0", ragged)
     passes = [function.finish(tiles * config.row_parts)]
     if totals.values and config.split:
         passes.append(totals.second_stage())

@@ -17,7 +17,7 @@ class KernelConfig:
     lanes: VectorFacts
     unroll: int
     wide: bool  # 64-bit positions
-    clustered: bool
+    cluster: Expr  # the blocks that meet in shared memory
     split: bool  # blocks meet through global memory, between launches
     merging_threads: int  # that share a column's partial results
     max_threads: int
@@ -30,8 +30,8 @@ class KernelConfig:
     row_parts: Expr
 
     @property
-    def cluster(self) -> Expr:
-        return self.column_parts if self.clustered else ONE
+    def clustered(self) -> bool:
+        return self.cluster != 1
 
 
 @dataclass(frozen=True)

@@ -168,8 +168,9 @@ class _RowWriter:
         line = f"row_part * {size(batch)} + plane"
 
         def place(step: str = "u") -> None:
+            self._spread_team()  # for whichever `x` is in scope
             code(f"const I first = (own + {step} * pitch) * {self.vector};")
-            code(f"const bool ok = y == 0 && first < {size(columns)};")
+            code(f"const bool ok = first < {size(columns)};")
 
         if self.layout.in_registers:
             self.totals.declare(self.codegen, config.unroll)
@@ -191,7 +192,6 @@ class _RowWriter:
             code("const I row = top + y;")
             self._row(phases)
         if self.layout.in_registers:
-            self.totals.merge_block(self.codegen, config.unroll, config.threads_x, config.threads_y)
             self.totals.save(self.codegen, config.unroll, place, line)
 
     def _prefetch(self, row: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from spotweld.ir.index import Symbol, as_expr
+from spotweld.ir.index import ONE, Symbol, as_expr
 from spotweld.ir.kernel import Level
 from spotweld.targets.cuda.arch import MAX_BLOCK_THREADS
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig
@@ -131,15 +131,17 @@ def kernel_config(
     parts = shape["row_parts"] if problem.batch * problem.columns >= 1 << 14 else 1 << 10
     parts = parts if problem.kernel.reductions(Level.COLUMN) else 1
     is_wide = numerics.wide_indices or problem.known.is_open
+    launch = {n: LAUNCH_SYMBOLS[n].expr if n in at_launch else as_expr(shape[n]) for n in shape}
+    sharing = "column_parts" if problem.kernel.schedule == "row" else "row_parts"
     return KernelConfig(
         lanes=lanes,
         unroll=getattr(config, "unroll", 1),
         wide=is_wide or needs_wide_indices(problem.kernel, problem.sizes),
-        clustered=not split and shape["column_parts"] > 1,
+        cluster=ONE if split or shape[sharing] == 1 else launch[sharing],
         split=split,
         merging_threads=next(n for n in (1, 8, 32) if parts <= 2 * n or n == 32),
         max_threads=threads if "threads_y" not in at_launch else 512 if threads <= 512 else 1024,
         max_registers=config.max_registers,
         numerics=numerics,
-        **{n: LAUNCH_SYMBOLS[n].expr if n in at_launch else as_expr(shape[n]) for n in shape},
+        **launch,
     )

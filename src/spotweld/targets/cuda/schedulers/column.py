@@ -25,6 +25,7 @@ NAME = "column"
 neighbours = base.moves
 _FEW_ROWS, _ONE_THREAD, _SHORT = 16, 64, 256
 _UNCACHED = 24 << 20  # bytes
+_MOST_SENT = 16 << 10  # bytes of partial results that one block of a cluster receives
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,9 +205,19 @@ def fit(problem: Problem, config: Config) -> Config | None:
     return config if fits else None
 
 
+def _is_one_launch(problem: Problem, config: Config) -> bool:
+    """Whether the blocks that share a column can be a cluster."""
+    sent = 4 * pressure.accumulator_words(problem.kernel) * config.threads_x * config.vector
+    is_cluster = config.row_parts.bit_count() == 1 and config.row_parts <= problem.gpu.max_cluster
+    return config.row_parts == 1 or (is_cluster and sent * config.row_parts <= _MOST_SENT)
+
+
 def lower(problem: Problem, config: Config) -> Emitted:
     problem = _by_columns(problem)
-    flat, split = problem.template.flat, config.row_parts > 1 or problem.kernel.schedule == "tile"
-    at_launch = () if problem.is_fixed else ("threads_x", "threads_y", "row_parts")
+    flat = problem.template.flat
+    split = problem.kernel.schedule == "tile" or not _is_one_launch(problem, config)
+    # A single line of threads has nothing to merge.
+    block = ("threads_x", "threads_y") * (config.threads_y > 1 or problem.kernel.schedule == "tile")
+    at_launch = () if problem.is_fixed else (*block, "row_parts")
     own = base.kernel_config(problem, config, problem.lanes(flat, config.vector), at_launch, split)
     return problem.template.emit(emit_column, flat, own)
