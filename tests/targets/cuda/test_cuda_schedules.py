@@ -185,6 +185,22 @@ def test_column_methods(gpu_platform, columns, choice, dynamic):
     assert forcing.taken
 
 
+@pytest.mark.parametrize(("columns", "dynamic"), [(24, False), (13, False), (24, True)])
+@pytest.mark.parametrize("by_column", [False, True])
+def test_scatter_adds_sum_their_runs(gpu_platform, columns, dynamic, by_column):
+    def fn(table, places, values):
+        return table.scatter_add(0, places.expand_as(values), values * 2)
+
+    p, forcing = (
+        gpu_platform,
+        Forcing(gpu_platform, "column", threads_x=8, threads_y=4, row_parts=3),
+    )
+    places = p.randint(0, 90, 211, columns if by_column else 1).sort(0).values
+    table, values = (p.randint(-3, 4, n, columns).float() for n in (90, 211))
+    forcing.platform.check(fn, table, places, values, dynamic=dynamic, tolerance=(0, 0))
+    assert forcing.taken
+
+
 @pytest.mark.parametrize(
     "choice",
     [

@@ -183,6 +183,20 @@ template <int V> SW_FN void deposit_lanes(f32* to, const f32 (&values)[V], u32 l
     if (lanes & 1 << lane) atomic_add(to + lane, values[lane]);
 }
 
+// Sums what goes to one place several times in a row, which then takes one atomic.
+template <int V> struct Run {
+  f32* at;
+  f32 sums[V];
+  u32 lanes;
+  SW_FN void deposit() const { deposit_lanes<V>(at, sums, lanes); }
+  SW_FN void add(f32* to, const f32 (&values)[V], u32 wanted) {
+    if (!wanted) return;
+    if (to != at) deposit();
+    SW_UNROLL for (int l = 0; l < V; ++l) sums[l] = to == at ? sums[l] + values[l] : values[l];
+    at = to, lanes = wanted;
+  }
+};
+
 // Floats are in the order of their bits, backwards if negative. A NaN gets the sign that wins.
 template <bool Largest, class T> SW_FN void combine_extreme(T* at, T x) {
   const T seen = load<1>(at, true)[0];  // it may be stale, which only costs a needless atomic

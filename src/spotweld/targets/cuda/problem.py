@@ -14,6 +14,7 @@ from spotweld.ir.kernel import Access, Bind, Kernel, Level, Load, Test, Write, s
 from spotweld.ir.moments import with_two_pass_moments
 from spotweld.options import FusionOptions, NumericsOptions
 from spotweld.targets.cuda.arch import Gpu
+from spotweld.targets.cuda.codegen.column import scatters_down
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.codegen.row import is_bulk
 from spotweld.targets.cuda.codegen.transpose import TILE_SIDE, as_tiles
@@ -143,9 +144,21 @@ class Template:
         return any(x.axes == last for load in loads for x in load.index.applications())
 
     @cached_property
+    def by_lookups(self) -> Template | None:
+        """Down the axes along which scatter-adds may meet at one place again and again."""
+        kernel = self.kernel
+        columns = tuple(a for a in kernel.columns if any(a in x.index.axes for x in kernel.writes))
+        rows = tuple(axis for axis in kernel.columns if axis not in columns)
+        down = replace(kernel, rows=rows, columns=columns)
+        is_run = rows and columns[-1:] == kernel.columns[-1:] and scatters_down(down) == down.writes
+        return Template(down, self.numerics, self.points) if is_run else None
+
+    @cached_property
     def by_columns(self) -> Template | None:
         """Down the columns, so that a thread loads what they share once for many rows."""
         kernel = self.kernel
+        if self.by_lookups:
+            return self.by_lookups
         spans = (kernel.varies_with[v] for v in kernel.body if isinstance(v, Load))
         shared = [
             s for s in spans if s.issuperset(kernel.columns[-1:]) and len(s) < len(kernel.axes)

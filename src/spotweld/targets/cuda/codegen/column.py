@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from spotweld.ir.dtypes import DType
 from spotweld.ir.index import Expr, as_expr
-from spotweld.ir.kernel import Level, Value
+from spotweld.ir.kernel import Kernel, Level, Value, Write
 from spotweld.targets.cuda.codegen.function import UNROLLED, Arena, Function, ceil_div
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig, Pass
 from spotweld.targets.cuda.codegen.vector_codegen import Batch, Known, VectorCodegen
-from spotweld.targets.cuda.vectorization import FlatKernel, VectorFacts
+from spotweld.targets.cuda.vectorization import FlatKernel, Spread, VectorFacts
 from spotweld.targets.printer import reducer, reducer_size
 
 _FINISH_THREADS, _MOST_PART_WORDS = 256, 68
@@ -152,6 +153,14 @@ class ColumnTotals:
         return function.finish(ceil_div(batch * columns, width), _FINISH_THREADS)
 
 
+def scatters_down(kernel: Kernel) -> list[Write]:
+    """The scatter-adds that rows reach through lookups alone, so that sorted rows make runs."""
+    if kernel.schedule != "tile" or kernel.segment:
+        return []
+    adds = (x for x in kernel.writes if x.combine == "sum" and x.dtype is DType.F32)
+    return [x for x in adds if len(x.args) > 1 and x.index.axes.isdisjoint(kernel.rows)]
+
+
 def emit_column(flat: FlatKernel, config: KernelConfig) -> Emitted:
     kernel, function, workspace = flat.kernel, Function(flat.kernel, config), Arena()
     codegen, code, size = VectorCodegen(function, flat, config.lanes), function.code, function.size
@@ -167,18 +176,20 @@ def emit_column(flat: FlatKernel, config: KernelConfig) -> Emitted:
         function.split("block", tiles, "part", "tile")
     code(f"const I start = I(tile) * {size(config.threads_x * codegen.vector)};")
 
+    runs = {write: f"run_{codegen.names[write]}" for write in scatters_down(kernel)}
+
     def place(condition: str = "true") -> None:
         code(f"const I first = start + x * {codegen.vector};")
         code(f"const bool ok = first < {size(columns)} && {condition};")
 
     def place_in_row() -> None:
-        code(f"const I row = top + u * {size(config.threads_y)};")
-        place(f"row < {size(rows)}")
+        code(f"const I row = top + u * {1 if runs else size(config.threads_y)};")
+        place(f"row < {'end' if runs else size(rows)}")
         function.coordinates(flat.rows, "row")
 
     sums: dict[Value, str] = {v: f"down_{codegen.names[v]}[0].lane[l]" for v in totals.values}
     writes = [write for write in kernel.writes if write.level is Level.ELEMENT]
-    batch = Batch(config.unroll, place_in_row, ragged, writes, sums)
+    batch = Batch(config.unroll, place_in_row, ragged, writes, sums, runs=runs)
     known: Known = {}
     codegen.scalars(codegen.needs(batch, known), known, kernel.axes, "true")
     todo = codegen.needs(batch, known)
@@ -192,9 +203,19 @@ def emit_column(flat: FlatKernel, config: KernelConfig) -> Emitted:
     totals.declare(codegen, 1)
     part = "(part)" if totals.values else function.from_the_end("part", config.row_parts)
     top, step = f"I{part} * {size(band)} + y", size(band * config.row_parts)
+    end = size(rows)
+    if runs:  # a thread takes neighbouring rows, since they are the likeliest to meet
+        each = size(ceil_div(rows, config.row_parts * config.threads_y))
+        code(f"const I begin = (I{part} * {size(config.threads_y)} + y) * {each};")
+        code(f"const I end = sw::min(I(begin + {each}), I({end}));")
+        top, end, step = "begin", "end", str(config.unroll)
+    for write, name in runs.items():
+        lanes = codegen.vector if codegen.spread[write] is Spread.PACKED else 1
+        code(f"sw::Run<{lanes}> {name}[{codegen.vector // lanes}] = {{}};")
     code('_Pragma("unroll 1")')
-    with code.block(f"for (I top = {top}; top < {size(rows)}; top += {step})"):
+    with code.block(f"for (I top = {top}; top < {end}; top += {step})"):
         codegen.run_loads_first(batch, known)
+    code(*(f"SW_UNROLL for (const auto& run : {name}) run.deposit();" for name in runs.values()))
     if totals.values and config.split:
         totals.save(codegen, 1, place, "part")
     elif totals.values and (config.threads_y != 1 or config.clustered):

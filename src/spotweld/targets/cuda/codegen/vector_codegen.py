@@ -50,6 +50,7 @@ class Batch:
     sums: Mapping[Value, str] = field(default_factory=dict)  # the accumulator that each feeds
     keep: Collection[Value] = ()  # stay known afterwards
     staged: Mapping[Value, str] = field(default_factory=dict)  # loads that come from elsewhere
+    runs: Mapping[Write, str] = field(default_factory=dict)  # where scatter-adds wait for more
     each_lane: Callable[[Known], None] | None = None
     each_site: Callable[[Known], None] | None = None
 
@@ -254,7 +255,10 @@ class VectorCodegen:
         known |= {value: f"all_{self.names[value]}[l]" for value in lasting}
 
         for write in step.writes:
-            if write in packed:
+            if write in packed and write in batch.runs:
+                given = f"{self.address(write, known)}, all_{self.names[write]}"
+                code(f"{batch.runs[write]}[0].add({given}, {self.lane_mask(batch.ragged)});")
+            elif write in packed:
                 verb = "deposit" if write.combine else "store"
                 store, where = (f"{verb}_lanes", "lanes") if batch.ragged else (verb, "ok")
                 address, form = self.address(write, known), ", true" * (write in saturated)
@@ -289,7 +293,10 @@ class VectorCodegen:
             self._define(value, known, ok)
             if value in batch.keep:
                 self.code(f"{self._kept[value]}[u][l] = {known[value]};")
-        self._write_scalars(writes, known, ok)
+        for write in filter(batch.runs.__contains__, writes):
+            given = f"{self._lane_address(write, known)}, {{{known[write.args[0]]}}}, bool({ok})"
+            self.code(f"{batch.runs[write]}[l].add({given});")
+        self._write_scalars([write for write in writes if write not in batch.runs], known, ok)
         for value in step.collectives:
             self._feed_collective(value, known[value.args[0]], ok)
         if step.is_last:

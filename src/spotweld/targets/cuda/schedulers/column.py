@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from spotweld.ir.index import ZERO
 from spotweld.ir.kernel import Level, Load, Op, Value, stride_along
-from spotweld.targets.cuda.codegen.column import emit_column
+from spotweld.targets.cuda.codegen.column import emit_column, scatters_down
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.problem import Problem
 from spotweld.targets.cuda.schedulers import base, pressure
@@ -62,6 +62,15 @@ def saves_traffic(problem: Problem) -> bool:
     is_outermost = down.kernel.rows == problem.kernel.columns[: len(down.kernel.rows)]
     is_light = pressure.kept_across_rows(down.kernel) <= 40
     return is_outermost and is_light and sum(by_slot.values()) >= _UNCACHED
+
+
+def saves_atomics(problem: Problem) -> bool:
+    """Whether each thread can take a run of a scatter's rows, and still fill its sectors."""
+    if not accepts(problem) or not problem.template.by_lookups:
+        return False
+    down = _by_columns(problem)
+    is_wide = down.kernel.columns[-1].extent.evaluate(down.sizes) >= 8
+    return is_wide and down.rows >= 64 and down.rows * down.columns >= 16 * problem.gpu.wave
 
 
 def saves_work(problem: Problem) -> bool:
@@ -122,7 +131,10 @@ def _pointwise(problem: Problem, vector: int) -> Config:
         return Config(vector=vector, unroll=_even_unroll(problem, problem.rows, unroll))
     rows_each = 4
     gathered = set(problem.narrow_accesses(vector))
-    if gathered or (vector == 1 and len(_shared_by_rows(problem)) >= 3):
+    if scatters_down(problem.kernel):
+        spare = problem.rows * problem.columns // (vector * problem.gpu.wave)
+        rows_each = max(min(power_of_two_below(spare), 16), unroll)
+    elif gathered or (vector == 1 and len(_shared_by_rows(problem)) >= 3):
         # Each such element takes a register, and finding its place is worth more rows.
         in_each_row = len(gathered.difference(_shared_by_rows(problem)))
         unroll = min(unroll, power_of_two_below(32 // (max(in_each_row, 1) * vector)))

@@ -45,7 +45,8 @@ def _by_rows(problem: Problem) -> Problem:
 def default(problem: Problem) -> Config | None:
     gpu = problem.gpu
     if problem.kernel.schedule == "tile":
-        return None if column.saves_traffic(problem) else pointwise(problem)
+        is_left = column.saves_traffic(problem) or column.saves_atomics(problem)
+        return None if is_left else pointwise(problem)
     if rows.has_column_sums(problem):
         vector, _ = problem.best_vector(may_peel=False)
         parts = max(min(2 * gpu.multiprocessors // max(problem.batch, 1), problem.rows), 1)

@@ -46,6 +46,8 @@ def default(problem: Problem) -> Config | None:
     gpu, vector = problem.gpu, _vector(problem)
     if problem.is_fixed and 16 * problem.columns <= gpu.wave:
         vector = 1  # its time is that of one thread
+    if gpu.has_vector_atomics and column.saves_atomics(problem):
+        return None
     if not gpu.has_vector_atomics and any(write.combine for write in problem.kernel.writes):
         # Single atomics are quickest if a warp's lie side by side.
         return Config(unroll=unroll_for(problem, 1, 32))
