@@ -6,7 +6,7 @@ Run with race.py. Eager stores all scores, so lengths are modest.
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from workload import Bench, Suite, Workload, trained
+from workload import Bench, Workload, suite_of
 
 
 def operands(
@@ -81,6 +81,4 @@ def spelled_with_sinks(b: Bench) -> Workload:
 
 
 ROWS = (causal, capped_window, neighbourhood, learned_bias, padded, spelled_with_sinks)
-SUITE: Suite = {make.__name__: make for make in ROWS} | {
-    f"{make.__name__}_train": trained(make) for make in ROWS
-}
+SUITE = suite_of(ROWS, ROWS)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from attention import flex, operands
 from torch.nn.attention.varlen import varlen_attn
-from workload import Bench, Suite, Workload, trained
+from workload import Bench, Workload, suite_of
 
 
 def alibi(b: Bench) -> Workload:
@@ -82,6 +82,4 @@ def packed(b: Bench) -> Workload:
 
 
 ROWS = (alibi, prefix, gemma_written_out, latent, swin, packed)
-SUITE: Suite = {make.__name__: make for make in ROWS} | {
-    f"{make.__name__}_train": trained(make) for make in ROWS
-}
+SUITE = suite_of(ROWS, ROWS)

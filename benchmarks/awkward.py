@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from workload import Bench, Suite, Workload, trained
+from workload import Bench, Workload, suite_of
 
 
 def channels_last(x: torch.Tensor) -> torch.Tensor:
@@ -92,6 +92,4 @@ _INFERENCE = (
 _TRAINING = (
     upsample_add_channels_last, permuted_layernorm, groupnorm_channels_last, causal_convolution,
 )  # fmt: skip
-SUITE: Suite = {make.__name__: make for make in _INFERENCE} | {
-    f"{make.__name__}_train": trained(make) for make in _TRAINING
-}
+SUITE = suite_of(_INFERENCE, _TRAINING)

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from workload import Bench, Suite, Workload, trained
+from workload import Bench, Workload, suite_of
 
 
 def gemma_norms(b: Bench) -> Workload:
@@ -119,5 +119,4 @@ _INFERENCE = (
 )  # fmt: skip
 _TRAINING = (gemma_norms, t5_geglu, mamba_gated_group_norm, rwkv_token_shift)
 
-SUITE: Suite = {make.__name__: make for make in _INFERENCE}
-SUITE |= {f"{make.__name__}_train": trained(make) for make in _TRAINING}
+SUITE = suite_of(_INFERENCE, _TRAINING)

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from workload import Bench, Suite, Workload, trained
+from workload import Bench, Workload, suite_of
 
 F32 = torch.float32
 
@@ -164,6 +164,4 @@ _TRAINING = (
     transducer_joint, attentive_statistics, contrastive_loss, spatial_modulation, spline_basis,
     channel_shuffle,
 )  # fmt: skip
-SUITE: Suite = {make.__name__: make for make in _INFERENCE} | {
-    f"{make.__name__}_train": trained(make) for make in _TRAINING
-}
+SUITE = suite_of(_INFERENCE, _TRAINING)

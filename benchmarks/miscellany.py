@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from workload import Bench, Suite, Workload, trained
+from workload import Bench, Workload, suite_of
 
 F32 = torch.float32
 
@@ -156,6 +156,4 @@ _INFERENCE = video_to_rgb, heatmap_peaks, gravity, lion_step, forward_algorithm,
 _TRAINING = (
     pairwise_ranking, edge_features, stream_mixing, gated_head_norm, smoothness_loss, energy_norm,
 )  # fmt: skip
-SUITE: Suite = {make.__name__: make for make in _INFERENCE} | {
-    f"{make.__name__}_train": trained(make) for make in _TRAINING
-}
+SUITE = suite_of(_INFERENCE, _TRAINING)

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from workload import Bench, Suite, Workload, trained
+from workload import Bench, Workload, suite_of
 
 
 def triangle_gate(b: Bench) -> Workload:
@@ -148,6 +148,4 @@ _INFERENCE = (
     log_mel,
 )  # fmt: skip
 _TRAINING = snake, distillation_loss, focal_loss, squeeze_excite, lstm_cell, patch_merging
-SUITE: Suite = {make.__name__: make for make in _INFERENCE} | {
-    f"{make.__name__}_train": trained(make) for make in _TRAINING
-}
+SUITE = suite_of(_INFERENCE, _TRAINING)

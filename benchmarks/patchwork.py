@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from workload import Bench, Suite, Workload, trained
+from workload import Bench, Workload, suite_of
 
 F32 = torch.float32
 
@@ -164,6 +164,4 @@ _TRAINING = (
     coordinate_gate, quantile_loss, affine_coupling, generalised_mean, frequency_norm,
     rotation_scores,
 )  # fmt: skip
-SUITE: Suite = {make.__name__: make for make in _INFERENCE} | {
-    f"{make.__name__}_train": trained(make) for make in _TRAINING
-}
+SUITE = suite_of(_INFERENCE, _TRAINING)

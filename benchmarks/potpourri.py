@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from workload import Bench, Suite, Workload, trained
+from workload import Bench, Workload, suite_of
 
 F32 = torch.float32
 
@@ -157,6 +157,4 @@ _INFERENCE = tone_mapping, trimmed_mean, box_drawing, kalman_update, energy_gate
 _TRAINING = (
     selective_kernel, ordinal_depth, cross_network, survival_loss, pyramid_fusion, capsule_routing,
 )  # fmt: skip
-SUITE: Suite = {make.__name__: make for make in _INFERENCE} | {
-    f"{make.__name__}_train": trained(make) for make in _TRAINING
-}
+SUITE = suite_of(_INFERENCE, _TRAINING)

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from workload import Bench, Suite, Workload, trained
+from workload import Bench, Workload, suite_of
 
 F32 = torch.float32
 
@@ -156,6 +156,4 @@ _INFERENCE = (
 _TRAINING = (
     preference_loss, dice_loss, response_norm, conformer_gate, feature_interaction, fake_quantize,
 )  # fmt: skip
-SUITE: Suite = {make.__name__: make for make in _INFERENCE} | {
-    f"{make.__name__}_train": trained(make) for make in _TRAINING
-}
+SUITE = suite_of(_INFERENCE, _TRAINING)
