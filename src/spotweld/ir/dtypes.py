@@ -1,6 +1,7 @@
 """Element types."""
 
 import ctypes
+import sys
 from enum import Enum
 
 
@@ -46,6 +47,11 @@ class DType(Enum):
             return float("inf")
         return 1 if self is DType.BOOL else (1 << (8 * self.size - self.is_signed)) - 1
 
+    @property
+    def largest(self) -> float:
+        """The highest finite value."""
+        return _LARGEST_FLOATS.get(self, self.highest)
+
     def convert(self, value: float) -> float:
         """A Python number in this type's domain. Integers wrap; narrow floats do not round."""
         if self is DType.BOOL:
@@ -60,3 +66,11 @@ class DType(Enum):
 
 
 HALVES = (DType.F16, DType.BF16)
+_LARGEST_FLOATS = {
+    DType.E4M3: 448.0,
+    DType.E5M2: 57344.0,
+    DType.F16: 65504.0,
+    DType.BF16: (2 - 2**-7) * 2.0**127,
+    DType.F32: (2 - 2**-23) * 2.0**127,
+    DType.F64: sys.float_info.max,
+}

@@ -23,13 +23,8 @@ from spotweld.ir.ops import identity
 Array = Any
 Invoker = Callable[[Call, Sequence[Any], dict[str, Any]], Any]
 
-# Fraction bits, the least normal exponent, and the largest finite value.
-_NARROW = {
-    DType.F16: (10, -14, 65504.0),
-    DType.BF16: (7, -126, (2 - 2**-7) * 2.0**127),
-    DType.E4M3: (3, -6, 448.0),
-    DType.E5M2: (2, -14, 57344.0),
-}
+# Fraction bits, and the least normal exponent.
+_NARROW = {DType.F16: (10, -14), DType.BF16: (7, -126), DType.E4M3: (3, -6), DType.E5M2: (2, -14)}
 
 
 def evaluate(program: Graph, args: Sequence[Any], invoke: Invoker | None = None) -> list[Any]:
@@ -73,21 +68,21 @@ def cast(x: Array, dtype: DType) -> Array:
     x = x.astype(dtype.compute.torch_name)
     if not dtype.is_narrow:
         return x
-    fraction, least, largest = _NARROW[dtype]
+    fraction, least = _NARROW[dtype]
     spacing = 2.0 ** (np.maximum(np.frexp(x)[1] - 1, least) - fraction)
     rounded = np.rint(x / spacing) * spacing
     beyond = np.nan if dtype is DType.E4M3 else np.copysign(np.inf, x)
-    return np.where(np.abs(rounded) > largest, beyond, rounded).astype(np.float32)
+    return np.where(np.abs(rounded) > dtype.largest, beyond, rounded).astype(np.float32)
 
 
 def _bitcast(x: Array, old: DType, new: DType) -> Array:
     if not (old.is_narrow or new.is_narrow):
         return x.copy().view(new.torch_name)
     dtype = old if old.is_narrow else new
-    (fraction, least, largest), sign = _NARROW[dtype], 1 << 8 * dtype.size - 1
+    (fraction, least), sign = _NARROW[dtype], 1 << 8 * dtype.size - 1
     exponent, digits = np.divmod(np.arange(sign), 1 << fraction)
     sizes = (digits / 2**fraction + (exponent > 0)) * 2.0 ** (least + np.maximum(exponent - 1, 0))
-    sizes = np.where(sizes <= largest, sizes, np.where(digits, np.nan, np.inf))
+    sizes = np.where(sizes <= dtype.largest, sizes, np.where(digits, np.nan, np.inf))
     if new.is_narrow:
         return np.where(x & sign, -1, 1) * sizes[x & sign - 1]
     return np.searchsorted(sizes, np.abs(cast(x, dtype))) + np.signbit(x) * sign

@@ -251,7 +251,8 @@ def convert(c: Context, x: Any, *_: Any, pin_memory: bool | None = None, **__: A
     if moves or pin_memory:
         raise Transfer
     if c.dtype is DType.E4M3 and is_tensor(x) and x.dtype is not c.dtype and _e4m3_saturates():
-        x = Term(c.builder, c.tensor(x, DType.F32)).apply("max", -448).apply("min", 448).node
+        most = c.dtype.largest
+        x = Term(c.builder, c.tensor(x, DType.F32)).apply("max", -most).apply("min", most).node
     return c.tensor(x)
 
 

@@ -35,8 +35,6 @@ from spotweld.passes.graph.gemm_epilogue import GemmEpilogue, distinct_shape, st
 from spotweld.passes.graph.gemm_reductions import NO_POSITION, GemmReduction
 from spotweld.passes.graph.gemm_sums import summands_of
 
-_LARGEST = 3.4028234663852886e38  # in float32
-
 
 def call_gemm_kernels(c: Context) -> None:
     dots = [x for x in c.graph.nodes if hopper_gemm.accepts(c, x)]
@@ -258,8 +256,8 @@ class _Body(CalledBody):
         f32, i32, test = DType.F32, DType.I32, DType.BOOL
         if op == "sum_exp":  # below a maximum that is kept finite, so that infinities add up
             top = self._partial("max", x, start, is_by_row)
-            top = self._op("max", f32, top, self._literal(-_LARGEST, f32))
-            top = self._op("min", f32, top, self._literal(_LARGEST, f32))
+            top = self._op("max", f32, top, self._literal(-f32.largest, f32))
+            top = self._op("min", f32, top, self._literal(f32.largest, f32))
             op, x = "sum", self._op("exp", f32, self._op("sub", f32, x, top))
         elif op.startswith("arg"):
             is_best = self._op("eq", test, x, self._partial(op[3:], x, start, is_by_row))

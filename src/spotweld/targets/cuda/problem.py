@@ -33,6 +33,7 @@ from spotweld.targets.cuda.vectorization import FlatKernel, Spread, VectorAnalys
 _GATHERING_VECTOR = 4
 _UNCACHED = 8 << 20  # bytes, which a stream of other data pushes out of L2 before they come again
 _LONG_ROW = 1024  # elements, from which the order of rows means nothing to DRAM
+_PEELED_ROW = 1024  # elements, from which the partial vectors at a row's ends hardly count
 
 
 def _sharers_together(kernel: Kernel) -> tuple[Axis, ...]:
@@ -280,7 +281,7 @@ class Problem:
             return widest, False
         # In a short row, the partial vectors at the ends cost more than wide accesses save.
         # With symbolic sizes the limit is lower, since one peeled form serves many lengths.
-        long_row = _LONG_ROW if self.is_fixed else 128 * widest
+        long_row = _PEELED_ROW if self.is_fixed else 128 * widest
         may_peel &= self.known.is_exact and self.columns >= long_row
         peels = (False, True) if may_peel else (False,)
         choices = [(widest, peel, False) for peel in peels] + [(4, False, False)] * (widest > 4)

@@ -153,7 +153,7 @@ class PairCodegen:
         return self._is_small(value) or (isinstance(value, Op) and value.narrow is self.half)
 
     def _bits(self, number: float) -> int | None:
-        if not abs(number) <= 65504:
+        if not abs(number) <= DType.F16.largest:
             return None
         if self.half is DType.F16:
             packed = struct.pack("<e", number)
