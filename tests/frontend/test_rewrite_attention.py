@@ -10,6 +10,7 @@ from support import WITH_FALLBACK
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from spotweld.ir.plan import buffers_written
 from spotweld.ir.printing import format_plan
 
 LOWEST = torch.finfo(torch.float32).min
@@ -312,3 +313,36 @@ def test_a_later_call_may_bring_misaligned_operands(cuda, is_spelled):
         operands = [x[start:][: 2 * 3 * 16 * 8].view(2, 3, 16, 8) for x in memory]
         expected = fn(*(x.clone() for x in operands))
         torch.testing.assert_close(compiled(*operands), expected, rtol=2e-2, atol=2e-2)
+
+
+def capped(q, k, v):
+    return (q @ k.mT).tanh().softmax(-1) @ v
+
+
+READERS = {
+    "contiguous": lambda x: x.transpose(1, 2).contiguous().view(2, 70, 48),
+    "reshape": lambda x: x.permute(0, 2, 1, 3).reshape(2, 70, 48),
+    "in place": lambda x: x.transpose(1, 2).flatten(2).mul_(2),
+}
+
+
+@pytest.mark.parametrize("attend", [capped, F.scaled_dot_product_attention])
+@pytest.mark.parametrize("reader", READERS)
+def test_attention_writes_its_heads_where_the_next_layer_reads_them(cpu, attend, reader):
+    def fn(q, k, v, w):
+        return F.linear(READERS[reader](attend(q, k, v)), w)
+
+    args, plans = [*(cpu.leaf(2, 3, 70, 16) for _ in range(3)), cpu.leaf(8, 48)], cpu.plans()
+    checked(cpu, fn, *args, options={"fusion.attention": True}, tolerance=(1e-3, 1e-3))
+    made = {x for step in plans[0].work for x in buffers_written(step)}
+    assert sum(x.span == 2 * 70 * 48 for x in made) == 1 + (reader == "in place")
+
+
+def test_a_returned_copy_of_attention_can_be_changed(cpu):
+    def fn(q):
+        return READERS["reshape"](capped(q, q, q))
+
+    q = cpu.leaf(2, 3, 70, 16)
+    compiled = torch.compile(fn, backend="spotweld", options={"fusion.attention": True})
+    got, expected = (torch.autograd.grad(f(q).mul_(2).sum(), q) for f in (compiled, fn))
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-3)

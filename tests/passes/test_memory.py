@@ -275,3 +275,13 @@ def test_a_claim_survives_the_cache_and_the_tools(cpu):
         torch.compiler.reset()
         cpu.check(loss, *args, options=UNPOOLED)
     assert spotweld.verify(loss, *args, options=UNPOOLED, script=False).ok
+
+
+def test_an_operand_that_is_also_saved_is_written_once(cpu):
+    def fn(x, w):
+        return F.linear((x * x).transpose(0, 1).contiguous(), w)
+
+    plans = cpu.plans()
+    cpu.check(fn, cpu.leaf(5, 7, 16), cpu.leaf(8, 16))
+    (launch,) = (step for step in plans[0].steps if isinstance(step, Launch))
+    assert sum(len(part.kernel.writes) for part in launch.parts) == 1

@@ -31,6 +31,7 @@ from spotweld.torch_shim import graphs
 
 Replacement = Callable[[Proxy], Any]
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_COPYING = ("contiguous", "reshape", "flatten")
 _VARLEN_PARAMETERS = (
     "query", "key", "value", "cu_seq_q", "cu_seq_k", "max_q", "max_k", "is_causal", "scale",
     "window_size", "enable_gqa", "seqused_k", "block_table",
@@ -44,6 +45,26 @@ def _fills_tiles(operands: Sequence[Operand], dtype: torch.dtype) -> bool:
 
 def _memory_order(x: Tensor) -> list[int]:
     return slowest_first([nodes.hint(step) for step in x.stride()])
+
+
+def _order_for_reader(node: fx.Node) -> list[int]:
+    """The order in memory that makes a copy needless, as in `.transpose(1, 2).contiguous()`."""
+    result, view = traced(node), node
+    while (user := nodes.sole_user(view)) and calls.name_of(user) and not calls.writes(user):
+        if graphs.storage_key(traced(user)) != graphs.storage_key(result):
+            break
+        view = user
+    steps, wanted = ([*map(nodes.hint, traced(x).stride())] for x in (node, view))
+    is_copied = user is not None and calls.out_of_place(user) in _COPYING
+    if not is_copied or sorted(steps) != sorted(wanted) or steps[-1] != wanted[-1]:
+        return _memory_order(result)
+    return sorted(range(len(steps)), key=lambda dim: (wanted.index(steps[dim]), dim))
+
+
+def _laid_out_like(x: Any, example: Tensor) -> Any:
+    """If this copies, the reader copies back, and `drop_attention_round_trips` removes both."""
+    order = _memory_order(example)
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
 # Written out
@@ -78,7 +99,8 @@ def _written_out(match: Match, program: ScoreProgram, proxy: Proxy) -> Any:
         for x, keeps in match.masks
     ]
     allowed = reduce(torch.logical_and, masks) if masks else None
-    order = [*range(missing), *(missing + match.order[dim] for dim in _memory_order(match.result))]
+    wanted = _order_for_reader(match.steps[-1])
+    order = [*range(missing), *(missing + match.order[dim] for dim in wanted)]
     operands, is_safe = (match.query, match.key, match.value), match.sinks is not None
     settings = match.scale, match.dropout, is_safe, "replace"
     both = attend(proxy, operands, dtype, program, allowed, order, *settings)
@@ -86,7 +108,7 @@ def _written_out(match: Match, program: ScoreProgram, proxy: Proxy) -> Any:
     if match.sinks:
         # A sink takes its share of the weights, and that is all that it does.
         result = (result * torch.sigmoid(lse - proxy(match.sinks))).to(dtype)
-    return result.permute(match.order)
+    return _laid_out_like(result.permute(match.order), match.result)
 
 
 # scaled_dot_product_attention
@@ -124,8 +146,9 @@ def for_library_call(node: fx.Node, options: Options) -> Replacement | None:
             rows, columns = (made(x, torch.arange, x.size(2), device=result.device) for x in given)
             allowed = (rows[:, None] >= columns)[None, None]
         hiding = "skip" if is_causal or result.is_cuda else "add"  # as for flex_attention
-        settings = _memory_order(result), scale, dropout, True, hiding
-        return attend(proxy, operands, result.dtype, program, allowed, *settings)[0]
+        settings = _order_for_reader(node), scale, dropout, True, hiding
+        own, _ = attend(proxy, operands, result.dtype, program, allowed, *settings)
+        return _laid_out_like(own, result)
 
     return replacement if program.is_generated(result.device, result.requires_grad) else None
 

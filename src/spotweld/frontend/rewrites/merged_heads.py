@@ -34,12 +34,13 @@ class Twin:
         self.last = scores
         dims = (0, 1 if heads else 0)
         self.result = self._add(steps[-1], traced(steps[-1]), torch.flatten, scores, *dims)
+        steps[-1].replace_all_uses_with(self.result)
 
     def adopt(self) -> None:
-        self.steps[-1].replace_all_uses_with(self.result)
         self._erase(self.steps)
 
     def discard(self) -> None:
+        self.result.replace_all_uses_with(self.steps[-1])
         self._erase(self.made)
 
     def _erase(self, own: list[fx.Node]) -> None:

@@ -25,7 +25,13 @@ from spotweld.frontend.rewrites.nested_regions import inline_regions, region_bod
 from spotweld.frontend.rewrites.padded_logits import pad_logits, save_with_padding
 from spotweld.frontend.rewrites.permutations import gather_by_inverse_permutation
 from spotweld.frontend.rewrites.pool_indices import narrow_pool_indices
-from spotweld.frontend.rewrites.simplify import cse, dce, drop_copies, drop_round_trips
+from spotweld.frontend.rewrites.simplify import (
+    cse,
+    dce,
+    drop_attention_round_trips,
+    drop_copies,
+    drop_round_trips,
+)
 from spotweld.frontend.rewrites.splicing import may_choose_kernels
 from spotweld.frontend.rewrites.splits import cancel_splits
 from spotweld.frontend.rewrites.upsampling import broadcast_upsampling
@@ -42,6 +48,7 @@ Rewrites = Sequence[tuple[Callable[[Editor], None], str]]
 _JOINT: Rewrites = (
     (choose_constant_branches, "simplify"),
     (simplify_masks, "attention"),
+    (drop_attention_round_trips, "attention"),
     (spell_out_depthwise, "depthwise"),
     (narrow_pool_indices, "patterns"),
     (gather_by_inverse_permutation, "patterns"),

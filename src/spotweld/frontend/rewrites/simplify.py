@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
-from spotweld.frontend import nodes
+from spotweld.frontend import attention_op, nodes
 from spotweld.frontend.nodes import aten, example
 from spotweld.frontend.rewrites.editor import Editor
 
@@ -45,13 +46,24 @@ def drop_copies(edit: Editor) -> None:
 
 
 def drop_round_trips(edit: Editor) -> None:
-    """Copies into another layout and back again, such as those around attention."""
+    """Copies into another layout and back again, such as those around a library's attention."""
+    _drop_round_trips(edit, lambda base: not nodes.is_generated(base))
+
+
+def drop_attention_round_trips(edit: Editor) -> None:
+    """Before the partitioner, which would save both our attention's result and its copy."""
+    calls = set(edit.each(attention_op.forward))
+    if calls:
+        _drop_round_trips(edit, lambda base: not calls.isdisjoint(base.all_input_nodes))
+
+
+def _drop_round_trips(edit: Editor, is_wanted: Callable[[fx.Node], bool]) -> None:
     for node in edit.each(*nodes.COPIES):
         source = first = nodes.before_views(node.args[0])
         while source.target in nodes.COPIES:
             source = nodes.before_views(source.args[0])
         base = nodes.base_of(source)
-        if source is first or nodes.is_generated(base) or base in edit.overwritten:
+        if source is first or not is_wanted(base) or base in edit.overwritten:
             continue
         if not (nodes.is_tensor(node) and nodes.is_tensor(source)) or nodes.escapes(node):
             continue

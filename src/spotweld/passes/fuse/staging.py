@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from spotweld.ir.builder import MAX_REPETITION
 from spotweld.ir.graph import (
@@ -131,10 +131,22 @@ class _Stager:
         is_ours = value in self.staged or isinstance(value, Result)
         if home and is_ours and not store.fresh and home.strides == store.strides:
             self.homes[store] = home
+        elif not store.fresh and (twin := self._returned_twin(store)):
+            self._store(twin)
+            self.homes[store] = self.homes[twin]
         else:
             self.homes[store] = self._new_home(store, store.strides)
             role = Role.PART if isinstance(store, Transposed) else Role.COPY
             self._stage(value, role, self.homes[store])
+
+    def _returned_twin(self, store: Store) -> Store | None:
+        """The same copy, made for the caller alone, as when a GEMM's operand is also saved."""
+        for twin in self.users[store.inputs[0]]:
+            is_alike = type(twin) is Store and twin.fresh and twin.strides == store.strides
+            users = self.users[twin]
+            if is_alike and all(isinstance(x, Strided) and not self.users[x] for x in users):
+                return cast(Store, twin)
+        return None
 
     def _home_for(self, node: Node) -> Home:
         if node in self.in_place:
