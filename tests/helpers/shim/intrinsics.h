@@ -76,6 +76,7 @@ template <bool Largest, class T> SW_FN void atomic_extreme(T* at, T value) {
   if (Largest ? *at < value : value < *at) *at = value;
 }
 template <int N> SW_FN void atomic_add_floats(f32* at, const f32* x) {
+  static_assert(N == 2 || N == 4);
   check_access(at, 4 * N);
   for (int n = 0; n < N; ++n) at[n] += x[n];
 }

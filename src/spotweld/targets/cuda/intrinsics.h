@@ -168,6 +168,7 @@ template <bool Largest, class T> SW_FN void atomic_extreme(T* at, T value) {
 }
 // To 2 or 4 aligned floats, each atomically.
 template <int N> SW_FN void atomic_add_floats(f32* at, const f32* x) {
+  static_assert(N == 2 || N == 4);
 #if __CUDA_ARCH__ >= 900
   if constexpr (N == 4)
     asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" :: "l"(at), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));

@@ -175,7 +175,8 @@ template <int V, class T> SW_FN void stage(Pack<T, V>* to, const T* from, u32 la
 template <int V> SW_FN void deposit(f32* to, const f32 (&values)[V], u32 wanted) {
   constexpr int chunk = V < 4 ? V : 4;
   if (!wanted) return;
-  SW_UNROLL for (int at = 0; at < V; at += chunk) atomic_add_floats<chunk>(to + at, values + at);
+  if constexpr (V == 1) atomic_add(to, values[0]);
+  else SW_UNROLL for (int at = 0; at < V; at += chunk) atomic_add_floats<chunk>(to + at, values + at);
 }
 template <int V> SW_FN void deposit_lanes(f32* to, const f32 (&values)[V], u32 lanes) {
   if (is_whole<V>(lanes)) return deposit<V>(to, values, true);
