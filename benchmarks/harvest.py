@@ -217,6 +217,9 @@ def faked(
     for name, weight in model.named_parameters():
         if "lora_" not in name:  # peft keeps its adapters in float32
             weight.data = weight.data.to(b.dtype)
+    for name, table in model.named_buffers():
+        if table.is_floating_point() and "inv_freq" not in name:  # RoPE's stay in float32
+            table.data = table.data.to(b.dtype)
     layout = torch.channels_last if architecture.is_convolutional else torch.contiguous_format
     mode, fakes = FakeTensorMode(allow_non_fake_inputs=True), {}
 

@@ -194,7 +194,7 @@ def test_recompute_limit():
 @pytest.mark.option("fusion.max_cat_inputs")
 def test_max_cat_inputs():
     def fn(*parts):
-        return torch.cat(parts) * 2
+        return torch.cat(parts).sin()
 
     parts = [torch.randn(n) for n in (5, 6, 7)]
     assert len(kernels(fn, *parts)) == 1
@@ -271,3 +271,20 @@ def test_what_repeats_along_a_short_run_is_written_out_first():
     x, scales = torch.randn(2, 500, 32, 10), torch.randn(2, 1, 32, 1)
     *_, last = kernels(lambda x, scales: x * scales, x, scales)
     assert last.columns[-1].extent == 320
+
+
+def test_the_parts_of_a_scaled_concat_share_their_loads():
+    def fn(x):
+        a, b = x[:, ::2], x[:, 1::2]
+        return torch.cat([a + b, a - b, a * b]) / 2
+
+    (kernel,) = kernels(fn, torch.randn(40, 66))
+    assert (len(kernel.accesses), len(kernel.writes)) == (5, 3)
+
+
+@pytest.mark.parametrize(("taps", "count"), [(3, 1), (7, 2)])
+def test_a_wide_separable_filter_takes_two_passes(taps, count):
+    def fn(x):
+        return x.unfold(0, taps, 1).sum(-1).unfold(1, taps, 1).sum(-1)
+
+    assert len(kernels(fn, torch.randn(400, 300))) == count

@@ -285,3 +285,29 @@ def test_an_operand_that_is_also_saved_is_written_once(cpu):
     cpu.check(fn, cpu.leaf(5, 7, 16), cpu.leaf(8, 16))
     (launch,) = (step for step in plans[0].steps if isinstance(step, Launch))
     assert sum(len(part.kernel.writes) for part in launch.parts) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("end", "kept"), [(256, 256), (1000, 1024)])
+def test_a_saved_slice_does_not_keep_its_base(cpu, end, kept, dynamic):
+    def fn(x, w):
+        y = x @ w
+        return y[:, 1:end].sin(), y.sum(1)
+
+    x, w, sizes = cpu.leaf(2048, 8), cpu.leaf(8, 1024), []
+    cpu.check(fn, x, w, dynamic=dynamic, tolerance=(2e-3, 2e-3))
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.untyped_storage().nbytes()) or t, lambda t: t
+    ):
+        cpu.compile(fn, dynamic=dynamic)(x, w)
+    assert max(sizes) == pytest.approx(2048 * kept * 4, rel=0.01)
+
+
+def test_the_gradient_that_frees_an_operand_comes_first(cpu):
+    def fn(g, x, w):
+        by_weights = g.T @ x
+        return by_weights, (g @ w.sin()) @ by_weights[:64]
+
+    g, x, w, plans = cpu.randn(512, 1024), cpu.randn(512, 64), cpu.randn(1024, 64), cpu.plans()
+    cpu.check(fn, g / 30, x, w, tolerance=(1e-3, 1e-3))
+    assert max(held_bytes(plans[0])) <= w.nbytes + 2 * x.nbytes

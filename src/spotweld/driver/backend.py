@@ -24,6 +24,7 @@ from spotweld.frontend.joint import rewrite_joint
 from spotweld.frontend.lowering import LOWERINGS
 from spotweld.frontend.redraws import with_draws_saved
 from spotweld.frontend.rewrites.pipeline import Rewriter
+from spotweld.frontend.saved_slices import with_slices_copied
 from spotweld.ir.graph import Graph
 from spotweld.options import DebugOptions, Options
 from spotweld.runtime.devices import TargetChooser, target_for
@@ -117,8 +118,11 @@ class Backend:
         return with_dimensions_put_back(compiled, orders)
 
 
-def _saved(options: Options, joint: Any, chosen: list[Any], *passes: Any) -> list[torch.fx.Node]:
-    return with_draws_saved(joint, without_gated_activations(chosen, options), *passes)
+def _saved(
+    options: Options, joint: Any, chosen: list[Any], backward: Any, *tests: Any
+) -> list[Any]:
+    saved = with_draws_saved(joint, without_gated_activations(chosen, options), backward, *tests)
+    return with_slices_copied(joint, saved, backward, options)
 
 
 def _watchers_for(module: torch.fx.GraphModule, options: Options) -> list[watching.Watcher]:

@@ -97,6 +97,10 @@ def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
 
+def only_moves(node: fx.Node) -> bool:
+    return is_view(node) or node.target in COPIES
+
+
 def base_of(node: fx.Node) -> fx.Node:
     while is_view(node):
         node = node.args[0]

@@ -85,6 +85,7 @@ SW_FN f32 flushed(f32 x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0.0f : x;
 SW_FN f32 approximate_exp2(f32 x) { return flushed(__builtin_exp2f(x)); }
 SW_FN f32 approximate_reciprocal(f32 x) { return flushed(1.0f / flushed(x)); }
 SW_FN f32 approximate_log2(f32 x) { return __builtin_log2f(flushed(x)); }
+SW_FN f32 approximate_log2_with_subnormals(f32 x) { return __builtin_log2f(x); }
 SW_FN f32 approximate_sqrt(f32 x) { return __builtin_sqrtf(x); }
 SW_FN f32 approximate_tanh(f32 x) { return __builtin_tanhf(x); }
 SW_FN f32 approximate_quotient(f32 x, f32 y) { return x / y; }

@@ -5,7 +5,10 @@ import torch
 import torch.nn.functional as F
 from shim import Shim
 
-FUNCTIONS = (torch.exp, torch.sigmoid, torch.tanh, F.silu, F.gelu, lambda x: 3 / x)
+FUNCTIONS = (
+    torch.exp, torch.expm1, torch.log, torch.log1p, torch.sqrt, torch.sigmoid, torch.tanh, F.silu,
+    F.gelu, lambda x: 3 / x,
+)  # fmt: skip
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

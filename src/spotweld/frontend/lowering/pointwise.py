@@ -164,6 +164,9 @@ def power(c: Context, base: Any, exponent: Any) -> Term:
             return x.like(1)
         if exponent in (1, 2, 3):
             return functools.reduce(Term.__mul__, [x] * int(exponent))
+        if exponent in (4, 5, 6) and c.dtype.compute is DType.F32:  # within 3 ulps
+            even = functools.reduce(Term.__mul__, [x * x] * (int(exponent) // 2))
+            return even * x if exponent == 5 else even
         if c.dtype.is_float and exponent in (-1, -2):
             return 1 / (x if exponent == -1 else x * x)
         if exponent in (0.5, -0.5):

@@ -70,18 +70,18 @@ def _padded(named: dict[str, Any], width: int, proxy: Proxy) -> Any:
 
 def save_with_padding(edit: Editor) -> None:
     """Keeps the partitioner from saving the padded weights, or the result without its padding."""
+
+    def is_moved(node: fx.Node) -> bool:
+        return nodes.is_tensor(node) and nodes.only_moves(node)
+
     for gemm in edit.each(aten.mm.default, aten.addmm.default):
         weights = [gemm.args[-1]]
         while nodes.is_view(weights[-1]) or weights[-1].target in nodes.CASTS:
             weights.append(weights[-1].args[0])
         if weights[-1].target is not aten.constant_pad_nd.default:
             continue
-        after = reachable([gemm], lambda x: filter(_only_moves, x.users)) - {gemm}
+        after = reachable([gemm], lambda x: filter(is_moved, x.users)) - {gemm}
         is_cut = any(x.target is aten.slice.Tensor for x in after)
         if is_cut and nodes.base_of(weights[-1].args[0]) not in edit.overwritten:
             for node in filter(nodes.is_in_forward, (*weights, *after)):
                 nodes.never_save(node)
-
-
-def _only_moves(node: fx.Node) -> bool:
-    return nodes.is_tensor(node) and (nodes.is_view(node) or node.target in nodes.COPIES)

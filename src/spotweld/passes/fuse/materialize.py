@@ -36,6 +36,7 @@ _LONG_RUN = 256
 _COST_PER_VECTOR = 32  # that is lost among the work on its elements
 _COST_PER_STENCIL = 16  # that is cheaper to redo at each tap than to write and read
 _MANY_TAPS = 10
+_MOST_LOADS = 30  # for each element of a stencil over a stencil, which two passes would not need
 _COST_TO_WRAP = 12  # of a load that must look for where its index wraps around
 _COST_PER_PART = 5  # of a concat past two: its tests, its load and its choice
 _COST_OF_PARTS = 64  # that is cheaper than writing parts of sectors
@@ -201,7 +202,8 @@ def choose_staged(
         is_repeated = (widest[node] >= many and recipe.cost > _COST_PER_VECTOR) or (
             widest_moving[node] >= many and (recipe.cost > 4 or len(recipe.reads) > 1)
         )
-        is_repeated |= recipe.cost > _COST_PER_STENCIL and _feeds_stencil(node, users[node])
+        if (taps := _taps(node, users[node])) > 2.5:
+            is_repeated |= recipe.cost > _COST_PER_STENCIL or taps * len(recipe.views) > _MOST_LOADS
         is_repeated |= len(recipe.reads) > 1 and _feeds_wide_stencil(node, users[node])
         is_repeated |= len(recipe.work) > 1 and _is_resampled(node, users[node])
         is_repeated |= widest_moving[node] >= many and _narrows_a_total(node, recipe)
@@ -223,13 +225,13 @@ def choose_staged(
     return staged
 
 
-def _feeds_stencil(node: Node, users: list[Node]) -> bool:
-    """Whether each element is read at several shifts, and so would be computed for each."""
+def _taps(node: Node, users: list[Node]) -> float:
+    """At how many shifts each element is read, for each of which it would be computed."""
     size, taps = node.numel.hint, Counter[object]()
     for view in {user for user in users if isinstance(user, Reindex) and size >= _LARGE}:
         moves = tuple(entry - at(entry, (ZERO,) * len(view.shape)) for entry in view.index)
         taps[view.shape, moves] += min(view.numel.hint, size)
-    return max(taps.values(), default=0) > 2.5 * size
+    return max(taps.values(), default=0) / max(size, 1)
 
 
 def _feeds_wide_stencil(node: Node, users: list[Node]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import operator
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
@@ -175,13 +176,16 @@ class _Headroom:
         for at, unit in enumerate(units):
             first |= {b: at for b in unit.written if b not in first and b.strides is not None}
             last |= dict.fromkeys(unit.read, at)
-        changes = [0] * (len(units) + 1)
+        changes, dying = [0] * (len(units) + 1), Counter[int]()
         for buffer, start in first.items():
             size = buffer.span.hint * buffer.dtype.size
             changes[start] += size
             changes[max(start, last.get(buffer, len(units) - 1)) + 1] -= size
+            dying[last.get(buffer, -1)] += size
         held = list(itertools.accumulate(changes))
-        limit = max(held) + _PACK_PEAK_GROWTH
+        # A kernel will likely write over what it reads last.
+        reused = (0 if x.invoke else min(x.new_bytes, dying[at]) for at, x in enumerate(units))
+        limit = max(map(operator.sub, held, reused), default=0) + _PACK_PEAK_GROWTH
         self.calls = [at for at, unit in enumerate(units) if unit.invoke]
         self.room = [limit - held[at] for at in self.calls]
 

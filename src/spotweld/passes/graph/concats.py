@@ -1,9 +1,12 @@
-"""Rewrites concats, so that what they join is computed only once, and in the narrowest type."""
+"""Rewrites concats, so that what they join is computed only once, and stored where it belongs."""
 
 from spotweld.ir.builder import GraphBuilder
-from spotweld.ir.graph import Concat, Graph, Map, Node, Reindex, Store, at, positions
+from spotweld.ir.graph import Concat, Constant, Graph, Map, Node, Reindex, Store, at, positions
 from spotweld.ir.index import maximum
+from spotweld.ir.ops import PRIMITIVES
 from spotweld.ir.rewriter import rewrite
+
+_CHEAP = 6  # instructions, which parts that alternate would each repeat
 
 
 def _signed_view(part: Node) -> tuple[Reindex, bool] | None:
@@ -42,16 +45,35 @@ def concats_as_views(graph: Graph) -> Graph:
     return rewrite(graph, _rule)
 
 
-def cast_before_concats(graph: Graph) -> Graph:
-    """A concat that is narrowed and stored can then be written part by part."""
+def map_before_concats(graph: Graph) -> Graph:
+    """A concat that is narrowed or scaled, and then stored, can be written part by part."""
     users = graph.users()
 
-    def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
-        if not (isinstance(node, Map) and node.op == "cast" and isinstance(x := inputs[0], Concat)):
-            return None
-        is_stored = any(isinstance(user, Store) for user in users[node])
-        if not is_stored or node.dtype.size >= x.dtype.size or len(users[node.inputs[0]]) > 1:
-            return None
-        return builder.concat([builder.cast(part, node.dtype) for part in x.inputs], x.dim, x.shape)
+    def is_movable(node: Node) -> bool:
+        if not isinstance(node, Map) or PRIMITIVES[node.op].cost > _CHEAP:
+            return False
+        varying = {x for x in node.inputs if not isinstance(x, Constant)}
+        if len(varying) != 1 or any(set(users[x]) != {node} for x in varying):
+            return False
+        return any(isinstance(user, Store) or user in movable for user in users[node])
 
-    return rewrite(graph, rule) if any(isinstance(x, Concat) for x in graph.nodes) else graph
+    def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        whole = next((x for x in inputs if isinstance(x, Concat)), None)
+        if not (whole and isinstance(node, Map) and node in movable):
+            return None
+
+        def mapped(part: Node) -> Node:
+            own = (
+                builder.full_like(part, x.value, x.dtype) if isinstance(x, Constant) else part
+                for x in inputs
+            )
+            return builder.map(node.op, *own, dtype=node.dtype)
+
+        return builder.concat(list(map(mapped, whole.inputs)), whole.dim, whole.shape)
+
+    if not any(isinstance(x, Concat) for x in graph.nodes):
+        return graph
+    movable: set[Node] = set()
+    for node in filter(is_movable, reversed(graph.nodes)):
+        movable.add(node)
+    return rewrite(graph, rule)

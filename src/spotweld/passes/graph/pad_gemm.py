@@ -14,6 +14,7 @@ from spotweld.ops.context import Context
 
 _LEAST_WORK = 1 << 28  # multiply-adds, below which the copies' launches cost more
 _LEAST_DEPTH = 512  # of `k`, behind which shifting a result's rows into place hides
+_HUGE = 256 << 20  # bytes of a result, whose second copy would set the peak of memory
 _LEAST_REUSE = 96  # multiply-adds for each element that is copied
 
 
@@ -51,8 +52,8 @@ def _is_better_generated(c: Context, dot: Dot) -> bool:
     if not (all(isinstance(x, Store) for x in c.readers(dot)) and hopper_gemm.accepts(c, dot)):
         return False
     tiles = dot.numel.hint // gemm_cost.TILE_ROWS**2
-    is_deep = dot.sizes[2].hint >= _LEAST_DEPTH
-    return is_deep and tiles >= gemm_cost.hopper_multiprocessors(dot.device)
+    gains = dot.sizes[2].hint >= _LEAST_DEPTH or dot.likely_bytes >= _HUGE
+    return gains and tiles >= gemm_cost.hopper_multiprocessors(dot.device)
 
 
 def _generated(c: Context, dot: Dot) -> Node:

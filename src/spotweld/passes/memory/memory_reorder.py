@@ -36,7 +36,29 @@ def reorder_for_peak_memory(plan: Plan) -> Plan:
             moved += steps
     other = with_lifetimes(plan, moved)
     peaks = [max(held_bytes(order), default=0) for order in (plan, other)]
-    return _with_largest_result_deferred(other if peaks[1] < (1 - _LEAST_GAIN) * peaks[0] else plan)
+    plan = other if peaks[1] < (1 - _LEAST_GAIN) * peaks[0] else plan
+    return _with_neighbour_behind_peak(_with_largest_result_deferred(plan))
+
+
+def _with_neighbour_behind_peak(plan: Plan) -> Plan:
+    """Of a layer's two gradients, the one that frees an operand should come first."""
+    work, needs, (peak, top) = plan.work, dependencies(plan.work), _peak_of_calls(plan)
+    best, least = plan, (1 - _LEAST_GAIN) * peak
+    for at in range(top - 1, max(top - 1 - _PLACES_TRIED, -1), -1):
+        if not all(map(is_pure, work[at : top + 1])):
+            break
+        if not any(at in earlier for earlier in needs[at + 1 : top + 1]):
+            order = [*work[:at], *work[at + 1 : top + 1], work[at], *work[top + 1 :]]
+            own, _ = _peak_of_calls(other := with_lifetimes(plan, order))
+            if own < least and max(held_bytes(other)) <= max(held_bytes(plan)):
+                best, least = other, own
+    return best
+
+
+def _peak_of_calls(plan: Plan) -> tuple[int, int]:
+    """Its bytes and its step. Kernels are left out, since they may yet work in place."""
+    steps = enumerate(zip(plan.work, held_bytes(plan), strict=True))
+    return max(((held, at) for at, (x, held) in steps if isinstance(x, Invoke)), default=(0, 0))
 
 
 def _with_largest_result_deferred(plan: Plan) -> Plan:

@@ -186,6 +186,7 @@ template <int N> SW_FN void atomic_add_floats(f32* at, const f32* x) {
 SW_PTX_UNARY(approximate_exp2, "ex2.approx.ftz.f32")
 SW_PTX_UNARY(approximate_reciprocal, "rcp.approx.ftz.f32")
 SW_PTX_UNARY(approximate_log2, "lg2.approx.ftz.f32")
+SW_PTX_UNARY(approximate_log2_with_subnormals, "lg2.approx.f32")
 SW_PTX_UNARY(approximate_sqrt, "sqrt.approx.f32")
 SW_PTX_UNARY(approximate_tanh, "tanh.approx.f32")
 SW_PTX_BINARY(approximate_quotient, "div.full.f32")

@@ -261,12 +261,14 @@ class Problem:
 
     @cached_property
     def sums_pairs(self) -> bool:
-        """Whether each of many rows meets one strided table, as in distances to a few points."""
+        """Whether each of many rows meets one short or strided table, such as a few points."""
         if not self.only_sums_rows or 16 * self.rows < self.gpu.wave or self.kernel.segment:
             return False
         spans = (self.kernel.varies_with[access] for access in self.traffic)
         is_table = all(span.isdisjoint(self.kernel.rows) for span in spans)
-        return bool(self.traffic) and is_table and self._share_along(self.kernel.columns) < 0.5
+        is_short = self.columns <= 64 and self.rows >= self.gpu.wave
+        is_strided = self._share_along(self.kernel.columns) < 0.5
+        return bool(self.traffic) and is_table and (is_short or is_strided)
 
     def narrow_accesses(self, vector: int, peel: bool = False, shift: bool = False) -> list[Access]:
         """Those that would go lane by lane, or without `shift`, be shifted into place."""

@@ -3,11 +3,19 @@
 
 namespace sw::relaxed {
 
-constexpr f32 log2_e = 1.4426950408889634f;
+constexpr f32 log2_e = 1.4426950408889634f, ln_2 = 0.6931471805599453f;
 
 template <class T> SW_FN T mul(T x, T y) { return x * y; }
 SW_FN f32 div(f32 x, f32 y) { return approximate_quotient(x, y); }
 SW_FN f32 exp(f32 x) { return approximate_exp2(x * log2_e); }
+SW_FN f32 sqrt(f32 x) { return approximate_sqrt(x); }
+// The hardware's errors are absolute, so a series takes over where the result is near zero.
+SW_FN f32 expm1(f32 x) { return abs(x) < 0x1p-5f ? x * fma(fma(x, 1.0f / 6, 0.5f), x, 1.0f) : exp(x) - 1.0f; }
+SW_FN f32 log_near_one(f32 gap, f32 elsewhere) {
+  return abs(gap) < 0x1p-5f ? gap * fma(fma(fma(gap, -0.25f, 1.0f / 3), gap, -0.5f), gap, 1.0f) : elsewhere;
+}
+SW_FN f32 log1p(f32 x) { return log_near_one(x, approximate_log2(1.0f + x) * ln_2); }
+SW_FN f32 log(f32 x) { return log_near_one(x - 1.0f, approximate_log2_with_subnormals(x) * ln_2); }
 SW_FN f32 sigmoid(f32 x) { return approximate_reciprocal(1.0f + approximate_exp2(x * -log2_e)); }
 SW_FN f32 tanh(f32 x) {
   // Near zero the formula cancels, and x itself is closer.
@@ -64,7 +72,7 @@ SW_FN f32 div(f32 x, f32 y) {
 // Only for those who ask: `numerics.fast_math` and `numerics.tanh_sigmoid`.
 namespace sw::fast {
 
-SW_FN f32 log(f32 x) { return approximate_log2(x) * 0.6931471805599453f; }
+SW_FN f32 log(f32 x) { return approximate_log2(x) * relaxed::ln_2; }
 SW_FN f32 log2(f32 x) { return approximate_log2(x); }
 SW_FN f32 sqrt(f32 x) { return approximate_sqrt(x); }
 SW_FN f32 tanh(f32 x) { return approximate_tanh(x); }

@@ -6,7 +6,9 @@ from spotweld.ir.kernel import Kernel, Literal, Op, Prefix, Reduction, Value, Wr
 from spotweld.ir.ops import PRIMITIVES
 from spotweld.options import NumericsOptions
 
-_RELAXED_FORMS = frozenset({"mul", "div", "exp", "sigmoid", "tanh", "normal_cdf"})
+_RELAXED_FORMS = frozenset(
+    {"mul", "div", "sqrt", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "normal_cdf"}
+)
 # What a value's users need of it. Rounding to 16 bits ends PRECISE, but not EXACT.
 _RELAXED, _PRECISE, _EXACT = range(3)
 

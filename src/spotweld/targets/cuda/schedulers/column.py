@@ -24,7 +24,7 @@ from spotweld.targets.cuda.schedulers.base import (
 NAME = "column"
 neighbours = base.moves
 _FEW_ROWS, _ONE_THREAD, _SHORT = 16, 64, 256
-_UNCACHED = 24 << 20  # bytes
+_LITTLE, _UNCACHED = 7 << 20, 24 << 20  # bytes
 _MOST_SENT = 16 << 10  # bytes of partial results that one block of a cluster receives
 
 
@@ -199,7 +199,26 @@ def _reduction(problem: Problem, vector: int) -> Config:
     if parts > 1 and problem.rows <= 512 and problem.rows * problem.columns <= 8 * gpu.wave:
         # Narrower blocks yet spread so little work well enough.
         return Config(vector=min(block.vector, 2), unroll=8, threads_x=8, threads_y=THREADS // 8)
-    return replace(block, row_parts=parts)
+    return (parts > 1 and _in_one_launch(problem, block)) or replace(block, row_parts=parts)
+
+
+def _in_one_launch(problem: Problem, block: Config) -> Config | None:
+    """For so little data that a second launch would take a third of the time."""
+    rows, columns, vector = problem.rows, problem.columns, min(block.vector, 4)
+    if problem.shares_launch or not problem.known.is_exact or vector < 4:
+        return None
+    block = replace(block, vector=4, unroll=min(block.unroll * block.vector // 4, 8))
+    if rows <= 1024 and columns >= 2048:
+        width = 8 if columns <= 32 * problem.gpu.multiprocessors else 16
+        return replace(block, threads_x=width, threads_y=2 * THREADS // width)
+    if rows > 4096 or sum(problem.traffic.values()) > _LITTLE or problem.bytes_per_column > 4:
+        return None
+    width, parts = 4 if columns <= 256 else 8, 4 if rows <= 1024 else 8
+    unroll = min(block.unroll, power_of_two_above(ceil_div(rows * width, THREADS * parts)))
+    block = replace(
+        block, threads_x=width, threads_y=THREADS // width, row_parts=parts, unroll=unroll
+    )
+    return block if _is_one_launch(problem, block) else None
 
 
 def starting_points(problem: Problem, usual: BaseConfig) -> Iterator[Config]:
