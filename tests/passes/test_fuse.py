@@ -288,3 +288,11 @@ def test_a_wide_separable_filter_takes_two_passes(taps, count):
         return x.unfold(0, taps, 1).sum(-1).unfold(1, taps, 1).sum(-1)
 
     assert len(kernels(fn, torch.randn(400, 300))) == count
+
+
+def test_a_load_ignores_padding_along_other_axes():
+    def fn(x, by_row):
+        return F.pad(x * F.pad(by_row, (1, 0))[:, None], (0, 3))
+
+    (kernel,) = kernels(fn, torch.randn(40, 61), torch.randn(39))
+    assert sorted(len(kernel.varies_with[x]) for x in kernel.accesses) == [1, 2, 2]

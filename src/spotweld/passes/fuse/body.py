@@ -45,6 +45,12 @@ def _may_find_none(node: graph.Reindex | graph.Scatter) -> bool:
     return not all(nonnegative(lookup.axis.extent - 1) for lookup in node.lookups)
 
 
+def _tests_in(mask: Mask) -> list[Test]:
+    if isinstance(mask, Op) and mask.op == "bit_and":
+        return [test for side in mask.args for test in _tests_in(side)]
+    return [mask] if isinstance(mask, Test) else []
+
+
 def _start(offset: Expr) -> Expr:
     return offset.substitute(dict.fromkeys(offset.axes, ZERO))
 
@@ -125,10 +131,22 @@ class BodyBuilder:
         is_safe = mask is None or (
             self._bind_of.keys().isdisjoint(offset.axes) and all(map(within, index, node.shape))
         )
+        if not is_safe and self._bind_of.keys().isdisjoint(offset.axes):
+            mask = self._own_tests(mask, index, node.shape) or mask
         return self._indexed(
             Load, offset, () if is_safe or mask is None else (mask,), masked=not is_safe,
             slot=self._slot(home.buffer), dtype=node.dtype.compute,
         )  # fmt: skip
+
+    def _own_tests(self, mask: Mask, index: Shape, shape: Shape) -> Mask:
+        """Without the tests along other axes, which would keep a vector from sharing the load."""
+        axes = frozenset().union(*(entry.axes for entry in index))
+        tests = _tests_in(mask)
+        own = [x for x in tests if not axes.isdisjoint(x.index.axes)]
+        bounds = (*index, *(size - 1 - entry for entry, size in zip(index, shape, strict=True)))
+        slacks = [ZERO, *(x.index for x in own)]
+        is_enough = all(any(nonnegative(bound - x) for x in slacks) for bound in bounds)
+        return functools.reduce(self._both, own, None) if is_enough and own != tests else None
 
     def _compute(self, node: Node, index: Shape, mask: Mask) -> Value:
         if isinstance(node, graph.Constant):
