@@ -201,20 +201,29 @@ def test_a_large_image_is_stored_between_its_two_passes(cpu):
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.sampled
-def test_grid_sample(cpu, mode, padding):
+def test_grid_sample(device_platform, mode, padding):
     def fn(few, many, grid):
         cases = (few, True), (many, False), (many[:, :, :1], True)
         return [F.grid_sample(x, grid, mode, padding, aligned) for x, aligned in cases]
 
-    many = cpu.randn(2, 9, 5, 6)
+    on, many = device_platform, device_platform.randn(2, 9, 5, 6)
     many = channels_last(many) if padding == "border" else many
-    cpu.check(fn, cpu.randn(2, 2, 5, 6), many, 2 * cpu.randn(2, 4, 11, 2))
+    on.check(fn, on.randn(2, 2, 5, 6), many, 2 * on.randn(2, 4, 11, 2))
 
 
-def test_grid_sample_reads_nothing_for_points_outside(cpu):
-    grid = torch.tensor([-3.0, 5, 1e12, -1e12]).view(1, 1, 2, 2)
-    image = torch.full((1, 2, 3, 3), INF)
-    cpu.check(lambda x, at: F.grid_sample(x, at, align_corners=False), image, grid)
+def test_grid_sample_reads_nothing_for_points_outside(device_platform):
+    on = device_platform
+    grid = torch.tensor([-3.0, 5, 1e12, -1e12], device=on.device).view(1, 1, 2, 2)
+    image = torch.full((1, 2, 3, 3), INF, device=on.device)
+    on.check(lambda x, at: F.grid_sample(x, at, align_corners=False), image, grid)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_grid_sample_on_a_gpu_skips_points_that_are_not_finite(cuda, mode):
+    grid = torch.tensor([NAN, 0.2, 0.2, INF, -INF, NAN, 0.3, 0.1], device="cuda").view(1, 2, 2, 2)
+    cuda.check(
+        lambda x, at: F.grid_sample(x, at, mode, "zeros", False), cuda.randn(1, 2, 3, 4), grid
+    )
 
 
 @pytest.mark.parametrize("padding", ["border", "reflection"])

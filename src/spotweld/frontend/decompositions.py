@@ -36,13 +36,16 @@ _NORMS = (
 # Besides torch's core set.
 _FROM_TORCH = (
     *_NORMS, "batch_norm_backward", "elu", "hardtanh", "linalg_vector_norm", "dist",
-    "grid_sampler_2d", "narrow_copy", "permute_copy", "view_copy", "unbind_copy",
+    "narrow_copy", "permute_copy", "view_copy", "unbind_copy",
     "as_strided_copy", "exponential", "ldexp", "log_normal", "cauchy",
     "_fused_rms_norm", "_fused_rms_norm_backward",
 )  # fmt: skip
 _SIXTH = 0.1666666716337204  # in float32
 
-_OURS: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: dropout.native_dropout}
+_OURS: dict[Any, Callable[..., Any]] = {
+    aten.native_dropout.default: dropout.native_dropout,
+    aten.grid_sampler_2d.default: grid_sample,
+}
 
 
 def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -206,7 +209,6 @@ def _takes_simd(x: Tensor) -> bool:
 
 _SHRINKS = aten.hardshrink.default, aten.softshrink.default
 _WRAPPERS: dict[Any, Callable[..., Any]] = {
-    aten.grid_sampler_2d.default: grid_sample,
     aten.max_unpool2d.default: _unpool,
     aten.max_unpool3d.default: _unpool,
     aten.ldexp.Tensor: _ldexp,

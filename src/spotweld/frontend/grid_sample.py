@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,18 +19,10 @@ _FEWEST_CHANNELS = 8  # that are read as a row, and not gathered one by one
 _Tap = tuple[Tensor, Any]  # a place along one axis, which may lie outside, and its weight
 
 
-def grid_sample(
-    on_gpu: Callable[..., Tensor], image: Tensor, grid: Tensor, mode: int, padding: int,
-    aligned: bool,
-) -> Tensor:  # fmt: skip
+def grid_sample(image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Tensor:
     if mode != _BICUBIC and padding != _ZEROS:
         # Eager's clamp sends a NaN to the first pixel, and the reflection of an infinity is one.
         grid = torch.where(grid.isnan() if padding == _BORDER else ~grid.isfinite(), -1, grid)
-    return (_on_cpu if image.is_cpu else on_gpu)(image, grid, mode, padding, aligned)
-
-
-def _on_cpu(image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Tensor:
-    """Here a point's places and weights must serve all of its channels."""
     batch, channels, height, width = image.shape
     wide = torch.promote_types(image.dtype, torch.float32)
     # 32 bits double the lanes of a vector.
@@ -44,14 +35,19 @@ def _on_cpu(image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool)
         ]
         for axis, size in enumerate((width, height))
     )
-    by_rows = _gains_from_rows(image, points.shape[2], len(across) * len(down))
+    by_rows = image.is_cpu and _gains_from_rows(image, points.shape[2], len(across) * len(down))
     pixels, terms = image.flatten(2), []
     if by_rows and not nodes.is_channels_last(image):
         pixels = _materialized(pixels.mT).mT
     for (y, y_inside, y_weight), (x, x_inside, x_weight) in itertools.product(down, across):
         value = pixels.gather(2, (y * width + x).expand(-1, channels, -1)).to(wide)
-        value = torch.where(y_inside & x_inside, value, 0) if padding == _ZEROS else value
-        terms.append(value * (y_weight * x_weight))
+        weight, inside = y_weight * x_weight, y_inside & x_inside
+        if padding != _ZEROS:
+            terms.append(value * weight)
+        elif image.is_cpu or mode == _BICUBIC:
+            terms.append(torch.where(inside, value, 0) * weight)
+        else:  # eager on a GPU skips the tap, whose weight may be a NaN
+            terms.append(torch.where(inside, value * weight, 0))
     result = sum(terms[1:], start=terms[0]).to(image.dtype)
     result = _materialized(result.mT).mT if by_rows else result
     return result.contiguous().view(batch, channels, *grid.shape[1:3])

@@ -8,6 +8,7 @@ element. Going axis by axis, only the pass along memory does so, and the others 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ from spotweld.torch_shim.graphs import size_hint
 aten = torch.ops.aten
 _CUBIC_SLOPE = -0.75  # of eager's kernel, at a distance of one
 _FRACTION_BITS = 15
+_MOST_SUMMED, _FAR = 36, 1 << 30
 _SMALL_IMAGE = 128  # height plus width, up to which eager on a CPU takes its channels-last kernel
 
 # A condition on sizes is an integer that is zero where it holds. Kernels test it, and not guards.
@@ -51,6 +53,21 @@ class _Axis:
     @property
     def growth(self) -> _Gap:
         return self.after - self.before
+
+    @property
+    def magnification(self) -> Any:
+        return self.factor or self.after / self.before
+
+    @property
+    def longest_range(self) -> int:
+        """The most points that are nearest to one pixel, for fixed sizes, and one for rounding."""
+        return math.ceil(self.magnification) + 1
+
+    @property
+    def whole(self) -> torch.dtype:
+        """For places. 32 bits double the lanes of a vector, and halve the checks of a lookup."""
+        fits = all(statically_known_true(size < _FAR) for size in (self.before, self.after))
+        return torch.int32 if fits else torch.int64
 
     @property
     def whole_factor(self) -> int:
@@ -107,7 +124,8 @@ class _Resize:
         if self.is_stencil:
             return self._by_axes(self.x.to(self.wide), self.axes, self._summed)
         axes = sorted(self.axes, key=self._pass_order)[::-1]
-        return self._by_axes(self.x.to(self.wide), axes, self._scattered)
+        step = self._collected if self._has_short_ranges() else self._scattered
+        return self._by_axes(self.x.to(self.wide), axes, step)
 
     # The passes
 
@@ -118,9 +136,18 @@ class _Resize:
             growth *= size_hint(axis.after) / max(size_hint(axis.before), 1)
         return self.taps > 2 or (self.taps == 2 and growth > 4)
 
+    def _has_short_ranges(self) -> bool:
+        """Whether on a GPU each pixel's gradient sums a few neighbours, which needs no atomics."""
+        sizes = [size for axis in self.axes for size in (axis.before, axis.after, axis.factor or 1)]
+        if self.taps > 1 or self.is_on_cpu or not all(isinstance(n, int | float) for n in sizes):
+            return False
+        is_resized = any(axis.growth for axis in self.axes)
+        return is_resized and math.prod(axis.longest_range for axis in self.axes) <= _MOST_SUMMED
+
     def _by_corners(self, chosen: list[Tensor]) -> Tensor:
         if len(chosen) == len(self.axes):
-            corner = aten.index(self.x, [None, None, *chosen])
+            places = (x.to(axis.whole) for x, axis in zip(chosen, self.axes, strict=True))
+            corner = aten.index(self.x, [None, None, *places])
             return corner if self.taps == 1 else corner.to(self.wide)
         axis = self.axes[len(chosen)]
         shape = [-1] + [1] * (self.x.dim() - axis.dim - 1)
@@ -160,7 +187,7 @@ class _Resize:
 
     def _gathered(self, x: Tensor, at: int, axis: _Axis) -> Tensor:
         if self.taps == 1:
-            return x.index_select(at, _int32_if_it_fits(self._nearest(axis), axis))
+            return x.index_select(at, self._nearest(axis).to(axis.whole))
         picks, weights = self._table(at, axis)
         terms = x.index_select(at, picks).unflatten(at, (self.taps, axis.after)) * weights
         if not self.is_in_bytes:
@@ -170,12 +197,25 @@ class _Resize:
 
     def _scattered(self, grad: Tensor, at: int, axis: _Axis) -> Tensor:
         if self.taps == 1:
-            picks = _int32_if_it_fits(self._owners(axis), axis)
+            picks = self._owners(axis).to(axis.whole)
         else:
             picks, weights = self._table(at, axis)
             grad = (grad.unsqueeze(at) * weights).flatten(at, at + 1)
         shape = [axis.before if dim == at else size for dim, size in enumerate(grad.shape)]
         return grad.new_zeros(shape).index_add(at, picks, grad)
+
+    def _collected(self, grad: Tensor, at: int, axis: _Axis) -> Tensor:
+        pixels, steps = (
+            torch.arange(count, device=grad.device, dtype=axis.whole)
+            for count in (axis.before, axis.longest_range)
+        )
+        start, end = (
+            self._first_points(axis, pixels + n).clamp(0, axis.after).to(axis.whole) for n in (0, 1)
+        )
+        points = start + steps[:, None]
+        terms = grad.index_select(at, points.clamp(0, axis.after - 1).flatten())
+        is_own = (points < end).view(*points.shape, *[1] * (grad.dim() - at - 1))
+        return torch.where(is_own, terms.unflatten(at, points.shape), 0).sum(at)
 
     # Linear and cubic places
 
@@ -218,7 +258,7 @@ class _Resize:
     def _table(self, at: int, axis: _Axis) -> tuple[Tensor, Tensor]:
         offsets = torch.arange(self.taps, device=self.x.device)[:, None] - (self.taps - 1) // 2
         picks, weights = self._taps(axis, offsets)
-        picks = _int32_if_it_fits(picks, axis)
+        picks = picks.to(axis.whole)
         weights = _in_fixed_point(weights, picks, offsets) if self.is_in_bytes else weights
         return picks.flatten(), weights.view(self.taps, axis.after, *[1] * (self.x.dim() - at - 1))
 
@@ -227,7 +267,8 @@ class _Resize:
     def _scaled(self, axis: _Axis, dtype: torch.dtype = torch.float32) -> Tensor:
         steps = self._steps(axis).to(dtype)
         places = (steps + 0.5 if self.is_centred else steps) * axis.scale
-        return places.float().long().clamp(max=axis.before - 1)
+        places = places.float().clamp(max=_FAR) if axis.whole is torch.int32 else places.float()
+        return places.to(axis.whole).clamp(0, axis.before - 1)
 
     def _nearest(self, axis: _Axis) -> Tensor:
         if not self.is_on_cpu:
@@ -263,17 +304,17 @@ class _Resize:
         """Where the gradient of each point goes, which is not always where it was read."""
         if self.is_on_cpu:
             return self._with_shortcuts(axis)
-        steps, factor = self._steps(axis), axis.factor or axis.after / axis.before
-
-        def first_point(owners: Tensor) -> Tensor:
-            places = owners.float()
-            return (_fma_minus_half(places, factor) if self.is_centred else places * factor).ceil()
-
-        # A GPU gives each pixel a range of points. Rounding moves its ends by at most one pixel.
-        guess = self._scaled(axis)
-        owners = guess + (first_point(guess + 1) <= steps).long()
-        owners = (owners - (first_point(guess) > steps).long()).clamp(0, axis.before - 1)
+        # Rounding moves the ends of a range by at most one pixel.
+        steps, guess = self._steps(axis), self._scaled(axis)
+        owners = guess + (self._first_points(axis, guess + 1) <= steps).int()
+        owners = owners - (self._first_points(axis, guess) > steps).int()
+        owners = owners.clamp(0, axis.before - 1)
         return _where_zero(self._total_change() if len(self.axes) == 2 else 1, steps, owners)
+
+    def _first_points(self, axis: _Axis, pixels: Tensor) -> Tensor:
+        """Eager on a GPU gives each pixel a range of points, which starts here."""
+        places, factor = pixels.float(), axis.magnification
+        return (_fma_minus_half(places, factor) if self.is_centred else places * factor).ceil()
 
 
 def _fma_minus_half(x: Tensor, factor: Any) -> Tensor:
@@ -281,11 +322,6 @@ def _fma_minus_half(x: Tensor, factor: Any) -> Tensor:
     if x.dtype is torch.float64:
         return torch.add(x.new_full((), -0.5), x, alpha=factor)
     return (x.double() * (x.new_ones(()) * factor).double() - 0.5).float()
-
-
-def _int32_if_it_fits(picks: Tensor, axis: _Axis) -> Tensor:
-    """32 bits double the lanes of a vector."""
-    return picks.int() if statically_known_true(axis.before < 1 << 31) else picks
 
 
 def _in_fixed_point(weights: Tensor, picks: Tensor, offsets: Tensor) -> Tensor:

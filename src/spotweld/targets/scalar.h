@@ -163,12 +163,12 @@ template <class T> SW_FN T pow(T base, T exponent) {
 }
 
 // The very steps of eager's search, so that NaNs and unsorted rows give its answers too.
-template <bool Right, class T> SW_FN i64 bisect(const T* row, Compute<T> value, i64 length) {
-  i64 low = 0;
+template <bool Right, class I = i64, class T> SW_FN i64 bisect(const T* row, Compute<T> value, i64 count) {
+  I low = 0, length = I(count);
   while (length > 0) {
-    const i64 half = length >> 1;
+    const I half = length >> 1;
     const Compute<T> found = widen(row[low + half]);
-    const i64 is_past = !(Right ? found > value : found >= value);
+    const I is_past = !(Right ? found > value : found >= value);
     low += -is_past & (half + 1);
     length = (length - is_past) >> 1;
   }

@@ -98,9 +98,9 @@ def _look_up(c: Context, picks: Node, extent: Expr, wraps: bool) -> tuple[Expr, 
     if (known := formula(picks, depth=0)) is not None and within(known, extent):
         return known, []
     axis = DataAxis(extent)
-    # 64 bits would halve the lanes of a CPU's vectors. Counting back adds the extent.
+    # 64 bits would halve a CPU's lanes, and double a GPU's checks. Counting back adds the extent.
     fits = not wraps or within(extent, as_expr(1 << 31))
-    if not (c.device == "cpu" and picks.dtype is DType.I32 and fits):
+    if not (picks.dtype is DType.I32 and fits):
         picks = c.builder.cast(picks, DType.I64)
     return axis.expr, [(Lookup(axis, wraps), picks)]
 

@@ -20,8 +20,8 @@ def search(c: Context, rows: Node, wanted: Node, right: bool) -> Term:
         found = builder.derive(Search, wanted, inputs=inputs, dtype=DType.I64, right=right)
         return Term(builder, found)
     # Unrolled into lookups, a search is pointwise, and fuses anywhere.
-    value = Term(builder, wanted)
-    low, high = (Term(builder, builder.full_like(wanted, end, DType.I64)) for end in (0, length))
+    value, whole = Term(builder, wanted), DType.I32 if length < 1 << 30 else DType.I64
+    low, high = (Term(builder, builder.full_like(wanted, end, whole)) for end in (0, length))
     for _ in range(length.bit_length()):
         middle, axis = (low + high).apply("shift_right", 1), DataAxis(rows.shape[-1])
         index = (*positions(wanted.shape)[: len(rows.shape) - 1], axis.expr)
@@ -29,7 +29,7 @@ def search(c: Context, rows: Node, wanted: Node, right: bool) -> Term:
         met = Term(builder, builder.reindex(rows, wanted.shape, index, lookups=[lookup]))
         is_before = (met > value if right else met >= value) | (low >= high)
         low, high = where(is_before, low, middle + 1), where(is_before, middle, high)
-    return low
+    return low.to(DType.I64)
 
 
 @lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)

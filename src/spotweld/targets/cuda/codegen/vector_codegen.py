@@ -409,7 +409,7 @@ class VectorCodegen:
             text = operands[0]
         elif isinstance(value, Bisect):
             row, length = self.address(value, known), f"{ok} ? {operands[1]} : 0"
-            text = f"sw::bisect<{value.right:d}>({row}, {operands[0]}, {length})"
+            text = f"sw::bisect<{value.right:d}, I>({row}, {operands[0]}, {length})"
         elif isinstance(value, Load):
             wanted = f"{ok} && {operands[0]}" if value.masked else ok
             text = self._element(value, known, wanted)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from spotweld.ir.index import ZERO
 from spotweld.ir.kernel import Level, Load, Op, Value, stride_along
+from spotweld.ir.ops import PRIMITIVES
 from spotweld.targets.cuda.codegen.column import emit_column, scatters_down
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.problem import Problem
@@ -24,7 +25,7 @@ from spotweld.targets.cuda.schedulers.base import (
 NAME = "column"
 neighbours = base.moves
 _FEW_ROWS, _ONE_THREAD, _SHORT = 16, 64, 256
-_LITTLE, _UNCACHED = 7 << 20, 24 << 20  # bytes
+_LITTLE, _UNCACHED, _LARGE = 7 << 20, 24 << 20, 80 << 20  # bytes
 _MOST_SENT = 16 << 10  # bytes of partial results that one block of a cluster receives
 
 
@@ -190,11 +191,17 @@ def _reduction(problem: Problem, vector: int) -> Config:
     # Blocks of 64 columns may fill the GPU with no second launch.
     narrow = max(64 // block.vector, 8)
     enough = 0.9 * gpu.multiprocessors if problem.rows <= 1024 else 0.75 * resident
-    if narrow < block.threads_x <= 32 and 2 * tiles < resident and vectors >= narrow * enough:
+    is_large = sum(problem.traffic.values()) >= _LARGE
+    is_few = 2 * tiles < resident and not (is_large and problem.rows > 1024)
+    if narrow < block.threads_x <= 32 and is_few and vectors >= narrow * enough:
         return replace(block, threads_x=narrow, threads_y=THREADS // narrow)
-    # Single halves keep few bytes in flight, and take few registers.
-    resident *= 1 + (block.vector * problem.bytes_per_column <= 2 and problem.rows >= 2048)
-    parts = min(resident // tiles, problem.rows // (2 * block.threads_y * block.unroll))
+    # Single elements keep few bytes in flight, and take few registers.
+    is_single = block.vector * problem.bytes_per_column <= 4 and problem.rows >= 2048
+    parts = resident * (1 + is_single) // tiles
+    is_costly = sum(PRIMITIVES[x.op].cost for x in problem.kernel.body if isinstance(x, Op)) > 30
+    if is_large and is_costly and (is_single or tiles * parts < 0.93 * resident):
+        parts = ceil_div(3 * resident, tiles)  # several waves even out among the multiprocessors
+    parts = min(parts, problem.rows // (2 * block.threads_y * block.unroll))
     parts = parts if parts > 2 and problem.options.split_reductions else 1
     if parts > 1 and problem.rows <= 512 and problem.rows * problem.columns <= 8 * gpu.wave:
         # Narrower blocks yet spread so little work well enough.
@@ -237,9 +244,11 @@ def fit(problem: Problem, config: Config) -> Config | None:
 
 
 def _is_one_launch(problem: Problem, config: Config) -> bool:
-    """Whether the blocks that share a column can be a cluster."""
+    """Whether the blocks that share a column can be a cluster. Many clusters fit a GPU badly."""
+    tiles = ceil_div(problem.vectors_in_row(config.vector), config.threads_x)
     sent = 4 * pressure.accumulator_words(problem.kernel) * config.threads_x * config.vector
     is_cluster = config.row_parts.bit_count() == 1 and config.row_parts <= problem.gpu.max_cluster
+    is_cluster &= tiles * config.row_parts <= 2 * problem.gpu.multiprocessors
     return config.row_parts == 1 or (is_cluster and sent * config.row_parts <= _MOST_SENT)
 
 

@@ -26,6 +26,7 @@ _ELEMENT_UNROLLS, _VECTOR_UNROLLS = (4, 8, 12, 16, 24, 32), (1, 2, 4, 8, 16)
 _MOST_ABREAST = 68  # registers that a thread's loads may fill
 _STORING_TEAMS = (8, 2), (16, 4), (48, 8), (128, 16)  # up to so many vectors, so many threads
 _REGISTER_LIMITS = (64, 80, 96, 128, 168)
+_BRIEF = 56 << 20  # bytes
 _ENOUGH_IN_FLIGHT = 6144  # elements for each multiprocessor
 
 
@@ -148,8 +149,12 @@ def _with_column_sums(problem: Problem) -> Config | None:
     _, resident, config = max(ranked, key=lambda entry: entry[0])
     # Each block leaves partial sums, so it should take a few rows.
     teams, planes = ceil_div(problem.rows, config.threads_y), blocks * max(problem.batch, 1)
-    resident = max(min(resident, problem.rows * planes // (3 * gpu.multiprocessors)), 1)
-    return replace(config, row_parts=max(min(gpu.multiprocessors * resident // planes, teams), 1))
+    least = max(9, 5 * config.threads_y // 2)
+    resident = max(min(resident, problem.rows * planes // (least * gpu.multiprocessors)), 1)
+    parts = max(min(gpu.multiprocessors * resident // planes, teams), 1)
+    # In a brief kernel on short rows, asking early costs more than it hides.
+    prefetch = problem.columns > 384 or sum(problem.traffic.values()) > _BRIEF
+    return replace(config, row_parts=parts, prefetch=prefetch or not problem.is_fixed)
 
 
 def _blocks_for_sums(
