@@ -49,6 +49,7 @@ class Gambling(Forcing):
             "row_parts": (1, 1, 3, 4),
             "peel": (False, True),
             "abreast": (False, False, True),
+            "clustered": (False, True),
             "prefetch": (False, False, True),
         }
         draws = ({k: self.random.choice(v) for k, v in ranges.items()} for _ in range(2000))

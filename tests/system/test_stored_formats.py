@@ -91,11 +91,14 @@ CASES = {
     "registers, peeled": Case(softmax, [(12, 1001)]),
     "registers, abreast": Case(lambda x: x.softmax(1), [(2, 24, 512)]),
     "registers, with column sums": Case(
-        layer_norm, [(48, 256), (256,), (256,)], trains=True, more_shared_bytes={0: 64}
+        layer_norm,
+        [(48, 256), (256,), (256,)],
+        trains=True,
+        more_shared_bytes={0: 64, 1: 528, 2: 640},
     ),
     "shared, in a cluster": Case(softmax, [(4, 4096)]),
     "streamed, split": Case(lambda x: x.square().sum(1), [(3, 8192)]),
-    "column": Case(lambda x: x.sum(0), [(256, 96)], more_shared_bytes={1: -256}),
+    "column": Case(lambda x: x.sum(0), [(256, 96)], more_shared_bytes={0: 288, 1: 640}),
     "gemv": Case(linear_gelu, [(2, 512), (64, 512), (64,), (2, 64)], BF16, GENERATED),
     "gemv, with a norm": Case(
         normed_swiglu, [(1, 512), (64, 512), (64, 512), (512,)], BF16, GENERATED
@@ -105,7 +108,7 @@ CASES = {
         [(1, 256), (256, 96)],
         BF16,
         GENERATED,
-        more_shared_bytes={1: -256},
+        more_shared_bytes={0: 640, 1: 640},
     ),
     "gemm": Case(linear_gelu, [(40, 96), (72, 96), (72,), (40, 72)], BF16, GENERATED),
     "gemm, by warpgroups": Case(swiglu, [(72, 128), (136, 128), (136, 128)], BF16, GENERATED),

@@ -171,9 +171,9 @@ def column_statistics(x, bias):
         (136, {"threads_x": 8, "threads_y": 12}),
         (136, {"threads_x": 32, "threads_y": 2, "unroll": 4, "row_parts": 5}),
         (131, {"threads_x": 16, "threads_y": 4, "row_parts": 40}),
-        (131, {"threads_x": 4, "threads_y": 24, "row_parts": 4}),
-        (9, {"vector": 1, "threads_x": 1, "threads_y": 96, "row_parts": 8}),
-        (136, {"vector": 2, "threads_x": 32, "row_parts": 2}),
+        (131, {"threads_x": 4, "threads_y": 24, "row_parts": 4, "clustered": True}),
+        (9, {"vector": 1, "threads_x": 1, "threads_y": 96, "row_parts": 8, "clustered": True}),
+        (136, {"vector": 2, "threads_x": 32, "row_parts": 2, "clustered": True}),
         (136, {"vector": 8, "threads_x": 32, "threads_y": 3}),
     ],
 )

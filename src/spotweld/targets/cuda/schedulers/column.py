@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from spotweld.ir.index import ZERO
 from spotweld.ir.kernel import Level, Load, Op, Value, stride_along
@@ -23,7 +24,7 @@ from spotweld.targets.cuda.schedulers.base import (
 )
 
 NAME = "column"
-neighbours = base.moves
+neighbours = partial(base.moves, ladders={**base.LADDERS, "clustered": (False, True)})
 _FEW_ROWS, _ONE_THREAD, _SHORT = 16, 64, 256
 _LITTLE, _UNCACHED, _LARGE = 7 << 20, 24 << 20, 80 << 20  # bytes
 _MOST_SENT = 16 << 10  # bytes of partial results that one block of a cluster receives
@@ -34,6 +35,7 @@ class Config(BaseConfig):
     unroll: int = 1  # rows that a thread has in flight
     threads_y: int = 1  # along the rows
     row_parts: int = 1  # blocks that share a column: a split reduction, or split-K in a GEMV
+    clustered: bool = False  # they merge their totals as a cluster, and not in a second launch
 
 
 def accepts(problem: Problem) -> bool:
@@ -225,7 +227,7 @@ def _in_one_launch(problem: Problem, block: Config) -> Config | None:
     block = replace(
         block, threads_x=width, threads_y=THREADS // width, row_parts=parts, unroll=unroll
     )
-    return block if _is_one_launch(problem, block) else None
+    return replace(block, clustered=True) if _can_be_cluster(problem, block) else None
 
 
 def starting_points(problem: Problem, usual: BaseConfig) -> Iterator[Config]:
@@ -240,22 +242,20 @@ def fit(problem: Problem, config: Config) -> Config | None:
     may_split = problem.options.split_reductions or problem.kernel.schedule == "tile"
     most_parts = max(_by_columns(problem).rows, 1) if may_split else 1
     fits = config.unroll * config.vector <= base.MOST_ELEMENTS and config.row_parts <= most_parts
-    return config if fits else None
+    is_cluster = config.clustered and _can_be_cluster(problem, config)
+    return replace(config, clustered=is_cluster) if fits else None
 
 
-def _is_one_launch(problem: Problem, config: Config) -> bool:
-    """Whether the blocks that share a column can be a cluster. Many clusters fit a GPU badly."""
-    tiles = ceil_div(problem.vectors_in_row(config.vector), config.threads_x)
+def _can_be_cluster(problem: Problem, config: Config) -> bool:
     sent = 4 * pressure.accumulator_words(problem.kernel) * config.threads_x * config.vector
-    is_cluster = config.row_parts.bit_count() == 1 and config.row_parts <= problem.gpu.max_cluster
-    is_cluster &= tiles * config.row_parts <= 2 * problem.gpu.multiprocessors
-    return config.row_parts == 1 or (is_cluster and sent * config.row_parts <= _MOST_SENT)
+    is_size = config.row_parts.bit_count() == 1 and 1 < config.row_parts <= problem.gpu.max_cluster
+    return problem.kernel.schedule == "column" and is_size and sent * config.row_parts <= _MOST_SENT
 
 
 def lower(problem: Problem, config: Config) -> Emitted:
     problem = _by_columns(problem)
     flat = problem.template.flat
-    split = problem.kernel.schedule == "tile" or not _is_one_launch(problem, config)
+    split = problem.kernel.schedule == "tile" or (config.row_parts > 1 and not config.clustered)
     # A single line of threads has nothing to merge.
     block = ("threads_x", "threads_y") * (config.threads_y > 1 or problem.kernel.schedule == "tile")
     at_launch = () if problem.is_fixed else (*block, "row_parts")
