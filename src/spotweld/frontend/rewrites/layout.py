@@ -49,6 +49,8 @@ def use_channels_last(edit: Editor) -> None:
         if starts_at_zero and (producer in chosen or follows):
             _move(edit, node)
             moved.add(node)
+        elif producer.target in _CONVOLUTIONS and _is_image(node):
+            moved.update([node] * nodes.is_channels_last(example(node)))  # it needed no move
 
 
 def _keep_from_saving(edit: Editor, node: fx.Node) -> None:
