@@ -208,7 +208,8 @@ def test_grid_sample(device_platform, mode, padding):
 
     on, many = device_platform, device_platform.randn(2, 9, 5, 6)
     many = channels_last(many) if padding == "border" else many
-    on.check(fn, on.randn(2, 2, 5, 6), many, 2 * on.randn(2, 4, 11, 2))
+    with torch.backends.cudnn.flags(enabled=False):  # which takes one case from torch's own kernel
+        on.check(fn, on.randn(2, 2, 5, 6), many, 2 * on.randn(2, 4, 11, 2))
 
 
 def test_grid_sample_reads_nothing_for_points_outside(device_platform):

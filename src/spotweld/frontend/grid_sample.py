@@ -40,8 +40,10 @@ def grid_sample(image: Tensor, grid: Tensor, mode: int, padding: int, aligned: b
     if by_rows and not nodes.is_channels_last(image):
         pixels = _materialized(pixels.mT).mT
     for (y, y_inside, y_weight), (x, x_inside, x_weight) in itertools.product(down, across):
-        value = pixels.gather(2, (y * width + x).expand(-1, channels, -1)).to(wide)
-        weight, inside = y_weight * x_weight, y_inside & x_inside
+        place, weight, inside = y * width + x, y_weight * x_weight, y_inside & x_inside
+        if padding == _ZEROS and not image.is_cpu:
+            place = torch.where(inside, place, 0)  # a warp's taps outside then share one access
+        value = pixels.gather(2, place.expand(-1, channels, -1)).to(wide)
         if padding != _ZEROS:
             terms.append(value * weight)
         elif image.is_cpu or mode == _BICUBIC:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from forcing import Forcing, Gambling
+from offline import planned, schedules
 from programs import generate
 from support import INF, NAN, agree
 
@@ -295,3 +296,20 @@ def test_random_numbers_do_not_depend_on_the_schedule(gpu_platform):
         assert forcing.taken
     assert torch.equal(*draws)
     assert 0.45 < draws[0].mean() < 0.55
+
+
+def test_a_small_column_sum_takes_one_launch():
+    (variant,) = planned(lambda x: x.sum(0), [torch.empty(3136, 160, dtype=torch.bfloat16)])
+    assert [grid.cluster for grid in variant.grids] == [8]
+
+
+def test_many_parameters_of_columns_wait_in_registers():
+    def fn(*operands):
+        big, small = operands[:5], operands[5:]
+        for n, parameter in enumerate(small):
+            big = (*big[1:], big[0] * parameter if n % 2 else big[0] - parameter)
+        return sum(big[1:], big[0])
+
+    args = [torch.empty(50176, 32) for _ in range(5)] + [torch.empty(32) for _ in range(45)]
+    ((_, scheduler, config),) = schedules(fn, args)
+    assert (scheduler.NAME, config.vector) == ("column", 1)

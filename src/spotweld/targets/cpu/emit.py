@@ -15,6 +15,7 @@ from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, maximum, minimum, 
 from spotweld.ir.kernel import Level, Load, Prefix, Reduction, Value, Write, stride_along
 from spotweld.ir.overflow import RareSum
 from spotweld.targets.cpu.kernel_config import (
+    BAND_ROWS,
     COLUMN_PARTS,
     FINISH_PARTS,
     PARTIALS,
@@ -118,7 +119,8 @@ class _Emitter:
         for row in sorted({h.scratch for h in self.plan.homes.values() if h.output is None}):
             self._reserve(f"scratch{row}", "char", nest.vectors * vector, each_worker=True)
         for load in nest.transposed:
-            name, size = f"tile_{self.names[load]}", as_expr(TILE_ROWS * self._tile_pitch * vector)
+            rows = TILE_ROWS if self.kernel.schedule == "tile" else BAND_ROWS
+            name, size = f"tile_{self.names[load]}", as_expr(rows * self._tile_pitch * vector)
             self._reserve(name, f"sw::Vec<{load.dtype}>", size, each_worker=True)
 
     def _reserve(self, name: str, kind: str, size: Expr, each_worker: bool = False) -> None:
@@ -231,10 +233,10 @@ class _Emitter:
         assert nest.across is not None and nest.last is not None
         across, is_due, line, count = self.printer.atoms[nest.across], "row == top", "0", "1"
         if moves := not nest.is_table(load):
-            is_due += f" || {across} % {TILE_ROWS} == 0"
+            is_due += f" || {across} % {BAND_ROWS} == 0"
             line = f"({across} - first_line)"
             left = f"{size(nest.across.extent)} - {across}"
-            count = f"sw::min<I>({TILE_ROWS} - {across} % {TILE_ROWS}, {left})"
+            count = f"sw::min<I>({BAND_ROWS} - {across} % {BAND_ROWS}, {left})"
         with code.block(f"if ({is_due})"):
             code(
                 f"const I {self.printer.atoms[nest.last]} = 0;",

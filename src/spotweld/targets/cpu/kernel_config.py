@@ -35,7 +35,8 @@ ROW_PARTS, COLUMN_PARTS = Symbol("row_parts"), Symbol("column_parts")
 FINISH_PARTS = Symbol("finish_parts")  # into which the columns are cut to merge their partials
 PARTIALS = Symbol("partials")  # vectors that each column reduction keeps
 
-TILE_ROWS, TILE_COLUMNS = 32, 256  # of a transposed block, in elements
+TILE_ROWS, TILE_COLUMNS = 64, 256  # of a transposed block, in elements
+BAND_ROWS = 32  # that are transposed whole
 ROWS_PER_SUM = 512  # that one column accumulator takes, which bounds its rounding error
 COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
 _BAND_LENGTHS = range(32, 8193)  # of the rows that are transposed whole
@@ -129,7 +130,7 @@ class LoopNest(Vectorization):
         kernel, length = self.kernel, self.kernel.extents[2].constant or 0
         if len(kernel.columns) > 1 or kernel.segment or length not in _BAND_LENGTHS:
             return None, []
-        if not kernel.rows or (across := kernel.rows[-1]).extent.hint < TILE_ROWS // 2:
+        if not kernel.rows or (across := kernel.rows[-1]).extent.hint < BAND_ROWS // 2:
             return None, []
         loads = [x for x in strided if stride_along(x.index, across) == 1 or self.is_table(x)]
         return across, loads[:_MOST_TRANSPOSED]

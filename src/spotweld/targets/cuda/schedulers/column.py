@@ -98,7 +98,16 @@ def saves_work(problem: Problem) -> bool:
     work: dict[Value, int] = dict.fromkeys(ops, 1)
     work.update(problem.loaded_words(vector).items())
     each_row = sum(count for value, count in work.items() if pressure.by_row(kernel, value))
-    return sum(work.values()) >= 2 * each_row and pressure.kept_across_rows(kernel) <= 40
+    most_kept = 96 if _has_many_parameters(problem, vector) else 40
+    return sum(work.values()) >= 2 * each_row and pressure.kept_across_rows(kernel) <= most_kept
+
+
+def _has_many_parameters(problem: Problem, vector: int) -> bool:
+    """As in a sum of several norms' gradients. Only a narrow vector's fit the registers."""
+    streams = len(problem.traffic) - len(_shared_by_rows(problem))
+    is_plain = streams >= 4 and problem.rows >= 1024 and problem.columns >= 24
+    is_plain = is_plain and not problem.narrow_accesses(vector)
+    return is_plain and pressure.kept_across_rows(problem.kernel) > 24
 
 
 def default(problem: Problem) -> Config:
@@ -127,6 +136,11 @@ def _block(problem: Problem, vector: int) -> Config:
 
 
 def _pointwise(problem: Problem, vector: int) -> Config:
+    if _has_many_parameters(problem, vector):
+        is_paired = problem.columns >= 64 and pressure.kept_across_rows(problem.kernel) <= 52
+        vector = min(1 + is_paired, vector)
+        parts = ceil_div(problem.rows, 64 if problem.rows > 1 << 14 else 32)
+        return Config(vector=vector, unroll=2 // vector, threads_x=32, threads_y=4, row_parts=parts)
     block = _block(problem, vector)
     unroll = min(block.unroll, 4)
     most_rows = _ONE_THREAD if vector == 1 else _FEW_ROWS
