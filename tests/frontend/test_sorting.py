@@ -7,7 +7,11 @@ from torch.export import Dim
 
 import spotweld
 from spotweld.frontend import sorting
+from spotweld.ir.builder import GraphBuilder
+from spotweld.ir.graph import positions
+from spotweld.ir.index import as_expr
 from spotweld.ir.plan import Invoke, Launch
+from spotweld.ir.sorting import bits_in_use
 from spotweld.passes.graph import lower_sorts
 
 
@@ -249,3 +253,11 @@ def test_bad_weights_are_errors(cpu):
         with pytest.raises(RuntimeError, match="multinomial"):
             compiled(torch.tensor([[1.0, 1.0], row]))
     assert compiled(torch.tensor([[3e38, 3e38], [0, 1e-44]]))[1] == 1
+
+
+def test_joined_parts_of_few_bits_sort_in_one_pass():
+    builder = GraphBuilder()
+    ramp = builder.iota(positions((as_expr(9),))[0], "cpu", (as_expr(9),))
+    low, high = (builder.map("bit_and", ramp, builder.full_like(ramp, n)) for n in (7, 127))
+    assert bits_in_use(builder.concat([low, high], 0, (as_expr(18),))) == 7
+    assert bits_in_use(builder.concat([low, ramp], 0, (as_expr(18),))) is None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from spotweld.ir.dtypes import DType
-from spotweld.ir.graph import Constant, Map, Node, Reindex, Store, Strided
+from spotweld.ir.graph import Concat, Constant, Map, Node, Reindex, Store, Strided
 from spotweld.ir.kernel import Kernel
 
 LONGEST_BITONIC = 1024  # row that one warp sorts, if its elements have at most 32 bits
@@ -32,6 +32,8 @@ def bits_in_use(x: Node) -> int | None:
     """Of integers that are plainly not negative, such as the experts that a router has chosen."""
     while isinstance(x, Store | Strided) or (isinstance(x, Reindex) and not x.mask):
         x = x.inputs[0]
+    if isinstance(x, Concat) and all(each := [bits_in_use(part) or 0 for part in x.inputs]):
+        return max(each)
     if isinstance(x, Map) and x.op == "cast" and x.dtype.is_integer:
         bits = bits_in_use(x.inputs[0])
         return bits if bits and bits < 8 * x.dtype.size else None

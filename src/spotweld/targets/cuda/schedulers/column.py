@@ -98,7 +98,7 @@ def saves_work(problem: Problem) -> bool:
     work: dict[Value, int] = dict.fromkeys(ops, 1)
     work.update(problem.loaded_words(vector).items())
     each_row = sum(count for value, count in work.items() if pressure.by_row(kernel, value))
-    most_kept = 96 if _has_many_parameters(problem, vector) else 40
+    most_kept = 90 if _has_many_parameters(problem, vector) else 40
     return sum(work.values()) >= 2 * each_row and pressure.kept_across_rows(kernel) <= most_kept
 
 
@@ -228,13 +228,15 @@ def _reduction(problem: Problem, vector: int) -> Config:
 def _in_one_launch(problem: Problem, block: Config) -> Config | None:
     """For so little data that a second launch would take a third of the time."""
     rows, columns, vector = problem.rows, problem.columns, min(block.vector, 4)
-    if problem.shares_launch or not problem.known.is_exact or vector < 4:
+    is_matrix = len(problem.kernel.axes) == 2
+    if problem.shares_launch or not (problem.known.is_exact and is_matrix) or vector < 4:
         return None
     block = replace(block, vector=4, unroll=min(block.unroll * block.vector // 4, 8))
     if rows <= 1024 and columns >= 2048:
         width = 8 if columns <= 32 * problem.gpu.multiprocessors else 16
         return replace(block, threads_x=width, threads_y=2 * THREADS // width)
-    if rows > 4096 or sum(problem.traffic.values()) > _LITTLE or problem.bytes_per_column > 4:
+    streams = sum(pressure.by_row(problem.kernel, access) for access in problem.traffic)
+    if rows > 4096 or sum(problem.traffic.values()) > _LITTLE or streams > 1:
         return None
     width, parts = 4 if columns <= 256 else 8, 4 if rows <= 1024 else 8
     unroll = min(block.unroll, power_of_two_above(ceil_div(rows * width, THREADS * parts)))

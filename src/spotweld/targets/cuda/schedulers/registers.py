@@ -149,11 +149,11 @@ def _with_column_sums(problem: Problem) -> Config | None:
     _, resident, config = max(ranked, key=lambda entry: entry[0])
     # Each block leaves partial sums, so it should take a few rows.
     teams, planes = ceil_div(problem.rows, config.threads_y), blocks * max(problem.batch, 1)
-    least = max(9, 5 * config.threads_y // 2)
+    least = max(9, 5 * config.threads_y // 2) if problem.batch <= 1 else 3
     resident = max(min(resident, problem.rows * planes // (least * gpu.multiprocessors)), 1)
     parts = max(min(gpu.multiprocessors * resident // planes, teams), 1)
     # In a brief kernel on short rows, asking early costs more than it hides.
-    prefetch = problem.columns > 384 or sum(problem.traffic.values()) > _BRIEF
+    prefetch = problem.columns > 256 or sum(problem.traffic.values()) > _BRIEF
     return replace(config, row_parts=parts, prefetch=prefetch or not problem.is_fixed)
 
 
