@@ -290,3 +290,13 @@ def test_an_identity_matrix_of_booleans(platform, sizes):
         return x.masked_fill(torch.eye(*sizes, dtype=torch.bool, device=x.device), 5)
 
     platform.check(fn, platform.randn(sizes[0], sizes[-1]), tolerance=EXACT)
+
+
+def test_small_powers_are_within_three_ulps(platform):
+    def fn(x):
+        return x**4, x**5, x**6.0
+
+    special = torch.tensor([0.0, -0.0, 1e-12, -1e12, torch.inf, -torch.inf, torch.nan])
+    x = torch.cat([special, 3 * torch.randn(4000)]).to(platform.device)
+    for got, exact in zip(platform.compile(fn)(x), fn(x.double()), strict=True):
+        torch.testing.assert_close(got, exact.float(), rtol=3 * 2**-23, atol=0, equal_nan=True)

@@ -503,7 +503,7 @@ def test_dumps_and_line_tables(shim, monkeypatch, tmp_path, capsys):
     )
     adder().execute([torch.ones(2, 3)] * 2)
     printed = capsys.readouterr().out
-    assert all(x in printed for x in ("op=add", "launch (", "blocks of 128", "spotweld_kernel"))
+    assert all(x in printed for x in ("op=add", "launch (", "2 blocks of", "spotweld_kernel"))
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".cu", ".ptx"]
     assert programs.switches.resolve(["kernel_lineinfo"]).options.build.debug_info == "lines"
 

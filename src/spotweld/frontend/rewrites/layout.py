@@ -49,8 +49,8 @@ def use_channels_last(edit: Editor) -> None:
         if starts_at_zero and (producer in chosen or follows):
             _move(edit, node)
             moved.add(node)
-        elif producer.target in _CONVOLUTIONS and _is_image(node):
-            moved.update([node] * nodes.is_channels_last(example(node)))  # it needed no move
+        elif producer.target in _CONVOLUTIONS and _is_channels_last_image(node):
+            moved.add(node)  # it needed no move
 
 
 def _keep_from_saving(edit: Editor, node: fx.Node) -> None:
@@ -67,6 +67,10 @@ def _operands(node: fx.Node) -> tuple[fx.Node, ...]:
 def _is_image(node: fx.Node) -> bool:
     shape = example(node).shape if nodes.is_tensor(node) else ()
     return len(shape) == 4 and nodes.hint(*shape) > 0
+
+
+def _is_channels_last_image(node: fx.Node) -> bool:
+    return _is_image(node) and nodes.is_channels_last(example(node))
 
 
 def _trips_onednn(node: fx.Node) -> bool:

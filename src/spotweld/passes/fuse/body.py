@@ -128,13 +128,11 @@ class BodyBuilder:
                 x for at, x in written.items() if len(written) == 1 or _start(at) == _start(offset)
             )
             return next(own)
-        is_safe = mask is None or (
-            self._bind_of.keys().isdisjoint(offset.axes) and all(map(within, index, node.shape))
-        )
-        if not is_safe and self._bind_of.keys().isdisjoint(offset.axes):
-            mask = self._own_tests(mask, index, node.shape) or mask
+        if mask and self._bind_of.keys().isdisjoint(offset.axes):
+            is_safe = all(map(within, index, node.shape))
+            mask = None if is_safe else self._own_tests(mask, index, node.shape) or mask
         return self._indexed(
-            Load, offset, () if is_safe or mask is None else (mask,), masked=not is_safe,
+            Load, offset, (mask,) if mask else (), masked=mask is not None,
             slot=self._slot(home.buffer), dtype=node.dtype.compute,
         )  # fmt: skip
 

@@ -43,16 +43,21 @@ def reorder_for_peak_memory(plan: Plan) -> Plan:
 def _with_neighbour_behind_peak(plan: Plan) -> Plan:
     """Of a layer's two gradients, the one that frees an operand should come first."""
     work, needs, (peak, top) = plan.work, dependencies(plan.work), _peak_of_calls(plan)
-    best, least = plan, (1 - _LEAST_GAIN) * peak
+    best, least, most = plan, (1 - _LEAST_GAIN) * peak, max(held_bytes(plan), default=0)
     for at in range(top - 1, max(top - 1 - _PLACES_TRIED, -1), -1):
         if not all(map(is_pure, work[at : top + 1])):
             break
         if not any(at in earlier for earlier in needs[at + 1 : top + 1]):
-            order = [*work[:at], *work[at + 1 : top + 1], work[at], *work[top + 1 :]]
-            own, _ = _peak_of_calls(other := with_lifetimes(plan, order))
-            if own < least and max(held_bytes(other)) <= max(held_bytes(plan)):
+            own, _ = _peak_of_calls(other := _moved_behind(plan, at, top))
+            if own < least and max(held_bytes(other)) <= most:
                 best, least = other, own
     return best
+
+
+def _moved_behind(plan: Plan, at: int, later: int) -> Plan:
+    work = plan.work
+    order = [*work[:at], *work[at + 1 : later + 1], work[at], *work[later + 1 :]]
+    return with_lifetimes(plan, order)
 
 
 def _peak_of_calls(plan: Plan) -> tuple[int, int]:
@@ -79,8 +84,7 @@ def _with_largest_result_deferred(plan: Plan) -> Plan:
         return plan
     end = next((n for n in range(at + 1, len(work)) if not is_pure(work[n])), len(work))
     places = range(at + 1, end, max((end - at) // _PLACES_TRIED, 1))
-    orders = ([*work[:at], *work[at + 1 : n + 1], work[at], *work[n + 1 :]] for n in places)
-    others = (with_lifetimes(plan, order) for order in orders)
+    others = (_moved_behind(plan, at, later) for later in places)
     # Of equal peaks, take the one with the lowest runners-up, since reuse may lower the highest.
     best = min(others, key=lambda other: sorted(held_bytes(other)[at:])[::-1], default=plan)
     return best if max(held_bytes(best)[at:]) < (1 - _LEAST_GAIN) * max(held[at:]) else plan
