@@ -1,4 +1,4 @@
-"""Depthwise convolutions with large filters, and the gradient of a convolution's bias, on a GPU."""
+"""Depthwise convolutions with large filters, and the gradients that leave cuDNN, on a GPU."""
 
 import pytest
 import torch
@@ -56,6 +56,47 @@ def test_all_three_passes(on, image, taps, padding):
         fn, on.compile(fn), whole(on, count, 33, *sides), whole(on, 33, 1, *taps), whole(on, 33)
     )
     assert counts(plans) == (3, 0)
+
+
+def test_a_small_filter_takes_wide_strips(on):
+    def fn(x, w):
+        return F.conv2d(x, w, padding=2, groups=32)
+
+    plans = on.plans()
+    exactly(fn, on.compile(fn), whole(on, 2, 32, 25, 28), whole(on, 32, 1, 5, 5))
+    kernel = plans[0].work[-1].parts[0].kernel
+    assert (kernel.strip, kernel.bands) == (14, 2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("image", "stride", "calls"),
+    [((3, 16, 5, 7), 1, 0), ((2, 16, 1, 1), 1, 0), ((2, 16, 6, 6), 2, 1)],
+)
+def test_the_gradients_of_a_1x1_convolution_are_gemms(on, image, stride, calls, dynamic):
+    def fn(x, w, b):
+        return F.conv2d(x, w, b, stride)
+
+    plans, args = on.plans(), (whole(on, *image), whole(on, 24, 16, 1, 1), whole(on, 24))
+    torch._dynamo.maybe_mark_dynamic(args[0], (0, 2, 3) * dynamic)
+    exactly(fn, on.compile(fn, dynamic=None), *args)
+    assert counts(plans[1:]) == (0, calls)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 9), (0, 5, 9), (2, 5, 3, 4), (1, 5, 2, 3, 4)])
+def test_so_they_are_in_any_rank_and_layout_on_request(on, shape):
+    def fn(x, w):
+        return {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}[x.dim()](x, w)
+
+    plans, filters = on.plans(), on.leaf(3, 5, *[1] * (len(shape) - 2))
+    on.check(
+        fn,
+        on.leaf(*shape),
+        filters,
+        options={"rewrite.conv_as_matmul": True},
+        tolerance=(1e-2, 1e-2),
+    )
+    assert counts(plans[1:]) == (0, 0)
 
 
 def test_the_switch_leaves_it_to_the_library(on):
