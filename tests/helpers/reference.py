@@ -27,6 +27,7 @@ from spotweld.ir.graph import (
     leaves,
     map_leaves,
 )
+from spotweld.ir.rewriter import rewrite
 from spotweld.ir.verify import verify_graph
 from spotweld.torch_shim.dtypes import TORCH_DTYPES, is_plain
 
@@ -88,13 +89,22 @@ def run_graph(graph, args):
     return outputs
 
 
+def on(device):
+    """A pass that moves a graph, for the passes that look at its device."""
+
+    def moved(builder, node, inputs):
+        return builder.add(replace(node, inputs=inputs, device=device))
+
+    return lambda graph: rewrite(graph, moved)
+
+
 def reference_backend(*passes):
     """A backend that evaluates each graph, after the given Graph-to-Graph passes."""
 
     def compile_graph(module, _):
         graph = translate(module, Options())
-        for rewrite in passes:
-            graph = rewrite(graph)
+        for run_pass in passes:
+            graph = run_pass(graph)
         verify_graph(graph)
         return lambda args: run_graph(graph, args)
 

@@ -1,16 +1,13 @@
 """Scatter-adds that go through replicas or a compact buffer, or become gathers."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import reference_backend
+from reference import on, reference_backend
 from support import agree
 
 from spotweld.ir.graph import Scatter
 from spotweld.ir.plan import Launch
-from spotweld.ir.rewriter import rewrite
 from spotweld.passes.graph import compact_scatters
 from spotweld.passes.graph.replicate_scatters import replicate_scatters
 
@@ -22,13 +19,6 @@ CASES = {
     ),
     "elements": (lambda table, picks: table[picks - 2], (5,)),
 }
-
-
-def on(device):
-    def moved(builder, node, inputs):
-        return builder.add(replace(node, inputs=inputs, device=device))
-
-    return lambda graph: rewrite(graph, moved)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -19,7 +19,11 @@ from spotweld.passes.fuse.staging import make_stages
 from spotweld.passes.fuse.units import order_units
 from spotweld.passes.graph.called_kernels import launch_called_kernels
 from spotweld.passes.graph.compact_scatters import compact_scatters
-from spotweld.passes.graph.concats import concats_as_views, map_before_concats
+from spotweld.passes.graph.concats import (
+    concats_as_views,
+    map_before_concats,
+    reduce_and_pad_before_concats,
+)
 from spotweld.passes.graph.gemv_prologue import fuse_gemv_prologues
 from spotweld.passes.graph.lower_sorts import generate_sorts
 from spotweld.passes.graph.lower_structured import lower_structured_ops
@@ -52,7 +56,7 @@ def plan_graph(
     graph = _with_bodies_planned(graph, options)
     graph = lower_structured_ops(graph, Setting(options))
     graph = round_where_observed(graph, options.numerics.round_every_op)
-    graph = map_before_concats(concats_as_views(graph))
+    graph = map_before_concats(reduce_and_pad_before_concats(concats_as_views(graph)))
     graph = replicate_scatters(graph)
     graph = compact_scatters(graph)
     graph = simplify_reductions(graph, options.fusion)

@@ -1,12 +1,29 @@
 """Rewrites concats, so that what they join is computed only once, and stored where it belongs."""
 
+from dataclasses import replace
+
 from spotweld.ir.builder import GraphBuilder
-from spotweld.ir.graph import Concat, Constant, Graph, Map, Node, Reindex, Store, at, positions
-from spotweld.ir.index import maximum
-from spotweld.ir.ops import PRIMITIVES
+from spotweld.ir.graph import (
+    Concat,
+    Constant,
+    Graph,
+    Map,
+    Node,
+    Reduce,
+    Reindex,
+    Result,
+    Store,
+    Strided,
+    at,
+    positions,
+)
+from spotweld.ir.index import maximum, nonnegative
+from spotweld.ir.ops import FOLDS, PRIMITIVES
 from spotweld.ir.rewriter import rewrite
+from spotweld.passes.graph.called_kernels import KernelCall
 
 _CHEAP = 6  # instructions, which parts that alternate would each repeat
+_LARGE, _WIDE_PART, _MOST_PARTS = 1 << 20, 64, 6  # of a concat whose parts gain by working apart
 
 
 def _signed_view(part: Node) -> tuple[Reindex, bool] | None:
@@ -77,3 +94,63 @@ def map_before_concats(graph: Graph) -> Graph:
     for node in filter(is_movable, reversed(graph.nodes)):
         movable.add(node)
     return rewrite(graph, rule)
+
+
+def _through_views(builder: GraphBuilder, x: Node) -> Concat | None:
+    """A cast or a view of a concat as a concat, if it keeps the joined dimension whole."""
+    if isinstance(x, Concat):
+        return x
+    is_cast = isinstance(x, Map) and x.op == "cast"
+    is_view = isinstance(x, Reindex) and not x.lookups
+    if not (is_cast or is_view) or not (whole := _through_views(builder, x.inputs[0])):
+        return None
+    if not isinstance(x, Reindex):
+        parts, dim = [builder.cast(part, x.dtype) for part in whole.inputs], whole.dim
+    elif (along := x.index[whole.dim]) in (own := positions(x.shape)) and along != 0:
+        dim, length = own.index(along), whole.shape[whole.dim]
+        padding = x.shape[dim] - length
+        is_apart = sum(along.atom in entry.axes for entry in x.index) == 1
+        is_padded = x.mask == (length - 1 - along,) and nonnegative(padding)
+        if not is_apart or not (is_padded or (padding == 0 and not x.mask)):
+            return None
+        lengths = [*(part.shape[whole.dim] for part in whole.inputs), padding]
+        *shapes, rest = ((*x.shape[:dim], n, *x.shape[dim + 1 :]) for n in lengths)
+        parts = [
+            builder.reindex(part, shape, [at(entry, positions(shape)) for entry in x.index])
+            for part, shape in zip(whole.inputs, shapes, strict=True)
+        ]
+        parts.append(builder.constant(x.fill, x.dtype, x.device, rest))
+    else:
+        return None
+    made = builder.concat(parts, dim, x.shape)
+    return made if isinstance(made, Concat) else None
+
+
+def _may_land_in_place(part: Node) -> bool:
+    """A generated GEMM or attention writes into the concat, unless the part has another reader."""
+    while isinstance(part, Reindex | Strided) or (isinstance(part, Map) and part.op == "cast"):
+        part = part.inputs[0]
+    return isinstance(part, Result) and isinstance(part.call.target, KernelCall)
+
+
+def reduce_and_pad_before_concats(graph: Graph) -> Graph:
+    """As for the gradient of a split linear layer: each part's kernel then sums its own columns."""
+
+    def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        reduces = isinstance(node, Reduce) and node.op in FOLDS
+        pads = isinstance(node, Store) and isinstance(inputs[0], Reindex) and inputs[0].mask
+        if not (reduces or pads) or node.device == "cpu" or inputs[0].numel.hint < _LARGE:
+            return None
+        whole = _through_views(builder, inputs[0])
+        if not whole or whole.dim != len(whole.shape) - 1 or len(whole.inputs) > _MOST_PARTS:
+            return None
+        if max(part.shape[-1].hint for part in whole.inputs) < _WIDE_PART:
+            return None
+        if not isinstance(node, Reduce):
+            return builder.add(replace(node, inputs=(whole,)))
+        if whole.dim in node.dims or any(map(_may_land_in_place, whole.inputs)):
+            return None
+        totals = [builder.reduce(node.op, part, node.dims) for part in whole.inputs]
+        return builder.concat(totals, whole.dim, node.shape)
+
+    return rewrite(graph, rule) if any(isinstance(x, Concat) for x in graph.nodes) else graph
