@@ -296,3 +296,28 @@ def test_a_load_ignores_padding_along_other_axes():
 
     (kernel,) = kernels(fn, torch.randn(40, 61), torch.randn(39))
     assert sorted(len(kernel.varies_with[x]) for x in kernel.accesses) == [1, 2, 2]
+
+
+def test_a_part_of_a_padded_concat_is_masked_by_its_own_bounds_alone():
+    (kernel,) = kernels(
+        lambda a, b: F.pad(torch.cat([a, b], 1), (0, 5)), torch.randn(9, 96), torch.randn(9, 3)
+    )
+    wide = next(x for x in kernel.accesses if kernel.buffers[x.slot].span == 9 * 96)
+    assert wide.args[0].index == 95 - kernel.columns[-1].expr
+
+
+def test_small_last_kernels_wait_for_each_other():
+    def fn(x, w):
+        casts = []
+        for _ in range(6):
+            x = x @ w
+            casts.append(x.double())
+        return casts
+
+    def packs(rows):
+        (plan,) = planned(fn, torch.randn(rows, 8), torch.eye(8) * 1.5)
+        return [len(step.parts) for step in plan.steps if isinstance(step, Launch)]
+
+    assert packs(1000) == [6]
+    torch.compiler.reset()
+    assert packs(65536) == [2, 2, 2]  # no more than 4 MiB waits

@@ -51,6 +51,14 @@ def _tests_in(mask: Mask) -> list[Test]:
     return [mask] if isinstance(mask, Test) else []
 
 
+def _implies(strict: Value, loose: Value) -> bool:
+    """As a concat's test for one part implies that of the padding around the whole."""
+    if isinstance(loose, Op) and loose.op == "bit_and":
+        return all(_implies(strict, side) for side in loose.args)
+    slacks = (loose.index - x.index for x in _tests_in(strict)) if isinstance(loose, Test) else ()
+    return any(slack.constant is not None and slack.constant >= 0 for slack in slacks)
+
+
 def _start(offset: Expr) -> Expr:
     return offset.substitute(dict.fromkeys(offset.axes, ZERO))
 
@@ -326,7 +334,9 @@ class BodyBuilder:
         return self._both(mask, self._all([size - 1 for size in shape]))
 
     def _both(self, a: Mask, b: Mask) -> Mask:
-        return self._op("bit_and", DType.BOOL, a, b) if a and b else a or b
+        if a is None or b is None:
+            return a or b
+        return b if _implies(b, a) else a if _implies(a, b) else self._op("bit_and", a.dtype, a, b)
 
     def _all(self, tests: Sequence[Expr]) -> Mask:
         open_tests = [test for test in tests if not nonnegative(test)]

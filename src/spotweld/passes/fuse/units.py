@@ -6,6 +6,7 @@ import bisect
 import itertools
 import operator
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
@@ -13,13 +14,16 @@ from spotweld.ir.graph import CallKind, Node
 from spotweld.ir.index import Symbol
 from spotweld.ir.plan import Buffer, Invoke, buffer_of, buffers_written, symbols_in
 from spotweld.options import FusionOptions
-from spotweld.passes.fuse.stage import Stage, StageGraph, bytes_touched
+from spotweld.passes.fuse.stage import Role, Stage, StageGraph, bytes_touched
 
 _PACK_PARTS = 64
 _PACK_OPERATIONS = 2048
 _PACK_TRAFFIC = 128 << 20  # bytes of one kernel, beyond which a launch more hardly shows
 _PACK_PEAK_GROWTH = 1 << 20  # bytes
 _PACK_EARLY_MEMORY = 32 << 20  # bytes that packing may allocate sooner than need be
+_PACK_LATE_MEMORY = 4 << 20  # bytes that it may free later than need be
+
+_Kind = tuple[str, bool]  # a device, and whether the kernels reduce
 
 
 @dataclass(eq=False)
@@ -136,7 +140,31 @@ def order_units(units: list[Unit], options: FusionOptions) -> list[list[Unit]]:
             _fill_pack(pack, [unit for unit in ready if kinds[unit] == kinds[first]], headroom)
             ready = [unit for unit in ready if unit not in pack]
         sorter.done(*pack)
-    return packs
+    needed = set[Unit]().union(*(unit.after for unit in units))
+    return list(_with_last_steps_together(packs, {x: kinds[x] for x in units if x not in needed}))
+
+
+def _with_last_steps_together(
+    packs: list[list[Unit]], last_steps: dict[Unit, _Kind | None]
+) -> Iterator[list[Unit]]:
+    """Small kernels that nothing follows, such as the casts of gradients, wait for each other."""
+    waiting: dict[_Kind, list[Unit]] = {}
+    for pack in packs:
+        kind = last_steps.get(pack[0])
+        if kind is None or not (all(map(last_steps.get, pack)) and _may_wait(pack)):
+            yield pack
+            continue
+        if not _may_wait([*waiting.get(kind, ()), *pack]):
+            yield waiting.pop(kind)
+        waiting.setdefault(kind, []).extend(pack)
+    yield from waiting.values()
+
+
+def _may_wait(pack: list[Unit]) -> bool:
+    held = {buffer for unit in pack for buffer in unit.read}
+    is_small = len(pack) <= _PACK_PARTS and sum(x.operations for x in pack) <= _PACK_OPERATIONS
+    is_small = is_small and sum(unit.traffic for unit in pack) <= _PACK_TRAFFIC
+    return is_small and sum(buffer.likely_bytes for buffer in held) <= _PACK_LATE_MEMORY
 
 
 def _on_demand(units: list[Unit]) -> list[Unit]:
@@ -159,7 +187,7 @@ def _on_demand(units: list[Unit]) -> list[Unit]:
     return sequence
 
 
-def _pack_kind(unit: Unit) -> tuple[str, bool] | None:
+def _pack_kind(unit: Unit) -> _Kind | None:
     """Kernels of one kind have similar launch shapes and needs for registers."""
     if unit.invoke or unit.traffic > _PACK_TRAFFIC:
         return None
@@ -188,11 +216,18 @@ class _Headroom:
         limit = max(map(operator.sub, held, reused), default=0) + _PACK_PEAK_GROWTH
         self.calls = [at for at, unit in enumerate(units) if unit.invoke]
         self.room = [limit - held[at] for at in self.calls]
+        self.first_writes = first
+
+    def needed(self, unit: Unit, sooner: Unit) -> int:
+        """To run `unit` that early. The first part of a concat to run allocates all of it."""
+        parts = {stage.target.buffer for stage in unit.stages if stage.role is Role.PART}
+        later = (x for x in parts if self.first_writes[x] > self.places[sooner])
+        return max(unit.new_bytes, sum(buffer.likely_bytes for buffer in later))
 
     def take(self, unit: Unit, sooner: Unit) -> bool:
         """Whether the results of `unit` fit beside the calls that it would overtake."""
         start, end = (bisect.bisect(self.calls, self.places[x]) for x in (sooner, unit))
-        needed = unit.new_bytes
+        needed = self.needed(unit, sooner)
         left = [room - needed for room in self.room[start:end]]
         if min(left, default=0) < 0:
             return False
@@ -204,7 +239,7 @@ def _fill_pack(pack: list[Unit], candidates: list[Unit], headroom: _Headroom) ->
     operations, early = pack[0].operations, 0
     for unit in candidates[: _PACK_PARTS - 1]:
         operations += unit.operations
-        early += unit.new_bytes
+        early += headroom.needed(unit, pack[0])
         if operations > _PACK_OPERATIONS or early > _PACK_EARLY_MEMORY:
             return
         if not headroom.take(unit, pack[0]):
