@@ -168,3 +168,16 @@ def test_few_long_rows_are_walked_together_if_they_share_much(gpu_platform, monk
     monkeypatch.setattr(column, "_UNCACHED", 0)
     monkeypatch.setattr(Gpu, "wave", 64)
     gpu_platform.check(fn, gpu_platform.randn(9, 1031), gpu_platform.randn(2, 1031))
+
+
+@pytest.mark.parametrize("margin", [1, 8])
+@pytest.mark.parametrize("fill", [0.0, -0.0, 1.0], ids=str)
+def test_only_padding_with_zeros_is_left_to_the_loads_mask(gpu_platform, fill, margin):
+    def fn(x):
+        return 1 / F.pad(x, (margin, margin, 1, 1), value=fill)
+
+    x = gpu_platform.randn(5, 128)
+    gpu_platform.check(fn, x)
+    if margin == 8:
+        (source,) = sources(fn, (x.cpu(),))
+        assert ("where" in source or " ? " in source) == (str(fill) != "0.0")

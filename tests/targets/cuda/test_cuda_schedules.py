@@ -1,5 +1,7 @@
 """Every CUDA scheduler gives eager's answers, at awkward sizes and alignments."""
 
+import struct
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -312,4 +314,28 @@ def test_many_parameters_of_columns_wait_in_registers():
 
     args = [torch.empty(50176, 32) for _ in range(5)] + [torch.empty(32) for _ in range(45)]
     ((_, scheduler, config),) = schedules(fn, args)
-    assert (scheduler.NAME, config.vector) == ("column", 1)
+    assert (scheduler.NAME, config.vector) == ("column", 2)
+
+
+def test_few_blocks_on_long_columns_are_taller():
+    ((_, _, config),) = schedules(lambda x: x.sum(1), [torch.empty(64, 784, 120, dtype=BF16)])
+    assert (config.threads_x * config.threads_y, config.row_parts) == (1024, 1)
+
+
+def test_the_blocks_of_many_planes_fill_their_last_wave():
+    def fn(x):
+        y = x.softmax(-1)
+        return y, y.sum(0)
+
+    ((_, _, config),) = schedules(fn, [torch.empty(1024, 294, 49, dtype=BF16)])
+    slots = 132 * 65536 // (config.max_registers * config.threads_x * config.threads_y)
+    assert -294 * config.row_parts % slots < 0.15 * 294 * config.row_parts
+
+
+def test_a_launch_starts_with_its_longest_blocks_and_keeps_their_register_limit():
+    args = torch.empty(256, 2304, dtype=BF16), torch.empty(784, 16384, dtype=BF16)
+    (variant,) = planned(lambda x, y: (x.sum(1), y.sum(0)), args)
+    (grid,) = variant.grids
+    _, first_body = struct.unpack_from("2q", grid.constants)
+    assert variant.parts[first_body][0].scheduler.NAME == "column"
+    assert "SW_MAX_REGISTERS(64) spotweld_kernel" in grid.source

@@ -25,6 +25,7 @@ class Piece:
     emitted: Emitted
     values: Sizes
     first_word: int  # of its pointers
+    traffic: int = 0  # bytes
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def fuse_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Gr
 
 def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid:
     bodies = list(dict.fromkeys(part.function.body for part in parts))
+    # Long blocks go first, while they still spread evenly over the multiprocessors.
+    parts = sorted(parts, key=lambda part: -part.piece.traffic / part.blocks)
     maps = parts[0].function.tensor_maps
     parameters = _PARAMETERS + ", const sw::Word* maps" * bool(maps)
     lines = [*dict.fromkeys(part.function.header for part in parts if part.function.header)]
@@ -100,7 +103,9 @@ def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid
         ]
     alignment = f"alignas({8 * _MAP_ALIGNMENT}) " * bool(maps)
     limits = f"SW_MAX_THREADS({max(part.function.max_threads for part in parts)})"
-    if all(part.function.max_registers for part in parts):
+    # A limit is part of a schedule, and what a much smaller part may then spill costs little.
+    unlimited = [part.piece.traffic for part in parts if not part.function.max_registers]
+    if not unlimited or 4 * sum(unlimited) < sum(part.piece.traffic for part in parts):
         limits = f"SW_MAX_REGISTERS({max(part.function.max_registers for part in parts)})"
     if not all(part.function.starts_early for part in parts):
         dispatch.insert(0, "sw::await_previous_launch();")

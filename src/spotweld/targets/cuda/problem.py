@@ -309,11 +309,14 @@ class Problem:
     def _suits(self, vector: int, peel: bool, shift: bool, is_strict: bool) -> bool:
         """Whether few bytes would go lane by lane. Strictly, each such store counts for all lanes,
         since it writes a part of many sectors."""
-        slow = 0
+        slow, buffers = 0, self.kernel.buffers
         for access in self.narrow_accesses(vector, peel, shift):
             is_run = stride_along(access.index, self.kernel.columns[-1]) == 1
             is_costly = is_strict and is_run and isinstance(access, Write) and not access.combine
-            slow += self.traffic[access] * (vector if is_costly else 1)
+            size, slot = self.traffic[access] * (vector if is_costly else 1), buffers[access.slot]
+            if isinstance(access, Load) and access.masked and not is_run:  # a sliver of a concat
+                size = min(size, slot.span.evaluate(self.sizes) * slot.dtype.size)
+            slow += size
         return vector <= max(self.columns, 1) and 3 * slow <= sum(self.traffic.values())
 
     def _gains_by_gathering(self) -> bool:

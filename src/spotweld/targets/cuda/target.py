@@ -140,6 +140,11 @@ class GemmLaunches(Launches):
         return GemmLaunches(self.target, replace(self.problem, gpu=gpu))
 
 
+def _piece(schedule: Schedule, first_word: int) -> Piece:
+    values = {**schedule.problem.sizes, **launch_values(schedule.config)}
+    return Piece(schedule.lower(), values, first_word, sum(schedule.problem.traffic.values()))
+
+
 class CudaVariant(Launches):
     """Each of `parts` has the place of its kernel's first word among `words`."""
 
@@ -147,10 +152,7 @@ class CudaVariant(Launches):
         self, target: CudaTarget, words: str, parts: Sequence[tuple[Schedule, int]]
     ) -> None:
         self.parts = parts
-        pieces = [
-            Piece(own.lower(), {**own.problem.sizes, **launch_values(own.config)}, first)
-            for own, first in parts
-        ]
+        pieces = [_piece(own, first) for own, first in parts]
         super().__init__(target, words, pieces, [own.problem.kernel for own, _ in parts])
 
     def without_clusters(self) -> CudaVariant:

@@ -19,6 +19,7 @@ from spotweld.ir.kernel import (
     Guard,
     Indexed,
     Level,
+    Literal,
     Load,
     Op,
     Prefix,
@@ -107,6 +108,7 @@ class VectorCodegen:
         self.scan_width = "32"
         self.wide_row = ""  # the row in 64 bits, where sites lie at constant distances from it
         self._kept: dict[Value, str] = {}  # the latest array for each value
+        self._zeroed: set[Value] = set()  # loads that, as last printed, give zero where masked
 
     def scalars(self, roots: Sequence[Value], known: Known, axes: Sequence[Axis], ok: str) -> None:
         """Compute whatever `roots` need that does not vary with `axes`."""
@@ -347,6 +349,7 @@ class VectorCodegen:
 
     def _define_for_site(self, value: Value, known: Known, batch: Batch, ok: str) -> None:
         name, vector = self.names[value], self.vector
+        self._zeroed.discard(value)
         if value in batch.staged:
             self.code(f"const auto {name} = {batch.staged[value]};")
             known[value] = f"{name}[{'l' if vector > 1 else 0}]"
@@ -367,6 +370,7 @@ class VectorCodegen:
                 loaded = f"sw::load_lanes<{vector}>({self.partial_access(value, known, lanes)})"
             else:
                 loaded = f"sw::load<{vector}>({self.address(value, known)}, {wanted})"
+                self._zeroed.add(value)
             self.code(f"const auto {name} = {loaded};")
             known[value] = f"{name}[l]"
         else:
@@ -407,6 +411,8 @@ class VectorCodegen:
             text = operands[0]
         elif isinstance(value, Bind):
             text = operands[0]
+        elif self._pads_with_zeros(value):
+            text = operands[1]
         elif isinstance(value, Bisect):
             row, length = self.address(value, known), f"{ok} ? {operands[1]} : 0"
             text = f"sw::bisect<{value.right:d}, I>({row}, {operands[0]}, {length})"
@@ -425,9 +431,18 @@ class VectorCodegen:
         known[value] = self.names[value]
         self.code(f"const {value.dtype} {known[value]} = {text};")
 
+    def _pads_with_zeros(self, value: Value) -> bool:
+        """Whether it chooses between a load and the zero that the load's mask leaves anyway."""
+        if not (isinstance(value, Op) and value.op == "where"):
+            return False
+        mask, load, fill = value.args
+        is_zero = isinstance(fill, Literal) and str(fill.value) in ("0", "0.0", "False")
+        return is_zero and load in self._zeroed and load.args[:1] == (mask,)
+
     def _element(self, load: Load, known: Known, wanted: str) -> str:
         address = self._lane_address(load, known)
         if load not in self._bundles:
+            self._zeroed.add(load)
             return f"sw::load<1>({address}, {wanted})[0]"
         first, width, lane = self._bundles[load]
         if (chunk := self._chunks[first]) not in known:

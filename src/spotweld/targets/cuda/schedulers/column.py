@@ -26,7 +26,7 @@ from spotweld.targets.cuda.schedulers.base import (
 NAME = "column"
 neighbours = partial(base.moves, ladders={**base.LADDERS, "clustered": (False, True)})
 _FEW_ROWS, _ONE_THREAD, _SHORT = 16, 64, 256
-_LITTLE, _UNCACHED, _LARGE = 7 << 20, 24 << 20, 80 << 20  # bytes
+_LITTLE, _BRIEF, _UNCACHED, _LARGE = 7 << 20, 19 << 20, 24 << 20, 80 << 20  # bytes
 _MOST_SENT = 16 << 10  # bytes of partial results that one block of a cluster receives
 
 
@@ -98,7 +98,7 @@ def saves_work(problem: Problem) -> bool:
     work: dict[Value, int] = dict.fromkeys(ops, 1)
     work.update(problem.loaded_words(vector).items())
     each_row = sum(count for value, count in work.items() if pressure.by_row(kernel, value))
-    most_kept = 90 if _has_many_parameters(problem, vector) else 40
+    most_kept = 100 if _has_many_parameters(problem, vector) else 40
     return sum(work.values()) >= 2 * each_row and pressure.kept_across_rows(kernel) <= most_kept
 
 
@@ -137,10 +137,12 @@ def _block(problem: Problem, vector: int) -> Config:
 
 def _pointwise(problem: Problem, vector: int) -> Config:
     if _has_many_parameters(problem, vector):
-        is_paired = problem.columns >= 64 and pressure.kept_across_rows(problem.kernel) <= 52
+        is_paired = problem.columns >= 64 or pressure.kept_across_rows(problem.kernel) <= 56
         vector = min(1 + is_paired, vector)
-        parts = ceil_div(problem.rows, 64 if problem.rows > 1 << 14 else 32)
-        return Config(vector=vector, unroll=2 // vector, threads_x=32, threads_y=4, row_parts=parts)
+        width = 16 if problem.columns <= 16 * vector else 32
+        height = 128 // width
+        parts = ceil_div(problem.rows, height * (16 if problem.rows > 1 << 14 else 8))
+        return Config(vector=vector, unroll=2, threads_x=width, threads_y=height, row_parts=parts)
     block = _block(problem, vector)
     unroll = min(block.unroll, 4)
     most_rows = _ONE_THREAD if vector == 1 else _FEW_ROWS
@@ -210,7 +212,7 @@ def _reduction(problem: Problem, vector: int) -> Config:
     is_large = sum(problem.traffic.values()) >= _LARGE
     is_few = 2 * tiles < resident and not (is_large and problem.rows > 1024)
     if narrow < block.threads_x <= 32 and is_few and vectors >= narrow * enough:
-        return replace(block, threads_x=narrow, threads_y=THREADS // narrow)
+        return _taller(problem, replace(block, threads_x=narrow, threads_y=THREADS // narrow))
     # Single elements keep few bytes in flight, and take few registers.
     is_single = block.vector * problem.bytes_per_column <= 4 and problem.rows >= 2048
     parts = resident * (1 + is_single) // tiles
@@ -222,7 +224,22 @@ def _reduction(problem: Problem, vector: int) -> Config:
     if parts > 1 and problem.rows <= 512 and problem.rows * problem.columns <= 8 * gpu.wave:
         # Narrower blocks yet spread so little work well enough.
         return Config(vector=min(block.vector, 2), unroll=8, threads_x=8, threads_y=THREADS // 8)
-    return (parts > 1 and _in_one_launch(problem, block)) or replace(block, row_parts=parts)
+    if parts > 1 and (together := _in_one_launch(problem, block)):
+        return together
+    if parts > 16 and block.threads_x >= 32 and sum(problem.traffic.values()) <= _BRIEF:
+        # Merging takes much of its time, and narrower blocks leave fewer partial results.
+        parts = min(2 * gpu.multiprocessors // ceil_div(vectors, 16), problem.rows // 32)
+        return replace(block, threads_x=16, threads_y=THREADS // 16, row_parts=max(parts, 1))
+    return replace(block, row_parts=parts)
+
+
+def _taller(problem: Problem, block: Config) -> Config:
+    """Few blocks on long columns need more warps each, to keep enough loads in flight."""
+    each = problem.vectors_in_row(block.vector) / block.threads_x / problem.gpu.multiprocessors
+    if problem.rows < 512 or problem.shares_launch or block.vector > 4 or each > 3:
+        return block
+    factor = 4 if each <= 1 and block.max_registers == 64 else 2
+    return replace(block, threads_y=factor * block.threads_y) if block.max_registers else block
 
 
 def _in_one_launch(problem: Problem, block: Config) -> Config | None:
@@ -231,6 +248,8 @@ def _in_one_launch(problem: Problem, block: Config) -> Config | None:
     is_matrix = len(problem.kernel.axes) == 2
     if problem.shares_launch or not (problem.known.is_exact and is_matrix) or vector < 4:
         return None
+    if problem.narrow_accesses(4, shift=True) != problem.narrow_accesses(block.vector, shift=True):
+        return None  # four bytes are too few to shift into place
     block = replace(block, vector=4, unroll=min(block.unroll * block.vector // 4, 8))
     if rows <= 1024 and columns >= 2048:
         width = 8 if columns <= 32 * problem.gpu.multiprocessors else 16

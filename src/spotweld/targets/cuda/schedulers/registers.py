@@ -99,6 +99,9 @@ def _narrowest(problem: Problem, vector: int) -> int:
         return 16
     if all(x.level is Level.ROW for x in problem.kernel.writes):
         return min(power_of_two_below(problem.columns // 10), 16)
+    is_light = sum(problem.traffic.values()) < 5 * problem.rows * problem.columns  # in bytes
+    if vector == 1 and is_light and 48 < vectors <= 56:
+        return 8  # as in a window of 7 by 7, where a team of 16 would idle for a quarter
     return next((width for most, width in _STORING_TEAMS if vectors <= most), 32)
 
 
@@ -149,12 +152,25 @@ def _with_column_sums(problem: Problem) -> Config | None:
     _, resident, config = max(ranked, key=lambda entry: entry[0])
     # Each block leaves partial sums, so it should take a few rows.
     teams, planes = ceil_div(problem.rows, config.threads_y), blocks * max(problem.batch, 1)
-    least = max(9, 5 * config.threads_y // 2) if problem.batch <= 1 else 3
-    resident = max(min(resident, problem.rows * planes // (least * gpu.multiprocessors)), 1)
-    parts = max(min(gpu.multiprocessors * resident // planes, teams), 1)
+    least = max(9, 3 * config.threads_y) if problem.batch <= 1 else 3
+    each = problem.rows * planes // gpu.multiprocessors
+    threads = config.threads_x * config.threads_y
+    # Yet a multiprocessor needs a dozen warps to hide the time of their loads.
+    busy = min(ceil_div(384, threads), each // max(3 * config.threads_y // 2, 3))
+    resident = max(min(resident, max(each // least, busy)), 1)
+    if problem.is_fixed and gpu.occupancy(128) >= resident * threads:
+        config = replace(config, max_registers=max(config.max_registers, 128))
+    parts = _in_full_waves(planes, gpu.multiprocessors * resident, teams)
     # In a brief kernel on short rows, asking early costs more than it hides.
     prefetch = problem.columns > 256 or sum(problem.traffic.values()) > _BRIEF
     return replace(config, row_parts=parts, prefetch=prefetch or not problem.is_fixed)
+
+
+def _in_full_waves(planes: int, slots: int, teams: int) -> int:
+    """The blocks for each plane: one wave, or several if one would leave many slots idle."""
+    fewest = max(min(slots // planes, teams), 1)
+    choices = (n for n in range(fewest, teams // 8 + 1) if -n * planes % slots <= 0.15 * n * planes)
+    return next(choices, fewest)
 
 
 def _blocks_for_sums(
@@ -171,12 +187,15 @@ def _blocks_for_sums(
         if width > MAX_BLOCK_THREADS or not (limits := [n for n in held if held[n]]):
             continue
         needed = fixed + unroll * per_vector + 8 * (unroll > 1)
+        # As measured: a few spills cost less than a block fewer, above all with two rows in each.
+        is_favoured = (vector, unroll) == (8, 2) and 1152 < columns <= 2048 and needed <= 176
+        needed = min(needed, 128) if is_favoured or needed <= 136 else needed
         resident = held[next((n for n in limits if n >= needed), limits[-1])]
         registers = max(n for n in limits if held[n] == resident)
         merit = min(resident * height * columns, _ENOUGH_IN_FLIGHT) * columns / (width * elements)
         merit *= elements / (elements + 2)  # for a thread's overhead
         merit *= 0.7 if resident == 1 else 1  # which waits at its barriers with nothing beside it
-        merit *= 1 if vector <= 4 else 0.9 if unroll > 1 else 1.15  # as measured
+        merit *= 1 if vector <= 4 else 1.25 if is_favoured else 0.9 if unroll > 1 else 1.15
         config = Config(
             vector=vector, unroll=unroll, threads_x=width, threads_y=height, column_parts=blocks,
             max_registers=registers, prefetch=True,

@@ -80,6 +80,12 @@ def default(problem: Problem) -> Config | None:
         # More threads make up for the few bytes that each has in flight.
         if vector == 1 and problem.rows > 1 and problem.rows * vectors >= 128 * gpu.wave:
             parts = max(min(4 * parts, vectors // (4 * THREADS * config.unroll)), parts)
+        words = sum(problem.loaded_words(vector).values()) * config.unroll
+        if vector >= 4 and problem.rows >= 16 and parts >= 4 and words <= 56:
+            # Left to itself, the compiler saves registers by waiting for each load in turn.
+            config = replace(config, max_registers=64)
+            if not problem.shares_launch:
+                config, parts = replace(config, threads_x=THREADS // 2), 2 * parts
         return replace(config, column_parts=parts)
     width = min(THREADS if problem.rows * THREADS >= gpu.wave else widest, vectors)
     return rows.in_whole_warps(problem, replace(config, threads_x=width))
