@@ -125,7 +125,8 @@ class Driver:
                 with _current(self.context):
                     _checked(cu.cuFuncSetAttribute(function, limit, self.gpu.shared_bytes))
             shape = grid.blocks, grid.threads, grid.shared_bytes, grid.cluster
-            grids.append((int(function), *shape, grid.constants, grid.tensor_maps))
+            rest = grid.constants, grid.tensor_maps, grid.starts_late
+            grids.append((int(function), *shape, *rest))
         place = int(self.context), self.gpu.has_dependent_launch, self.memory
         fallback = cache(lambda: self.load(variant.without_clusters()))
         counters = _stream_counters(self.index, variant)

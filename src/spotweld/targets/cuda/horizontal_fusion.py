@@ -18,6 +18,7 @@ from spotweld.targets.printer import evaluate_recipe, pack_words
 _PARAMETERS = "const sw::Word* p, const sw::Word* s, char* workspace, int block"
 _ROW = 5  # words for each part in a fused launch's table
 _MAP_ALIGNMENT = 8  # words
+_SHORT_BLOCK, _LONG_BLOCK = 16 << 10, 128 << 10  # bytes that it moves
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class Grid:
     constants: bytes
     cluster: int = 1  # blocks
     tensor_maps: int = 0
+    # Blocks that start among the last of another launch may leave gaps too small for their own
+    # last ones. If these are long, that second wave costs far more than an early start saves.
+    starts_late: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class _Part:
     piece: Piece
     workspace: int
     blocks: int
+    block_bytes: int
 
 
 def fuse_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Grid], int]:
@@ -56,7 +61,9 @@ def fuse_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Gr
             if blocks := function.blocks.evaluate(piece.values):
                 shape = function.threads, function.cluster
                 threads, cluster = (size.evaluate(piece.values) for size in shape)
-                launches[turn, threads, cluster].append(_Part(function, piece, workspace, blocks))
+                each = 0 if turn or function.starts_early else piece.traffic // blocks
+                part = _Part(function, piece, workspace, blocks, each)
+                launches[turn, threads, cluster].append(part)
         workspace += piece.emitted.workspace_bytes.evaluate(piece.values)
     # The largest cluster goes first: if the driver refuses it, nothing has run yet.
     order = sorted(launches, key=lambda key: (key[0], -key[2], key[1]))
@@ -66,7 +73,7 @@ def fuse_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Gr
 def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid:
     bodies = list(dict.fromkeys(part.function.body for part in parts))
     # Long blocks go first, while they still spread evenly over the multiprocessors.
-    parts = sorted(parts, key=lambda part: -part.piece.traffic / part.blocks)
+    parts = sorted(parts, key=lambda part: -(part.block_bytes // _SHORT_BLOCK))
     maps = parts[0].function.tensor_maps
     parameters = _PARAMETERS + ", const sw::Word* maps" * bool(maps)
     lines = [*dict.fromkeys(part.function.header for part in parts if part.function.header)]
@@ -118,4 +125,5 @@ def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid
     ]
     shared = max(part.function.shared_bytes.evaluate(part.piece.values) for part in parts)
     blocks = sum(part.blocks for part in parts)
-    return Grid("\n".join(lines), blocks, threads, shared, pack_words(words), cluster, len(maps))
+    shape, is_late = (blocks, threads, shared), parts[0].block_bytes >= _LONG_BLOCK
+    return Grid("\n".join(lines), *shape, pack_words(words), cluster, len(maps), is_late)

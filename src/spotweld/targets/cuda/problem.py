@@ -314,9 +314,9 @@ class Problem:
             is_run = stride_along(access.index, self.kernel.columns[-1]) == 1
             is_costly = is_strict and is_run and isinstance(access, Write) and not access.combine
             size, slot = self.traffic[access] * (vector if is_costly else 1), buffers[access.slot]
-            if isinstance(access, Load) and access.masked and not is_run:  # a sliver of a concat
-                size = min(size, slot.span.evaluate(self.sizes) * slot.dtype.size)
-            slow += size
+            # A sliver of a concat is masked nearly everywhere.
+            is_sliver = 16 * slot.span.evaluate(self.sizes) * slot.dtype.size <= size and not is_run
+            slow += 0 if is_sliver and isinstance(access, Load) and access.masked else size
         return vector <= max(self.columns, 1) and 3 * slow <= sum(self.traffic.values())
 
     def _gains_by_gathering(self) -> bool:

@@ -226,7 +226,8 @@ def _reduction(problem: Problem, vector: int) -> Config:
         return Config(vector=min(block.vector, 2), unroll=8, threads_x=8, threads_y=THREADS // 8)
     if parts > 1 and (together := _in_one_launch(problem, block)):
         return together
-    if parts > 16 and block.threads_x >= 32 and sum(problem.traffic.values()) <= _BRIEF:
+    is_brief = problem.columns < 256 and sum(problem.traffic.values()) <= _BRIEF
+    if is_brief and parts > 16 and block.threads_x >= 32 and not problem.shares_launch:
         # Merging takes much of its time, and narrower blocks leave fewer partial results.
         parts = min(2 * gpu.multiprocessors // ceil_div(vectors, 16), problem.rows // 32)
         return replace(block, threads_x=16, threads_y=THREADS // 16, row_parts=max(parts, 1))

@@ -158,7 +158,7 @@ def _with_column_sums(problem: Problem) -> Config | None:
     # Yet a multiprocessor needs a dozen warps to hide the time of their loads.
     busy = min(ceil_div(384, threads), each // max(3 * config.threads_y // 2, 3))
     resident = max(min(resident, max(each // least, busy)), 1)
-    if problem.is_fixed and gpu.occupancy(128) >= resident * threads:
+    if problem.is_fixed and not problem.shares_launch and gpu.occupancy(128) >= resident * threads:
         config = replace(config, max_registers=max(config.max_registers, 128))
     parts = _in_full_waves(planes, gpu.multiprocessors * resident, teams)
     # In a brief kernel on short rows, asking early costs more than it hides.
@@ -187,15 +187,16 @@ def _blocks_for_sums(
         if width > MAX_BLOCK_THREADS or not (limits := [n for n in held if held[n]]):
             continue
         needed = fixed + unroll * per_vector + 8 * (unroll > 1)
-        # As measured: a few spills cost less than a block fewer, above all with two rows in each.
-        is_favoured = (vector, unroll) == (8, 2) and 1152 < columns <= 2048 and needed <= 176
-        needed = min(needed, 128) if is_favoured or needed <= 136 else needed
+        if width <= 32 and needed <= 136:  # a few spills cost less than barriers
+            needed = min(needed, 128)
         resident = held[next((n for n in limits if n >= needed), limits[-1])]
         registers = max(n for n in limits if held[n] == resident)
         merit = min(resident * height * columns, _ENOUGH_IN_FLIGHT) * columns / (width * elements)
         merit *= elements / (elements + 2)  # for a thread's overhead
         merit *= 0.7 if resident == 1 else 1  # which waits at its barriers with nothing beside it
-        merit *= 1 if vector <= 4 else 1.25 if is_favoured else 0.9 if unroll > 1 else 1.15
+        if vector > 4:  # as measured
+            is_paired = unroll == 2 and 1152 < columns <= 2048 and needed <= 128
+            merit *= 1.25 if is_paired else 0.9 if unroll > 1 else 1.15
         config = Config(
             vector=vector, unroll=unroll, threads_x=width, threads_y=height, column_parts=blocks,
             max_registers=registers, prefetch=True,
