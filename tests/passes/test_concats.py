@@ -16,6 +16,7 @@ CASES = {
     "some rows": (lambda x: x[1:, ::2].sum(1), 3, 3),
     "along the parts": (lambda x: x.sum((1, 2)), 1, 3),
     "some columns": (lambda x: x[..., 1:].sum(0), 1, 3),
+    "read by more": (lambda x: x - x.sum(0), 1, 3),
     "padded": (lambda x: F.pad(x.flatten(0, 1), (0, 3), value=2.0), 0, 4),
     "padded in front": (lambda x: F.pad(x, (3, 0)), 0, 3),
     "padded all round": (lambda x: F.pad(x, (0, 3, 0, 1)), 0, 3),
@@ -39,7 +40,7 @@ def test_parts_work_apart(monkeypatch, name, dynamic):
     backend = reference_backend(
         on("cuda:0"), concats.reduce_and_pad_before_concats, note, on("cpu")
     )
-    args = [torch.randn(5, 6, width) for width in (70, 1, 3)]
+    args = [torch.randn(5, 6, width) for width in (72, 8, 1)]
     agree(torch.compile(fn, backend=backend, dynamic=dynamic), fn, *args)
     assert sum(isinstance(x, Reduce) for x in nodes) == reductions
     assert max(len(x.inputs) for x in nodes if isinstance(x, Concat)) == parts

@@ -52,13 +52,14 @@ int cuStreamGetId(int64_t stream, int64_t* id) { return *id = stream, 0; }
 int cuLaunchKernelEx(const Config* c, void* function, int64_t** parameters) {
   if (!depth) return INVALID_CONTEXT;
   if (c->shared_bytes > shared_limit || c->block[0] > 1024) return INVALID_VALUE;
-  if (c->attribute_count > 1 && c->attributes[1].value > largest_cluster) return INVALID_CLUSTER_SIZE;
+  const Attribute *const first = c->attributes, *const last = first + c->attribute_count - 1;
+  const int cluster = c->attribute_count && last->id == 4 ? last->value : 0;
+  if (cluster > largest_cluster) return INVALID_CLUSTER_SIZE;
   ++launches;
   last_contexts[0] = function, last_contexts[1] = contexts[depth];
   const int64_t seen[10] = {
       c->grid[0], c->block[0], c->shared_bytes, (int64_t)c->stream,
-      c->attribute_count ? c->attributes->id : 0, c->attribute_count ? c->attributes->value : 0,
-      c->attribute_count > 1 && c->attributes[1].id == 4 ? c->attributes[1].value : 0,
+      c->attribute_count ? first->id : 0, c->attribute_count ? first->value : 0, cluster,
       parameters[0][0], parameters[0][1], parameters[0][2]};
   return memcpy(last_launch, seen, sizeof(seen)), 0;
 }

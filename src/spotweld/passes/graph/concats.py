@@ -96,13 +96,24 @@ def map_before_concats(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def _is_view_or_cast(x: Node) -> bool:
+    return (isinstance(x, Reindex) and not x.lookups) or (isinstance(x, Map) and x.op == "cast")
+
+
+def _has_wide_parts(x: Node) -> bool:
+    """On a GPU, and of whole vectors, without which a walk down their columns is slow."""
+    if not isinstance(x, Concat) or x.device == "cpu" or x.numel.hint < _LARGE:
+        return False
+    *widths, last = (part.shape[x.dim].hint for part in x.inputs)
+    is_whole = not any(n % 8 for n in widths) and (last < _WIDE_PART or last % 8 == 0)
+    return is_whole and len(x.inputs) <= _MOST_PARTS and max(*widths, last) >= _WIDE_PART
+
+
 def _through_views(builder: GraphBuilder, x: Node) -> Concat | None:
     """A cast or a view of a concat as a concat, if it keeps the joined dimension whole."""
     if isinstance(x, Concat):
         return x
-    is_cast = isinstance(x, Map) and x.op == "cast"
-    is_view = isinstance(x, Reindex) and not x.lookups
-    if not (is_cast or is_view) or not (whole := _through_views(builder, x.inputs[0])):
+    if not _is_view_or_cast(x) or not (whole := _through_views(builder, x.inputs[0])):
         return None
     if not isinstance(x, Reindex):
         parts, dim = [builder.cast(part, x.dtype) for part in whole.inputs], whole.dim
@@ -128,7 +139,7 @@ def _through_views(builder: GraphBuilder, x: Node) -> Concat | None:
 
 def _may_land_in_place(part: Node) -> bool:
     """A generated GEMM or attention writes into the concat, unless the part has another reader."""
-    while isinstance(part, Reindex | Strided) or (isinstance(part, Map) and part.op == "cast"):
+    while _is_view_or_cast(part) or isinstance(part, Strided):
         part = part.inputs[0]
     return isinstance(part, Result) and isinstance(part.call.target, KernelCall)
 
@@ -136,15 +147,27 @@ def _may_land_in_place(part: Node) -> bool:
 def reduce_and_pad_before_concats(graph: Graph) -> Graph:
     """As for the gradient of a split linear layer: each part's kernel then sums its own columns."""
 
+    if not (suited := set(filter(_has_wide_parts, graph.nodes))):
+        return graph
+    users = graph.users()
+
+    def is_stored_or_folded(node: Node) -> bool:
+        """Any other reader would share its pass with the sum."""
+        if _is_view_or_cast(node) or node in suited:
+            return all(map(is_stored_or_folded, users[node]))
+        return isinstance(node, Store) or (isinstance(node, Reduce) and node.op in FOLDS)
+
+    reached = set(filter(is_stored_or_folded, suited))
+    for node in graph.nodes:
+        if _is_view_or_cast(node) and node.inputs[0] in reached:
+            reached.add(node)
+
     def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
-        reduces = isinstance(node, Reduce) and node.op in FOLDS
         pads = isinstance(node, Store) and isinstance(inputs[0], Reindex) and inputs[0].mask
-        if not (reduces or pads) or node.device == "cpu" or inputs[0].numel.hint < _LARGE:
+        if not (isinstance(node, Reduce) or pads) or node.inputs[0] not in reached:
             return None
         whole = _through_views(builder, inputs[0])
-        if not whole or whole.dim != len(whole.shape) - 1 or len(whole.inputs) > _MOST_PARTS:
-            return None
-        if max(part.shape[-1].hint for part in whole.inputs) < _WIDE_PART:
+        if not whole or whole.dim != len(whole.shape) - 1:
             return None
         if not isinstance(node, Reduce):
             return builder.add(replace(node, inputs=(whole,)))
@@ -153,4 +176,4 @@ def reduce_and_pad_before_concats(graph: Graph) -> Graph:
         totals = [builder.reduce(node.op, part, node.dims) for part in whole.inputs]
         return builder.concat(totals, whole.dim, node.shape)
 
-    return rewrite(graph, rule) if any(isinstance(x, Concat) for x in graph.nodes) else graph
+    return rewrite(graph, rule)
