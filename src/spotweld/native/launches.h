@@ -77,7 +77,6 @@ struct CudaKernel : Kernel {
     unsigned blocks, threads, shared_bytes, cluster;
     Words constants;
     unsigned tensor_maps = 0;  // whose descriptions end the constants
-    bool starts_late = false;  // in spite of `starts_early`
   };
   std::vector<Grid> grids;
   i64 workspace_bytes = 0;
@@ -144,9 +143,8 @@ struct CudaKernel : Kernel {
     parameter.insert(parameter.end(), grid.constants.begin(), grid.constants.end());
     alignas(8) LaunchAttribute attributes[] = {{PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
                                                {CLUSTER_DIMENSION, 0, {grid.cluster, 1, 1}}};
-    const bool is_early = starts_early && !grid.starts_late;
     const LaunchConfig config{{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream,
-                              attributes + !is_early, unsigned(is_early + (grid.cluster > 1))};
+                              attributes + !starts_early, unsigned(starts_early + (grid.cluster > 1))};
     void* parameters[] = {parameter.data()};
     return driver.in_context(cuda_context, [&] {
       for (unsigned n = grid.tensor_maps; n > 0; --n) {

@@ -107,8 +107,7 @@ PyObject* cuda_kernel(PyObject*, PyObject* arguments) {
     for (const Object& grid : args[1].items<Object>()) {
       const auto count = [&](int at) { return unsigned(grid[at].integer()); };
       kernel->grids.push_back(
-          {(void*)grid[0].word(false), count(1), count(2), count(3), count(4), grid[5].words(), count(6),
-           bool(count(7))});
+          {(void*)grid[0].word(false), count(1), count(2), count(3), count(4), grid[5].words(), count(6)});
     }
     kernel->workspace_bytes = args[2].integer();
     kernel->cuda_context = (void*)args[3].word(false);

@@ -18,7 +18,7 @@ static __thread void* contexts[8];
 static int shared_limit = 48 << 10;
 int64_t last_launch[10];
 void* last_contexts[2];  // of the last launch's function, and the one that was current
-int major = 9, largest_cluster = 8, launches;
+int major = 9, largest_cluster = 8, launches, carveout;
 
 #define SUCCEEDS(name) int name() { return 0; }
 SUCCEEDS(cuInit)
@@ -42,7 +42,7 @@ int cuModuleLoadData(void** module, const char* image) {
   *module = contexts[depth];
   return !depth ? INVALID_CONTEXT : memcmp(image, "\177ELF", 4) ? INVALID_VALUE : 0;
 }
-int cuFuncSetAttribute(void* function, int which, int value) { return shared_limit = value, 0; }
+int cuFuncSetAttribute(void* function, int which, int value) { return *(which == 9 ? &carveout : &shared_limit) = value, 0; }
 int cuFuncGetAttribute(int* value) { return *value = 0, 0; }
 
 int cuModuleGetGlobal(int64_t* address, size_t* bytes) { return *address = 4096, *bytes = 32, 0; }
@@ -52,14 +52,13 @@ int cuStreamGetId(int64_t stream, int64_t* id) { return *id = stream, 0; }
 int cuLaunchKernelEx(const Config* c, void* function, int64_t** parameters) {
   if (!depth) return INVALID_CONTEXT;
   if (c->shared_bytes > shared_limit || c->block[0] > 1024) return INVALID_VALUE;
-  const Attribute *const first = c->attributes, *const last = first + c->attribute_count - 1;
-  const int cluster = c->attribute_count && last->id == 4 ? last->value : 0;
-  if (cluster > largest_cluster) return INVALID_CLUSTER_SIZE;
+  if (c->attribute_count > 1 && c->attributes[1].value > largest_cluster) return INVALID_CLUSTER_SIZE;
   ++launches;
   last_contexts[0] = function, last_contexts[1] = contexts[depth];
   const int64_t seen[10] = {
       c->grid[0], c->block[0], c->shared_bytes, (int64_t)c->stream,
-      c->attribute_count ? first->id : 0, c->attribute_count ? first->value : 0, cluster,
+      c->attribute_count ? c->attributes->id : 0, c->attribute_count ? c->attributes->value : 0,
+      c->attribute_count > 1 && c->attributes[1].id == 4 ? c->attributes[1].value : 0,
       parameters[0][0], parameters[0][1], parameters[0][2]};
   return memcpy(last_launch, seen, sizeof(seen)), 0;
 }

@@ -18,7 +18,6 @@ from types import SimpleNamespace
 from spotweld import BuildError, SpotweldError
 from spotweld.native import Memory
 from spotweld.targets.cuda.driver import Driver
-from spotweld.targets.cuda.horizontal_fusion import Grid
 
 if major < 8:
     with pytest.raises(BuildError, match="Stand-in is sm_70; spotweld needs sm_80"):
@@ -31,11 +30,15 @@ binary.set_result(b"\\x7fELF")
 assert driver.spilled_bytes(binary.result()) == 0
 
 
-def load(blocks, threads, shared_bytes=0, cluster=1, workspace_bytes=0, starts_late=False):
+def load(blocks, threads, shared_bytes=0, cluster=1, workspace_bytes=0):
     grid = SimpleNamespace(**locals(), constants=struct.pack("q", 7), tensor_maps=0)
     return driver.load(SimpleNamespace(binaries=[binary], grids=[grid], words="q", **vars(grid)))
 
 
+# A function that has once needed more than the least carveout is left to the driver.
+for shared_bytes, percent in (1 << 10, 25), (20 << 10, -1), (1 << 10, -1):
+    load(70000, 256, shared_bytes)
+    assert ctypes.c_int.in_dll(library, "carveout").value == percent * (major >= 9)
 launch = load(70000, 256, 100 << 10)
 seen = (ctypes.c_int64 * 10).in_dll(library, "last_launch")
 overlaps = [6, 1] if major >= 9 else [0, 0]
@@ -47,13 +50,11 @@ assert list(seen) == [70000, 256, 100 << 10, 2**47 + 16, *overlaps, 0, -3, 0, 7]
 if major >= 9:
     load(8, 32, cluster=4, workspace_bytes=512)(2**40)
     assert list(seen) == [8, 32, 0, 0, *overlaps, 4, 2**40, 512, 7]
-load(400, 256, starts_late=True)(5)
-assert list(seen) == [400, 256, 0, 0, 0, 0, 0, 5, 0, 7]
 
 # Two streams can keep counters. A capturing one (13) and a third zero a workspace first.
 zeroing, launches = Future(), ctypes.c_int.in_dll(library, "launches")
 zeroing.set_result(b"\\x7fELF spotweld_stream_counters")
-grid = Grid("", blocks=1, threads=1, shared_bytes=0, constants=b"")
+grid = SimpleNamespace(blocks=1, threads=1, shared_bytes=0, cluster=1, constants=b"", tensor_maps=0)
 counting = driver.load(
     SimpleNamespace(binaries=[zeroing, binary], grids=[grid] * 2, words="q", workspace_bytes=16)
 )

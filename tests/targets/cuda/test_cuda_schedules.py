@@ -339,9 +339,3 @@ def test_a_launch_starts_with_its_longest_blocks_and_keeps_their_register_limit(
     _, first_body = struct.unpack_from("2q", grid.constants)
     assert variant.parts[first_body][0].scheduler.NAME == "column"
     assert "SW_MAX_REGISTERS(64) spotweld_kernel" in grid.source
-
-
-@pytest.mark.parametrize(("rows", "late"), [(2048, [False, False]), (65536, [True, False])])
-def test_long_blocks_wait_for_the_launch_before_to_end(rows, late):
-    (variant,) = planned(lambda x: x.square().sum(0), [torch.empty(rows, 1024)])
-    assert [grid.starts_late for grid in variant.grids] == late

@@ -15,12 +15,16 @@ from spotweld.options import Options
 from spotweld.platforms import check_gpu
 from spotweld.targets.cuda.arch import OLDEST_ARCH, Gpu
 from spotweld.targets.cuda.compiler import Compiler, entry_name
+from spotweld.targets.cuda.horizontal_fusion import Grid
 from spotweld.targets.cuda.target import Launches
 
 check_gpu()
 
 from cuda.bindings import driver as cu  # noqa: E402
 
+_LEAST_CARVEOUT = 25  # percent
+_RESERVED_SHARED = 1 << 10  # bytes of each block
+_NEEDS_MORE: set[int] = set()  # functions whose carveout the driver chooses, for some launch's sake
 _SHARED_WITHOUT_ASKING = 48 << 10
 _STREAM_COUNTERS = b"spotweld_stream_counters"
 
@@ -116,6 +120,20 @@ class Driver:
         with _current(self.context):
             return _checked(cu.cuFuncGetAttribute(local, _function(self.index, binary)))
 
+    def _set_carveout(self, function: Any, grid: Grid) -> None:
+        """A launch that starts early finds only the shared memory that the one before asked for."""
+        gpu, attribute = self.gpu, cu.CUfunction_attribute
+        with _current(self.context):
+            registers = cu.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
+            blocks = gpu.occupancy(_checked(registers)) // grid.threads
+            blocks = min(blocks, -(-grid.blocks // gpu.multiprocessors))
+            needed = blocks * (grid.shared_bytes + _RESERVED_SHARED)
+            if 100 * needed > _LEAST_CARVEOUT * gpu.shared_bytes:
+                _NEEDS_MORE.add(int(function))
+            percent = -1 if int(function) in _NEEDS_MORE else _LEAST_CARVEOUT
+            carveout = attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            _checked(cu.cuFuncSetAttribute(function, carveout, percent))
+
     def load(self, variant: Launches) -> Callable[..., None]:
         grids = []
         for binary, grid in zip(variant.binaries, variant.grids, strict=True):
@@ -124,9 +142,10 @@ class Driver:
                 limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 with _current(self.context):
                     _checked(cu.cuFuncSetAttribute(function, limit, self.gpu.shared_bytes))
+            if self.gpu.has_dependent_launch:
+                self._set_carveout(function, grid)
             shape = grid.blocks, grid.threads, grid.shared_bytes, grid.cluster
-            rest = grid.constants, grid.tensor_maps, grid.starts_late
-            grids.append((int(function), *shape, *rest))
+            grids.append((int(function), *shape, grid.constants, grid.tensor_maps))
         place = int(self.context), self.gpu.has_dependent_launch, self.memory
         fallback = cache(lambda: self.load(variant.without_clusters()))
         counters = _stream_counters(self.index, variant)

@@ -18,7 +18,7 @@ from spotweld.targets.printer import evaluate_recipe, pack_words
 _PARAMETERS = "const sw::Word* p, const sw::Word* s, char* workspace, int block"
 _ROW = 5  # words for each part in a fused launch's table
 _MAP_ALIGNMENT = 8  # words
-_SHORT_BLOCK, _LONG_BLOCK = 16 << 10, 128 << 10  # bytes that it moves
+_SHORT_BLOCK = 16 << 10  # bytes that it moves
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,6 @@ class Grid:
     constants: bytes
     cluster: int = 1  # blocks
     tensor_maps: int = 0
-    # Blocks that start among the last of another launch may leave gaps too small for their own
-    # last ones. If these are long, that second wave costs far more than an early start saves.
-    starts_late: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ def fuse_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Gr
             if blocks := function.blocks.evaluate(piece.values):
                 shape = function.threads, function.cluster
                 threads, cluster = (size.evaluate(piece.values) for size in shape)
-                each = 0 if turn or function.starts_early else piece.traffic // blocks
+                each = 0 if turn else piece.traffic // blocks
                 part = _Part(function, piece, workspace, blocks, each)
                 launches[turn, threads, cluster].append(part)
         workspace += piece.emitted.workspace_bytes.evaluate(piece.values)
@@ -125,5 +122,4 @@ def _grid(parts: list[_Part], threads: int, cluster: int, changing: int) -> Grid
     ]
     shared = max(part.function.shared_bytes.evaluate(part.piece.values) for part in parts)
     blocks = sum(part.blocks for part in parts)
-    shape, is_late = (blocks, threads, shared), parts[0].block_bytes >= _LONG_BLOCK
-    return Grid("\n".join(lines), *shape, pack_words(words), cluster, len(maps), is_late)
+    return Grid("\n".join(lines), blocks, threads, shared, pack_words(words), cluster, len(maps))

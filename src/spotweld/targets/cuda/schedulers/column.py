@@ -239,7 +239,8 @@ def _taller(problem: Problem, block: Config) -> Config:
     each = problem.vectors_in_row(block.vector) / block.threads_x / problem.gpu.multiprocessors
     if problem.rows < 512 or problem.shares_launch or block.vector > 4 or each > 3:
         return block
-    factor = 4 if each <= 1 and block.max_registers == 64 else 2
+    is_lean = block.max_registers == 64 and pressure.accumulator_words(problem.kernel) <= 4
+    factor = 4 if each <= 1 and is_lean else 2
     return replace(block, threads_y=factor * block.threads_y) if block.max_registers else block
 
 
