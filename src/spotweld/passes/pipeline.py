@@ -17,6 +17,7 @@ from spotweld.passes.fuse.kernel_dedup import dedup_kernels
 from spotweld.passes.fuse.stage import StageGraph
 from spotweld.passes.fuse.staging import make_stages
 from spotweld.passes.fuse.units import order_units
+from spotweld.passes.graph.banded_sums import sum_in_bands
 from spotweld.passes.graph.called_kernels import launch_called_kernels
 from spotweld.passes.graph.compact_scatters import compact_scatters
 from spotweld.passes.graph.concats import (
@@ -62,6 +63,7 @@ def plan_graph(
     graph = simplify_reductions(graph, options.fusion)
     graph = transpose_operands(graph) if may_add_copies else graph
     graph = sum_rows_first(graph)
+    graph = sum_in_bands(graph) if options.fusion.horizontal and may_add_copies else graph
     graph = fuse_gemv_prologues(graph)
     graph = zero_variance_of_equal_values(graph)
     graph = split_interleaved_reductions(graph)

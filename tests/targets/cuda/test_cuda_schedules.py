@@ -339,3 +339,27 @@ def test_a_launch_starts_with_its_longest_blocks_and_keeps_their_register_limit(
     _, first_body = struct.unpack_from("2q", grid.constants)
     assert variant.parts[first_body][0].scheduler.NAME == "column"
     assert "SW_MAX_REGISTERS(64) spotweld_kernel" in grid.source
+
+
+@pytest.mark.parametrize(
+    ("columns", "choice"),
+    [
+        (256, {"vector": 8, "threads_y": 8}),
+        (328, {"vector": 4, "unroll": 3, "threads_y": 4}),
+        (49, {"unroll": 4, "threads_y": 16}),
+        (771, {"vector": 4, "unroll": 2, "threads_y": 2}),
+    ],
+)
+def test_a_block_that_has_whole_columns_writes_their_sums(gpu_platform, columns, choice):
+    def fn(x):
+        y = x - x.mean(-1, keepdim=True)
+        return y, y.sum(1) * 2, y.amax(1)
+
+    forcing, x = (
+        Forcing(gpu_platform, method="registers", **choice),
+        gpu_platform.randn(3, 21, columns),
+    )
+    forcing.platform.check(fn, x, tolerance=(1e-4, 1e-4))
+    assert forcing.taken
+    (variant,) = planned(fn, [torch.empty(256, 16, 256)])
+    assert len(variant.grids) == 1

@@ -24,13 +24,15 @@ def _each_total(vector: int) -> str:
 class ColumnTotals:
     """The accumulators of a kernel's column reductions, and their way to the results."""
 
-    def __init__(self, flat: FlatKernel, config: KernelConfig, workspace: Arena) -> None:
+    def __init__(
+        self, flat: FlatKernel, config: KernelConfig, workspace: Arena, in_two_stages: bool
+    ) -> None:
         self.flat, self.kernel, self.config = flat, flat.kernel, config
         self.values = self.kernel.reductions(Level.COLUMN)
         self.writes = [write for write in self.kernel.writes if write.level is Level.COLUMN]
         self.vector = config.lanes.vector
         self.vectors = ceil_div(self.kernel.extents[2], self.vector)
-        self.in_two_stages = config.split or self.kernel.schedule == "row"
+        self.in_two_stages = in_two_stages
         count = config.row_parts * self.kernel.extents[0] * self.vectors * self.vector
         self.starts = {
             value: workspace.take(count * reducer_size(value) * self.in_two_stages)
@@ -94,13 +96,15 @@ class ColumnTotals:
         return {value: f"parts_{codegen.names[value]}[{slot}]" for value in self.values}
 
     def write_results(
-        self, codegen: VectorCodegen, place: Callable[[], None], lane: str, ragged: bool = False
-    ) -> None:
-        known: Known = {v: f"down_{codegen.names[v]}[0].lane[{lane}].result()" for v in self.values}
+        self, codegen: VectorCodegen, place: Callable[[], None], lane: str, ragged: bool = False,
+        site: int = 0,
+    ) -> None:  # fmt: skip
+        own = f"[{site}].lane[{lane}].result()"
+        known: Known = {v: f"down_{codegen.names[v]}{own}" for v in self.values}
         with codegen.code.block():
             codegen.run(Batch(1, place, ragged, self.writes), known)
 
-    def write_merged_results(self, codegen: VectorCodegen, start: str) -> None:
+    def write_merged_results(self, codegen: VectorCodegen, start: str, site: int = 0) -> None:
         """Follows a merge of the columns from `start` on."""
         code, end = codegen.code, codegen.function.size(codegen.kernel.extents[2])
         singly = VectorCodegen(codegen.function, codegen.flat, VectorFacts.scalar(codegen.kernel))
@@ -110,7 +114,7 @@ class ColumnTotals:
             code(f"const bool ok = down.owns(n) && first < {end};")
 
         with code.block(_each_total(codegen.vector)):
-            self.write_results(singly, place, "n")
+            self.write_results(singly, place, "n", site=site)
 
     def second_stage(self) -> Pass:
         """Merges the lines of partial results, and computes what follows from them."""
@@ -164,7 +168,7 @@ def scatters_down(kernel: Kernel) -> list[Write]:
 def emit_column(flat: FlatKernel, config: KernelConfig) -> Emitted:
     kernel, function, workspace = flat.kernel, Function(flat.kernel, config), Arena()
     codegen, code, size = VectorCodegen(function, flat, config.lanes), function.code, function.size
-    totals = ColumnTotals(flat, config, workspace)
+    totals = ColumnTotals(flat, config, workspace, config.split)
     _, rows, columns = kernel.extents
     tiles, ragged = ceil_div(totals.vectors, config.threads_x), config.lanes.ragged
     band = config.threads_y * config.unroll

@@ -73,7 +73,10 @@ def is_bulk(kernel: Kernel, access: Access) -> bool:
 
 def emit_row(flat: FlatKernel, config: KernelConfig, layout: RowLayout) -> Emitted:
     kernel, workspace = flat.kernel, Arena()
-    totals = ColumnTotals(flat, config, workspace)
+    has_whole_columns = config.row_parts == config.column_parts == 1 != config.threads_y
+    scans = any(isinstance(value, Prefix) for value in flat.kernel.body)  # they spread a team anew
+    in_one_stage = has_whole_columns and layout.in_registers and not scans
+    totals = ColumnTotals(flat, config, workspace, not in_one_stage)
     phases = range(max(kernel.phases.values()) + 1)
     if not config.split:
         passes = [_RowWriter(flat, config, layout, totals, {}).write(phases)]
@@ -87,7 +90,7 @@ def emit_row(flat: FlatKernel, config: KernelConfig, layout: RowLayout) -> Emitt
         passes = [
             _RowWriter(flat, config, layout, totals, partials).write([phase]) for phase in phases
         ]
-    if totals.values:
+    if totals.values and totals.in_two_stages:
         passes.append(totals.second_stage())
     return Emitted(tuple(passes), workspace.size)
 
@@ -191,7 +194,12 @@ class _RowWriter:
                 self._prefetch(f"top + y + {step}")
             code("const I row = top + y;")
             self._row(phases)
-        if self.layout.in_registers:
+        if not self.totals.in_two_stages:
+            self.totals.merge_block(self.codegen, config.unroll, config.threads_x, config.threads_y)
+            for site in range(config.unroll):
+                first = size(config.threads_x * site * self.vector)
+                self.totals.write_merged_results(self.codegen, f"I({first})", site)
+        elif self.layout.in_registers:
             self.totals.save(self.codegen, config.unroll, place, line)
 
     def _prefetch(self, row: str) -> None:

@@ -161,6 +161,8 @@ def _with_column_sums(problem: Problem) -> Config | None:
     if problem.is_fixed and not problem.shares_launch and gpu.occupancy(128) >= resident * threads:
         config = replace(config, max_registers=max(config.max_registers, 128))
     parts = _in_full_waves(planes, gpu.multiprocessors * resident, teams)
+    if teams <= 8 and planes >= 1.4 * gpu.multiprocessors:
+        parts = 1  # which needs no second launch
     # In a brief kernel on short rows, asking early costs more than it hides.
     prefetch = problem.columns > 256 or sum(problem.traffic.values()) > _BRIEF
     return replace(config, row_parts=parts, prefetch=prefetch or not problem.is_fixed)
