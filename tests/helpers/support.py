@@ -1,6 +1,8 @@
 """Compiles a function for a platform, and compares it with eager."""
 
 import copy
+import ctypes
+import mmap
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -175,3 +177,12 @@ def agree(compiled, fn, *args, tolerance=None, strides=True):
         if problem:
             problems.append(f"{label}: {problem}")
     assert not problems, "\n".join(problems)
+
+
+def fenced(values):
+    """A copy that ends where a page that cannot be touched begins."""
+    pages = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), dtype=torch.uint8)
+    fence = ctypes.c_void_p(memory.data_ptr() + pages)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return memory[pages - values.nbytes : pages].view(values.dtype).view(values.shape).copy_(values)

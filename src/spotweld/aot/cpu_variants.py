@@ -113,6 +113,7 @@ class CpuTabulator:
             shares.COLUMN_PARTS: ONE,
             shares.FINISH_PARTS: ZERO,
             shares.PARTIALS: ZERO,
+            shares.PITCH: ZERO,
         }
         if kernel.schedule == "tile":
             values[shares.COLUMN_PARTS] = workers
@@ -147,12 +148,13 @@ def _column_shares(nest: LoopNest, workers: Expr) -> dict[Symbol, Expr]:
     if nest.scans_down:
         row_parts, column_parts = ONE, most(column_parts, ceiling(workers, most(batch, 1)))
     merges = least(row_parts - 1, 1)  # 0 where each task finishes its own columns
-    own, all_parts = workers * ceiling(vectors, column_parts), batch * row_parts * vectors
+    pitch = merges * vectors + (1 - merges) * ceiling(vectors, column_parts) + shares.GAP
     return {
         shares.ROW_PARTS: row_parts,
         shares.COLUMN_PARTS: column_parts,
         shares.FINISH_PARTS: merges * workers + (1 - merges) * column_parts,
-        shares.PARTIALS: merges * all_parts + (1 - merges) * own,
+        shares.PARTIALS: (merges * batch * row_parts + (1 - merges) * workers) * pitch,
+        shares.PITCH: pitch,
     }
 
 

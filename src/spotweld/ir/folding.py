@@ -66,6 +66,24 @@ def _fold(value: Value) -> Value:
     return value
 
 
+def _is_narrow(position: Index) -> bool:
+    return nonnegative(_LIMIT - position.index) and nonnegative(_LIMIT + position.index)
+
+
+def with_narrow_positions(kernel: Kernel) -> Kernel:
+    """A position that is cast to 32 bits or fewer is made in 32 bits, if it fits."""
+
+    def rule(value: Value) -> Value:
+        if isinstance(value, Op) and value.op == "cast" and value.dtype.size <= 4:
+            (source,) = value.args
+            if isinstance(source, Index) and _is_narrow(source):
+                return replace(value, args=(replace(source, dtype=DType.I32),))
+        return value
+
+    result = kernel.rewritten(rule)
+    return kernel if result.body == kernel.body else _pruned(result)
+
+
 def with_narrow_comparisons(kernel: Kernel) -> Kernel:
     """Compares int64 values in 32 bits where they fit, as positions and pooling's argmaxes do."""
     narrow: dict[Value, Value | None] = {}
@@ -79,8 +97,7 @@ def with_narrow_comparisons(kernel: Kernel) -> Kernel:
         if isinstance(value, Literal):
             return replace(value, dtype=DType.I32) if abs(value.value) < _LIMIT else None
         if isinstance(value, Index):
-            fits = nonnegative(_LIMIT - value.index) and nonnegative(_LIMIT + value.index)
-            return Op(op="cast", args=(value,), dtype=DType.I32) if fits else None
+            return Op(op="cast", args=(value,), dtype=DType.I32) if _is_narrow(value) else None
         if not isinstance(value, Op):
             return None
         first, *others = value.args

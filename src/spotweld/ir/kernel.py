@@ -84,7 +84,7 @@ class Indexed(Value):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Index(Indexed):
-    """The expression, as an int64."""
+    """The expression, as an int64 unless a target narrows it."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

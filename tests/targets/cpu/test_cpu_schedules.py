@@ -1,12 +1,9 @@
 """The CPU target's loops: tails, passes over rows, transposes, and shares of threads."""
 
-import ctypes
-import mmap
-
 import pytest
 import torch
 import torch.nn.functional as F
-from support import agree
+from support import agree, fenced
 
 import spotweld
 
@@ -20,15 +17,6 @@ def restore_threads():
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
-
-
-def fenced(values):
-    """A copy that ends where a page that cannot be touched begins."""
-    pages = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), dtype=torch.uint8)
-    fence = ctypes.c_void_p(memory.data_ptr() + pages)
-    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    return memory[pages - values.nbytes : pages].view(values.dtype).view(values.shape).copy_(values)
 
 
 @WIDTHS
@@ -363,3 +351,31 @@ def test_short_axes_of_small_matrices_and_of_upsampled_rows(cpu, simd):
 
     args = cpu.randn(37, 3, 3), cpu.leaf(2, 3, 10, 26), cpu.leaf(2, 3, 5, 13)
     cpu.check(fn, *args, options=EAGER_TO_SPLIT | {"cpu.simd": simd}, tolerance=(1e-4, 1e-4))
+
+
+@WIDTHS
+@pytest.mark.parametrize("shape", [(19, 39, 10), (17, 700, 5), (1, 2000, 7), (3, 50, 2)], ids=str)
+def test_short_columns_of_many_small_planes(cpu, simd, shape):
+    def fn(x, weights):
+        y = x * weights
+        return y, y.sum(1), y.var(1), y.argmax(1), x.cumsum(1)
+
+    args, options = (cpu.randn(*shape), cpu.randn(*shape[:2], 1)), {"cpu.simd": simd}
+    cpu.check(fn, *args, options=EAGER_TO_SPLIT | options, tolerance=(1e-4, 1e-4))
+
+
+@WIDTHS
+def test_positions_become_floats_at_any_size(cpu, simd):
+    def fn(x):
+        at = torch.arange(x.shape[1])
+        return x * at, x + at % 71, x - at // 71, x * (at * 2**33), x + (at + 2**31 - 5)
+
+    cpu.check(fn, cpu.randn(3, 355), options={"cpu.simd": simd}, tolerance=(0, 0))
+    (kernel,) = spotweld.explain(lambda x: x * torch.arange(355), torch.randn(3, 355)).kernels
+    assert "sw::Vec<i64>" not in kernel.source
+
+
+def test_a_softmax_over_a_dozen_planes_or_more_is_one_pointwise_kernel(cpu):
+    x, plans = cpu.randn(2, 14, 9000), cpu.plans()
+    cpu.check(lambda x: x.softmax(1), x)
+    assert [part.kernel.schedule for step in plans[0].work for part in step.parts] == ["tile"]

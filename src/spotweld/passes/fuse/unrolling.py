@@ -15,7 +15,7 @@ from spotweld.ir.index import Axis, as_expr
 from spotweld.passes.fuse.stage import Home, Stage
 from spotweld.passes.fuse.staging import with_accesses
 
-_MOST_COPIES = 12
+_MOST_COPIES, _MOST_COPIES_ON_CPU = 12, 18
 _MOST_FIELDS = 4  # along memory, where each copy then takes every n-th element
 _LEAST_POINTS = 1 << 18  # that are left, so that they fill a GPU
 
@@ -49,7 +49,8 @@ def _short_axes(stages: Sequence[Stage]) -> list[tuple[Axis, ...]]:
     last = {x for stage in stages for x in stage.axes[-1:] if x.extent.hint > _MOST_FIELDS}
     fixed = [axis for axis in stages[0].axes if axis.extent.constant and axis not in last]
     choices = (x for count in range(3) for x in itertools.combinations(fixed, count))
-    return [axes for axes in choices if _copies(axes) <= _MOST_COPIES]
+    most = _MOST_COPIES_ON_CPU if stages[0].target.buffer.device == "cpu" else _MOST_COPIES
+    return [axes for axes in choices if _copies(axes) <= most]
 
 
 def _unrolled(

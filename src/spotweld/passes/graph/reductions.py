@@ -35,6 +35,14 @@ _MOST_TAPS = 32
 
 
 def simplify_reductions(graph: Graph, options: FusionOptions) -> Graph:
+    found = grains(graph)
+
+    def takes_planes_on_cpu(node: Reduce) -> bool:
+        """A CPU would keep their totals in memory, and make a pass for each reduction."""
+        (x,) = node.inputs
+        steps = (found[x].strides[dim] for dim in node.dims if x.shape[dim] != 1)
+        return node.device == "cpu" and min(steps) >= _SHORT_RUN
+
     def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
         if not isinstance(node, Reduce) or (node.op == "m2" and node.vector):
             return None
@@ -42,6 +50,8 @@ def simplify_reductions(graph: Graph, options: FusionOptions) -> Graph:
         count = math.prod(x.shape[dim].constant or math.inf for dim in node.dims)
         is_stencil = count <= _MOST_TAPS and options.unroll_reductions and _slides(node)
         if count <= options.unroll_reductions or is_stencil:
+            return _unrolled(builder, node, x)
+        if count <= 2 * options.unroll_reductions and takes_planes_on_cpu(node):
             return _unrolled(builder, node, x)
         is_plain_sum = node.op == "sum" and len(node.dims) == 1
         return _closed_sum(builder, x, node.dims[0]) if is_plain_sum else None

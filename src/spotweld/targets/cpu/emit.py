@@ -14,11 +14,13 @@ from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, as_expr, maximum, minimum, product
 from spotweld.ir.kernel import Level, Load, Prefix, Reduction, Value, Write, stride_along
 from spotweld.ir.overflow import RareSum
+from spotweld.targets.cpu.index_set_splitting import Stretch, find_stretches
 from spotweld.targets.cpu.kernel_config import (
     BAND_ROWS,
     COLUMN_PARTS,
     FINISH_PARTS,
     PARTIALS,
+    PITCH,
     ROW_PARTS,
     TILE_COLUMNS,
     TILE_ROWS,
@@ -79,8 +81,11 @@ class _Emitter:
         self.values = ValueWriter(nest, self.printer, self.code)
         self.names, self.size = self.values.names, self.printer.size
         self.plan = Sweeps(nest, has_scratch=not splits_rows)
+        self.stretches = find_stretches(nest)
         self.along, self.down = kernel.reductions(Level.ROW), kernel.reductions(Level.COLUMN)
         self.finishes_columns = bool(self.down) and not nest.scans_down
+        # In memory, a lone vector of totals would wait for its own store in each row.
+        self.holds_totals = nest.vectors == 1
         self.workspace, self.arrays = ZERO, list[str]()
 
     def emit(self) -> Source:
@@ -139,6 +144,11 @@ class _Emitter:
     def _lanes(self, value: Reduction) -> str:
         return reducer(value, f"sw::Vec<{value.args[0].dtype}>")
 
+    def _column(self, value: Reduction) -> str:
+        """The accumulator of vector `k`."""
+        name = self.names[value]
+        return f"down_{name}" if self.holds_totals else f"all_{name}[own + k]"
+
     def _total(self, value: Reduction) -> str:
         return reducer(value, "f64" if self._sums_in_blocks(value) else None)
 
@@ -182,9 +192,9 @@ class _Emitter:
         self.code(f"const I begin = first_slab * {each}, end = end_slab * {each};")
 
     def _own_partials(self, group: str) -> None:
-        vectors, row_parts = self.size(self.nest.vectors), self.size(ROW_PARTS.expr)
-        reused = f"worker * {self.size(PARTIALS.expr // WORKERS.expr)} - begin"
-        self.code(f"const I own = {row_parts} == 1 ? {reused} : {group} * {vectors};")
+        pitch, row_parts = self.size(PITCH.expr), self.size(ROW_PARTS.expr)
+        reused = f"worker * {pitch} - begin"
+        self.code(f"const I own = {row_parts} == 1 ? {reused} : {group} * {pitch};")
 
     # Steps
 
@@ -202,8 +212,10 @@ class _Emitter:
         self._coordinates(kernel.rows, "top")
         if self.down:
             self._own_partials("group")
-        for name in map(self.names.get, self.down):
-            code(f"for (I k = begin; k < end; ++k) all_{name}[own + k] = all_{name}->empty();")
+        each = "for (I k = begin; k < end; ++k)"
+        for value in self.down:
+            start = "auto" if self.holds_totals else each
+            code(f"{start} {self._column(value)} = {self._lanes(value)}::empty();")
         moments = [value for value in self.down if value.op == "m2"]
         code(*["I first_line = 0;"] * bool(self.nest.transposed))
         with code.block("for (I row = top; row < bottom; ++row)"):
@@ -221,9 +233,9 @@ class _Emitter:
             self._advance(kernel.rows)
         for value in moments:
             count = f"sw::splat<sw::Vec<{value.dtype}>>(bottom - top)"
-            code(
-                f"for (I k = begin; k < end; ++k) all_{self.names[value]}[own + k].count = {count};"
-            )
+            code(f"{each} {self._column(value)}.count = {count};")
+        for value in self.down if self.holds_totals else ():
+            code(f"{each} all_{self.names[value]}[own + k] = {self._column(value)};")
         if self.finishes_columns:
             code(f"if ({row_parts} == 1) return step1(p, s, workspace, task, worker);")
 
@@ -293,12 +305,12 @@ class _Emitter:
 
         def step() -> None:
             for name in map(self.names.get, self.down):
-                merged = f"sw::merge_parts(all_{name} + own + k, {parts}, {vectors})"
+                merged = f"sw::merge_parts(all_{name} + own + k, {parts}, {pitch})"
                 code(f"const auto {name} = {merged}.result();")
             for value in filter(self.nest.is_vector, values):
                 self.values.emit(value)
 
-        vectors = self.size(self.nest.vectors)
+        pitch = self.size(PITCH.expr)
         with self._runs(None):
             for value in values:
                 if not self.nest.is_vector(value):
@@ -418,7 +430,7 @@ class _Emitter:
             with code.block(f"if (__builtin_expect({wanted}, 0))"):
                 self._vectors(step)
         elif todo:
-            self._vectors(step)
+            self._vectors(step, [x for x in self.stretches if any(map(x.simplifies, todo))])
         for value in segments:
             name = self.names[value]
             code(f"const {value.dtype} {name} = lanes_{name}.total().result();")
@@ -439,11 +451,11 @@ class _Emitter:
         if value.level is not Level.COLUMN:
             self.code(f"lanes_{name}.add(count, {operands});")
         elif value.op == "m2":
-            self.code(f"sw::add_row(all_{name}[own + k], {operands}, weight_{name});")
+            self.code(f"sw::add_row({self._column(value)}, {operands}, weight_{name});")
         else:  # nothing reads the lanes past a tail
-            self.code(f"all_{name}[own + k].add({operands});")
+            self.code(f"{self._column(value)}.add({operands});")
         if isinstance(value, RunningTotal):
-            self.code(f"const auto {name} = all_{name}[own + k].result();")
+            self.code(f"const auto {name} = {self._column(value)}.result();")
 
     def _prefetch(self, sweep: Sweep) -> None:
         for access, distance in prefetches(self.nest, self.plan.sweeps, sweep, self.splits_rows):
@@ -455,7 +467,7 @@ class _Emitter:
             pitch = self.size(stride_along(access.index, bind.axis) or ZERO)
             self.code(f"sw::prefetch({self.values.address(access)} + ({later}) * {pitch});")
 
-    def _vectors(self, step: Callable[[], None]) -> None:
+    def _vectors(self, step: Callable[[], None], stretches: Sequence[Stretch] = ()) -> None:
         last, lanes, code = self.nest.last, self.nest.lanes, self.code
         assert last is not None
         position, whole = self.printer.atoms[last], self.size(last.extent // lanes)
@@ -475,6 +487,13 @@ class _Emitter:
             if whole != "0":
                 with code.block("for (; k < whole; ++k)"):
                     code(place, "const sw::Full count;")
+                    for stretch in stretches:
+                        ends = self.size(stretch.low), self.size(stretch.high - lanes)
+                        with code.block(f"if ({ends[0]} <= {position} && {position} <= {ends[1]})"):
+                            self.values.stretch = stretch
+                            step()
+                            self.values.stretch = None
+                            code("continue;")
                     step()
             if has_tail:
                 with code.block("if (k < stop)"):

@@ -155,10 +155,6 @@ SW_FN Mask first_lanes(Mask mask) { return mask; }
     Pack<B> x, mask = convert<B>(first_lanes(lanes).v); \
     asm(move " %1, %2, %0" : "=x"(x) : "m"(*(const Span<T>*)from), "x"(mask)); \
     return x; \
-  } \
-  template <class N> SW_FN void store_some(T* to, N x, int count) { \
-    const N mask = (N)convert<typename Signed<sizeof(x[0])>::type>(first_lanes(count).v); \
-    asm volatile(move " %1, %2, %0" : "+m"(*(Span<T>*)to) : "x"(x), "x"(mask)); \
   }
 SW_MASKED_MOVES(u32, "vpmaskmovd") SW_MASKED_MOVES(u64, "vpmaskmovq")
 
@@ -167,5 +163,8 @@ SW_MASKED_MOVES(u32, "vpmaskmovd") SW_MASKED_MOVES(u64, "vpmaskmovq")
 template <class T> constexpr bool has_masked_moves = false;
 
 #endif
+
+// Those of AVX2 take dozens of cycles on AMD's processors.
+template <class T> constexpr bool has_masked_stores = SW_VECTOR_BYTES == 64 && has_masked_moves<T>;
 
 }  // namespace sw

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from spotweld.ir.folding import with_narrow_positions
 from spotweld.ir.index import ONE, ZERO, Axis, DataAxis, Expr, Symbol, product, within
 from spotweld.ir.kernel import (
     Access,
@@ -34,11 +35,13 @@ WORKERS = Symbol("workers")
 ROW_PARTS, COLUMN_PARTS = Symbol("row_parts"), Symbol("column_parts")
 FINISH_PARTS = Symbol("finish_parts")  # into which the columns are cut to merge their partials
 PARTIALS = Symbol("partials")  # vectors that each column reduction keeps
+PITCH = Symbol("pitch")  # among those, from one task's to the next one's
 
 TILE_ROWS, TILE_COLUMNS = 64, 256  # of a transposed block, in elements
 BAND_ROWS = 32  # that are transposed whole
 ROWS_PER_SUM = 512  # that one column accumulator takes, which bounds its rounding error
 COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
+GAP = 16  # vectors between two tasks' accumulators, against false sharing
 _BAND_LENGTHS = range(32, 8193)  # of the rows that are transposed whole
 _COST_PER_POINT = 16  # the arithmetic that takes as long as a point's memory accesses
 _WORST_IMBALANCE = 1.25  # of whole rows among threads, beyond which rows are split
@@ -60,10 +63,10 @@ class LoopNest(Vectorization):
     def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
         self.writes_may_meet = any(map(_may_meet, kernel.writes))
         if kernel.schedule == "tile" and not self.writes_may_meet:
-            kernel = without_short_axis(kernel)
+            kernel = without_short_axis(interchanged(kernel))
         elif not self.writes_may_meet:
             kernel = with_short_axis_joined(interchanged(kernel))
-        kernel = with_two_pass_moments(with_eager_overflow(kernel))
+        kernel = with_two_pass_moments(with_eager_overflow(with_narrow_positions(kernel)))
         self.scans_down = any(isinstance(value, RunningTotal) for value in kernel.body)
         super().__init__(kernel, kernel.columns[-1] if kernel.columns else None, vector_bytes)
         held = [v for v in kernel.body if self.is_vector(v) or isinstance(v, Reduction)]
@@ -171,21 +174,23 @@ class LoopNest(Vectorization):
         vectors, work = self.vectors.evaluate(sizes), batch * rows * columns * self.weight
         workers = 1 if self.is_serial else max(min(threads, work // grain), 1)
         row_parts, column_parts = max(min(workers, rows), 1), 1
-        finish_parts = partials = 0
+        finish_parts = partials = pitch = 0
         if kernel.schedule == "tile":
             column_parts = workers
         elif kernel.reductions(Level.COLUMN):
             row_parts, column_parts = self._column_parts(batch, rows, vectors, workers)
             if row_parts == 1:  # each task finishes its own columns, and reuses their memory
-                finish_parts, partials = column_parts, workers * -(-vectors // column_parts)
+                pitch = -(-vectors // column_parts) + GAP
+                finish_parts, partials = column_parts, workers * pitch
             else:
-                partials = batch * row_parts * vectors
-                finish_parts = max(min(workers, partials * self.lanes // grain), 1)
+                parts, pitch = batch * row_parts, vectors + GAP
+                partials = parts * pitch
+                finish_parts = max(min(workers, parts * vectors * self.lanes // grain), 1)
         elif options.fusion.split_reductions and self._gains_by_splitting(rows, columns, workers):
             row_parts = max(n for n in range(1, workers) if workers % n == 0 and rows % n == 0)
             column_parts = workers // row_parts
         values = {WORKERS: workers, ROW_PARTS: row_parts, COLUMN_PARTS: column_parts}
-        values |= {FINISH_PARTS: finish_parts, PARTIALS: partials}
+        values |= {FINISH_PARTS: finish_parts, PARTIALS: partials, PITCH: pitch}
         return Shares(work, values, kernel.schedule == "row" and column_parts > 1)
 
     def _column_parts(self, batch: int, rows: int, vectors: int, workers: int) -> tuple[int, int]:

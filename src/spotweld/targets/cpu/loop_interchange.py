@@ -7,11 +7,24 @@ from dataclasses import dataclass, replace
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ONE, ZERO, Axis, Expr
-from spotweld.ir.kernel import Kernel, Level, Op, Prefix, Reduction, Value, Write, stride_along
+from spotweld.ir.kernel import (
+    Bind,
+    Kernel,
+    Level,
+    Op,
+    Prefix,
+    Random,
+    Reduction,
+    Value,
+    Write,
+    stride_along,
+)
+from spotweld.targets.cpu.affine_ranges import affine_range
 from spotweld.targets.cpu.short_axes import can_unroll, unrolled
 
 _LEAST_SCANS_ABREAST = 4
-_MANY_PLANES, _LEAST_PLANE = 16, 1 << 13  # enough for all threads, and elements to pay for a task
+_MANY_PLANES, _LEAST_PLANE = 16, 1 << 8  # enough for all threads, and elements to pay for a task
+_MANY_LOADS = 9
 _LEAST_RUN = 32  # of rows, that pays for merging a vector's lanes
 
 
@@ -24,6 +37,8 @@ class RunningTotal(Reduction):
 
 def interchanged(kernel: Kernel) -> Kernel:
     """For kernels whose writes never meet."""
+    if kernel.schedule == "tile":
+        return _along_most_accesses(kernel)
     if not kernel.rows or not kernel.columns or kernel.segment:
         return kernel
     if _scans_across_memory(kernel):
@@ -34,6 +49,22 @@ def interchanged(kernel: Kernel) -> Kernel:
         kernel = unrolled(kernel).rewritten(_along_rows)
         return replace(kernel, batch=(), rows=kernel.batch + kernel.columns, columns=kernel.rows)
     return _plane_by_plane(kernel) if kernel.schedule == "column" else kernel
+
+
+def _along_most_accesses(kernel: Kernel) -> Kernel:
+    """A window over a transposed input has too many loads to transpose, so its stores stride."""
+
+    def scattered(axis: Axis) -> int:
+        ranges = (affine_range(x.index, axis, 1) for x in kernel.accesses)
+        return sum(found is None or abs(found.step.hint) > 1 for found in ranges)
+
+    others = [axis for axis in kernel.columns[:-1] if axis.extent.hint >= _LEAST_RUN]
+    if not others or (now := scattered(kernel.columns[-1])) < _MANY_LOADS:
+        return kernel
+    best = min(reversed(others), key=scattered)
+    if 4 * scattered(best) > now or any(isinstance(x, Bind | Random) for x in kernel.body):
+        return kernel
+    return replace(kernel, columns=(*(x for x in kernel.columns if x is not best), best))
 
 
 def _plane_by_plane(kernel: Kernel) -> Kernel:

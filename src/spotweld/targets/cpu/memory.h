@@ -84,6 +84,11 @@ template <class B> SW_APART Pack<B> load_each(const B* from, i64 step, u32 lanes
 template <class B> SW_APART void store_each(B* to, i64 step, Pack<B> x, int count) {
   SW_ROLLED for (int lane = 0; lane < count; ++lane) to[lane * step] = x[lane];
 }
+// One plain store for each bit of the count.
+template <int N = W, class B> SW_FN void store_in_pieces(B* to, const B* from, int count) {
+  if (count & N) SW_MEMCPY(to, from, N * sizeof(B)), to += N, from += N;
+  if constexpr (N > 1) store_in_pieces<N / 2>(to, from, count);
+}
 
 // `lanes` is a count or a Mask. The other lanes are zero.
 template <class B, class Lanes> SW_FN Pack<B> load_bits(const B* from, Lanes lanes) {
@@ -100,8 +105,8 @@ template <class T, class Lanes> SW_FN Vec<Compute<T>> load(const T* from, Lanes 
 template <class T, class Count> SW_FN void store(T* to, Vec<Compute<T>> x, Count count) {
   const Pack<Bits<T>> bits = narrow_lanes<T>(x);
   if constexpr (same<Count, Full>) SW_MEMCPY(to, &bits, sizeof(bits));
-  else if constexpr (has_masked_moves<T>) store_some((Bits<T>*)to, bits, count);
-  else store_each((Bits<T>*)to, 1, bits, count);
+  else if constexpr (has_masked_stores<T>) store_some((Bits<T>*)to, bits, count);
+  else store_in_pieces((Bits<T>*)to, (const Bits<T>*)&bits, count);
 }
 
 // The lanes that a masked load reads.

@@ -13,6 +13,7 @@ _LONGEST_ROW = 1 << 16  # elements; two longer rows would not stay in the cache
 _MIDDLING_ROWS = range(256, 8193)  # whose outputs gain from being asked for in the first sweep
 _TILE_ROWS_AHEAD = 2
 _BYTES_AHEAD = 2048
+_ONE_STREAM = 256  # bytes between accesses, such as a window's, that one prefetch serves
 _ROWS_AHEAD, _LARGE_TABLE = 16, 1 << 20
 
 
@@ -48,11 +49,20 @@ def prefetches(
 
 def _streams(nest: LoopNest, sweep: Sweep, axis: Axis) -> Iterator[tuple[Access, Expr]]:
     """The contiguous accesses that move with an axis, and their strides along it."""
+    found: list[Access] = []
+
+    def is_near(a: Access, b: Access) -> bool:
+        gap, size = (a.index - b.index).constant, nest.kernel.buffers[a.slot].dtype.size
+        return a.slot == b.slot and gap is not None and abs(gap) * size <= _ONE_STREAM
+
     for value in sweep.values:
         if not isinstance(value, Access) or any(isinstance(arg, Bind) for arg in value.args):
             continue
         stride, is_masked = stride_along(value.index, axis), getattr(value, "masked", False)
-        if nest.step(value) == 1 and stride is not None and stride != 0 and not is_masked:
+        if nest.step(value) != 1 or stride is None or stride == 0 or is_masked:
+            continue
+        if not any(is_near(value, other) for other in found):
+            found.append(value)
             yield value, stride
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from spotweld.ir.index import ZERO, Expr, as_expr
 from spotweld.ir.kernel import (
@@ -25,6 +26,7 @@ from spotweld.ir.kernel import (
     stride_along,
 )
 from spotweld.ir.ops import FOLDS
+from spotweld.targets.cpu.index_set_splitting import Stretch
 from spotweld.targets.cpu.vectorization import Vectorization, if_small
 from spotweld.targets.printer import Code, Printer
 
@@ -56,6 +58,7 @@ class ValueWriter:
         self.nest, self.kernel, self.printer, self.code = nest, nest.kernel, printer, code
         self.names = {value: f"v{i}" for i, value in enumerate(self.kernel.body)}
         self.places = range(0)  # in an unrolled loop, each lane's position along the last axis
+        self.stretch: Stretch | None = None  # in which the whole vector lies
         printer.atoms |= {v.axis: self.names[v] for v in self.kernel.body if isinstance(v, Bind)}
 
     def vector(self, value: Value) -> str:
@@ -105,6 +108,8 @@ class ValueWriter:
         name = self.names[value]
         if isinstance(value, Guard | Bind):
             return self.vector(value.args[0])
+        if self.stretch and (simpler := self._in_stretch(value, self.stretch.settled)):
+            return simpler
         if isinstance(value, Prefix):
             return f"scan_{name}({self.vector(value.args[0])}, sw::first_lanes(count))"
         if isinstance(value, Op) and not self.nest.only_compared.isdisjoint(value.args):
@@ -146,13 +151,33 @@ class ValueWriter:
         holds = " && ".join(f"sw::is_steady(count, {end})" for end in ends)
         return f"{holds} ? {even} : {each}" if ends else even
 
+    def _in_stretch(self, value: Value, settled: dict[Value, bool]) -> str | None:
+        if value in settled:
+            return f"sw::splat<sw::Mask>({settled[value]:d})"
+        if not isinstance(value, Load) or value in self.nest.transposed:
+            return None
+        is_read = settled.get(value.args[0]) if value.masked else True
+        if is_read is False:
+            return f"sw::Vec<{value.dtype}>{{}}"
+        moved, step = self._moved(value)
+        wanted = "count" if is_read else self._wanted(value)
+        return None if step is None else f"sw::load({self._place(moved, step)}, {wanted})"
+
+    def _moved(self, access: Access) -> tuple[Access, Expr | None]:
+        """With the index and the step that it has in this stretch."""
+        if self.stretch and self.nest.last and access in self.stretch.indices:
+            index = self.stretch.indices[access]
+            return replace(access, index=index), stride_along(index, self.nest.last)
+        return access, self.nest.step(access)
+
     def _even(self, value: Indexed, step: Expr) -> str | None:
         """The vector, if its index moves by `step` from lane to lane."""
         index = self.printer.index
         if isinstance(value, Load):
             return f"sw::load({self._place(value, step)}, {self._wanted(value)})"
         if isinstance(value, Index):
-            return f"sw::ramp<i64>({index(value.index, exact=True)}, {self.printer.size(step)})"
+            first = index(value.index, exact=True)
+            return f"sw::ramp<{value.dtype}>({first}, {self.printer.size(step)})"
         if isinstance(value, Test) and (small := if_small(step)) is not None:
             return f"sw::le(sw::Vec<i32>{{}}, sw::gap({index(value.index)}, 0, {small}))"
         return None
@@ -208,9 +233,9 @@ class ValueWriter:
                 parts = ", ".join(self.vector(each.args[0]) for each in group)
                 self.code(f"sw::store_woven({self.address(group[0])}, count, {parts});")
             return
-        step = self.nest.step(write) if is_vector else None
+        moved, step = self._moved(write) if is_vector else (write, None)
         if step == 1 or (step is not None and not write.combine):
-            self.code(self._store(write, self._place(write, step)))
+            self.code(self._store(write, self._place(moved, step)))
             return
         if is_vector and step is None and (found := self._places(write)) and found[2] == "1":
             store = self._store(write, f"{found[0]} + places[0]")
