@@ -37,8 +37,8 @@ FINISH_PARTS = Symbol("finish_parts")  # into which the columns are cut to merge
 PARTIALS = Symbol("partials")  # vectors that each column reduction keeps
 PITCH = Symbol("pitch")  # among those, from one task's to the next one's
 
-TILE_ROWS, TILE_COLUMNS = 64, 256  # of a transposed block, in elements
-BAND_ROWS = 32  # that are transposed whole
+TILE_ROWS, TILE_COLUMNS = 256, 64  # of a transposed block, in elements
+BAND_ROWS = 16  # that are transposed whole
 ROWS_PER_SUM = 512  # that one column accumulator takes, which bounds its rounding error
 COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
 GAP = 16  # vectors between two tasks' accumulators, against false sharing
@@ -133,7 +133,7 @@ class LoopNest(Vectorization):
         kernel, length = self.kernel, self.kernel.extents[2].constant or 0
         if len(kernel.columns) > 1 or kernel.segment or length not in _BAND_LENGTHS:
             return None, []
-        if not kernel.rows or (across := kernel.rows[-1]).extent.hint < BAND_ROWS // 2:
+        if not kernel.rows or (across := kernel.rows[-1]).extent.hint < BAND_ROWS:
             return None, []
         loads = [x for x in strided if stride_along(x.index, across) == 1 or self.is_table(x)]
         return across, loads[:_MOST_TRANSPOSED]
