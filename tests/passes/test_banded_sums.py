@@ -16,6 +16,7 @@ from spotweld.passes.graph.banded_sums import sum_in_bands
         ((16, 128, 64), torch.Tensor.half, 256),
         ((64, 50, 64), torch.Tensor.flatten, 320),
         ((64, 49, 64), torch.Tensor.half, None),
+        ((16, 128, 768), torch.Tensor.half, None),
         ((16, 128, 64), torch.exp, None),
     ],
 )

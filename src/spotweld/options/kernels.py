@@ -26,8 +26,8 @@ class FusionOptions(Group):
     unroll_reductions: int = option(
         9,
         "A reduction over at most this many elements becomes pointwise, or over twice as many"
-        " planes on a CPU. Unless it is 0, so do sliding windows of up to 32, and short axes are"
-        " unrolled where that lets kernels merge",
+        " planes if a CPU would read them again. Unless it is 0, so do sliding windows of up to"
+        " 32, and short axes are unrolled where that lets kernels merge",
         low=0,
     )
     split_reductions: bool = option(

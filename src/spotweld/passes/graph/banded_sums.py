@@ -15,7 +15,8 @@ from spotweld.ir.rewriter import rewrite
 from spotweld.passes.layouts import grains
 
 _BANDS, _USUAL_BANDS = range(192, 400), 264  # about two blocks for each multiprocessor
-_ROWS, _COLUMNS, _MOST_ELEMENTS = 2048, range(64, 1025), 3 << 20
+_ROWS, _MOST_ELEMENTS = 2048, 3 << 20
+_COLUMNS = range(64, 513)  # with more, the bands' totals are too large for many to wait
 _FEWEST_SUMS = 4
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from spotweld.ir.builder import GraphBuilder
@@ -35,28 +36,48 @@ _MOST_TAPS = 32
 
 
 def simplify_reductions(graph: Graph, options: FusionOptions) -> Graph:
-    found = grains(graph)
-
-    def takes_planes_on_cpu(node: Reduce) -> bool:
-        """A CPU would keep their totals in memory, and make a pass for each reduction."""
-        (x,) = node.inputs
-        steps = (found[x].strides[dim] for dim in node.dims if x.shape[dim] != 1)
-        return node.device == "cpu" and min(steps) >= _SHORT_RUN
+    in_passes = _passes_over_planes(graph, 2 * options.unroll_reductions)
 
     def rule(builder: GraphBuilder, node: Node, inputs: tuple[Node, ...]) -> Node | None:
         if not isinstance(node, Reduce) or (node.op == "m2" and node.vector):
             return None
         (x,) = inputs
-        count = math.prod(x.shape[dim].constant or math.inf for dim in node.dims)
+        count = _count(node)
         is_stencil = count <= _MOST_TAPS and options.unroll_reductions and _slides(node)
-        if count <= options.unroll_reductions or is_stencil:
-            return _unrolled(builder, node, x)
-        if count <= 2 * options.unroll_reductions and takes_planes_on_cpu(node):
+        if count <= options.unroll_reductions or is_stencil or node in in_passes:
             return _unrolled(builder, node, x)
         is_plain_sum = node.op == "sum" and len(node.dims) == 1
         return _closed_sum(builder, x, node.dims[0]) if is_plain_sum else None
 
     return rewrite(graph, rule)
+
+
+def _count(node: Reduce) -> float:
+    return math.prod(node.inputs[0].shape[dim].constant or math.inf for dim in node.dims)
+
+
+def _passes_over_planes(graph: Graph, most: int) -> set[Node]:
+    """A CPU's reductions over a few planes that are broadcast back, and those that follow them.
+
+    As in a softmax over classes, each would take a pass of its own through memory.
+    """
+    short = {x for x in graph.nodes if isinstance(x, Reduce) and 1 < _count(x) <= most}
+    if all(node.device != "cpu" for node in short):
+        return set()
+    found, largest = grains(graph), Counter[Node]()  # of the pointwise values that follow from each
+    for node in (x for x in reversed(graph.nodes) if isinstance(x, Map | Reindex)):
+        for x in node.inputs:
+            largest[x] = max(largest[x], largest[node], node.numel.hint)
+    after = set[Node]()
+    for node in graph.nodes:
+        if isinstance(node, Reduce) and node in short and node.device == "cpu":
+            (x,) = node.inputs
+            steps = (found[x].strides[dim] for dim in node.dims if x.shape[dim] != 1)
+            if min(steps) >= _SHORT_RUN and (x in after or largest[node] >= x.numel.hint):
+                after.add(node)
+        elif isinstance(node, Map | Reindex) and not after.isdisjoint(node.inputs):
+            after.add(node)
+    return after.intersection(short)
 
 
 def _slides(node: Reduce) -> bool:

@@ -16,7 +16,6 @@ from spotweld.ir.kernel import Level, Load, Prefix, Reduction, Value, Write, str
 from spotweld.ir.overflow import RareSum
 from spotweld.targets.cpu.index_set_splitting import Stretch, find_stretches
 from spotweld.targets.cpu.kernel_config import (
-    BAND_ROWS,
     COLUMN_PARTS,
     FINISH_PARTS,
     PARTIALS,
@@ -124,7 +123,7 @@ class _Emitter:
         for row in sorted({h.scratch for h in self.plan.homes.values() if h.output is None}):
             self._reserve(f"scratch{row}", "char", nest.vectors * vector, each_worker=True)
         for load in nest.transposed:
-            rows = TILE_ROWS if self.kernel.schedule == "tile" else BAND_ROWS
+            rows = TILE_ROWS if self.kernel.schedule == "tile" else nest.band_rows
             name, size = f"tile_{self.names[load]}", as_expr(rows * self._tile_pitch * vector)
             self._reserve(name, f"sw::Vec<{load.dtype}>", size, each_worker=True)
 
@@ -245,10 +244,10 @@ class _Emitter:
         assert nest.across is not None and nest.last is not None
         across, is_due, line, count = self.printer.atoms[nest.across], "row == top", "0", "1"
         if moves := not nest.is_table(load):
-            is_due += f" || {across} % {BAND_ROWS} == 0"
+            is_due += f" || {across} % {nest.band_rows} == 0"
             line = f"({across} - first_line)"
             left = f"{size(nest.across.extent)} - {across}"
-            count = f"sw::min<I>({BAND_ROWS} - {across} % {BAND_ROWS}, {left})"
+            count = f"sw::min<I>({nest.band_rows} - {across} % {nest.band_rows}, {left})"
         with code.block(f"if ({is_due})"):
             code(
                 f"const I {self.printer.atoms[nest.last]} = 0;",

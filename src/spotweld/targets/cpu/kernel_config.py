@@ -38,10 +38,10 @@ PARTIALS = Symbol("partials")  # vectors that each column reduction keeps
 PITCH = Symbol("pitch")  # among those, from one task's to the next one's
 
 TILE_ROWS, TILE_COLUMNS = 256, 64  # of a transposed block, in elements
-BAND_ROWS = 16  # that are transposed whole
 ROWS_PER_SUM = 512  # that one column accumulator takes, which bounds its rounding error
 COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
 GAP = 16  # vectors between two tasks' accumulators, against false sharing
+_FEWEST_BAND_ROWS = 16
 _BAND_LENGTHS = range(32, 8193)  # of the rows that are transposed whole
 _COST_PER_POINT = 16  # the arithmetic that takes as long as a point's memory accesses
 _WORST_IMBALANCE = 1.25  # of whole rows among threads, beyond which rows are split
@@ -74,6 +74,7 @@ class LoopNest(Vectorization):
         self.lanes = self.lanes_for(held)
         self.run_vectors = (self.last.extent + self.lanes - 1) // self.lanes if self.last else ONE
         self.vectors = self.run_vectors * product(axis.extent for axis in kernel.columns[:-1])
+        self.band_rows = max(vector_bytes // 2, _FEWEST_BAND_ROWS)  # that are transposed whole
         self.across, self.transposed = self._find_transposes()
         self.woven = self._find_woven()
         self.is_unrolled = self._has_short_edged_runs()
@@ -133,7 +134,7 @@ class LoopNest(Vectorization):
         kernel, length = self.kernel, self.kernel.extents[2].constant or 0
         if len(kernel.columns) > 1 or kernel.segment or length not in _BAND_LENGTHS:
             return None, []
-        if not kernel.rows or (across := kernel.rows[-1]).extent.hint < BAND_ROWS:
+        if not kernel.rows or (across := kernel.rows[-1]).extent.hint < _FEWEST_BAND_ROWS:
             return None, []
         loads = [x for x in strided if stride_along(x.index, across) == 1 or self.is_table(x)]
         return across, loads[:_MOST_TRANSPOSED]
