@@ -56,3 +56,14 @@ def test_each_part_of_a_concat_reads_only_its_own_tensor():
     first, second, _ = kernel.source.split("continue;")
     assert [text.count("sw::load(") for text in (first, second)] == [1, 1]
     assert "sw::among" not in first + second
+
+
+@WIDTHS
+def test_searches_lookups_and_draws_inside_a_stretch(cpu, simd):
+    def fn(x, edges, table):
+        wide = F.pad(x, (5, 9), value=0.5)
+        places = torch.bucketize(wide, edges)
+        return places, table[places] + wide, (torch.rand_like(wide) < 2) * wide
+
+    args = cpu.randn(3, 200), cpu.randn(40).sort().values, cpu.randn(41)
+    cpu.check(fn, *args, dynamic=True, options={"cpu.simd": simd})

@@ -154,7 +154,7 @@ class ValueWriter:
     def _in_stretch(self, value: Value, settled: dict[Value, bool]) -> str | None:
         if value in settled:
             return f"sw::splat<sw::Mask>({settled[value]:d})"
-        if not isinstance(value, Load) or value in self.nest.transposed:
+        if type(value) is not Load or value in self.nest.transposed:
             return None
         is_read = settled.get(value.args[0]) if value.masked else True
         if is_read is False:
