@@ -54,6 +54,7 @@ def _after(t: Values, call: Call, memory: Any) -> Node | None:
 def _triton_kernel(
     t: Values, example: Any, *, kernel_idx: int, constant_args_idx: int, grid: Any,
     tma_descriptor_metadata: Any, kwargs: dict[str, Any], tensors_to_clone: list[str],
+    launch_kwargs: tuple[str, ...] = (),  # which go by name, as we pass them all
 ) -> dict[str, Any]:  # fmt: skip
     if tma_descriptor_metadata:
         raise Unsupported("it takes TMA descriptors from the host")
