@@ -232,9 +232,9 @@ def test_a_dual_argument_keeps_its_tangent(device_platform, fn, needs_gradient):
     assert_close(compiled(x), fn(x))
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="Dynamo then skips it for every backend")
 def test_only_calls_with_a_tangent_run_eagerly(cpu):
-    # From torch 2.14 on, Dynamo itself breaks the graph at a dual tensor.
-    compiled, x = torch.compile(lambda x: x.sin() * 2, backend=cpu.backend), cpu.leaf(4)
+    compiled, x = cpu.compile(lambda x: x.sin() * 2), cpu.leaf(4)
     with ad.dual_level():
         assert compiled(ad.make_dual(x, x.cos())).grad_fn.name() == "MulBackward0"
         assert compiled(x).grad_fn.name() == "CompiledFunctionBackward"
