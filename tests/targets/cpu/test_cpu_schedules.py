@@ -379,3 +379,12 @@ def test_a_softmax_over_a_dozen_planes_or_more_is_one_pointwise_kernel(cpu):
     x, plans = cpu.randn(2, 14, 9000), cpu.plans()
     cpu.check(lambda x: x.softmax(1), x)
     assert [part.kernel.schedule for step in plans[0].work for part in step.parts] == ["tile"]
+
+
+def test_a_window_reads_a_transcendental_from_memory(cpu):
+    def fn(x):
+        return F.max_pool2d(x.sigmoid(), 3, 1, 1)
+
+    x = cpu.randn(1, 300, 300)
+    cpu.check(fn, x)
+    assert ["sw::sigmoid" in k.source for k in spotweld.explain(fn, x).kernels] == [True, False]

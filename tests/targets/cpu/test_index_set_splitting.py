@@ -67,3 +67,21 @@ def test_searches_lookups_and_draws_inside_a_stretch(cpu, simd):
 
     args = cpu.randn(3, 200), cpu.randn(40).sort().values, cpu.randn(41)
     cpu.check(fn, *args, dynamic=True, options={"cpu.simd": simd})
+
+
+@WIDTHS
+@pytest.mark.parametrize("width", [5, 150])
+def test_a_concat_of_embeddings_loads_whole_vectors_and_checks_each_index(cpu, simd, width):
+    def fn(words, places, first, second):
+        return torch.cat([words[first], places[second, second % 2]], 1).softmax(1)
+
+    tables, options = (cpu.randn(9, width), cpu.randn(7, 2, width)), {"cpu.simd": simd}
+    compiled, picks = cpu.compile(fn, options=options), cpu.randint(-7, 7, 2, 30)
+    torch.testing.assert_close(compiled(*tables, *picks), fn(*tables, *picks))
+    (kernel,) = spotweld.explain(fn, *tables, *picks).kernels
+    assert "sw::gather" not in kernel.source and "sw::Vec<i64>" not in kernel.source
+    for table in range(2):
+        wrong = picks.clone()
+        wrong[table, 11] = 1 << 40
+        with pytest.raises(IndexError):
+            compiled(*tables, *wrong)

@@ -35,6 +35,7 @@ from spotweld.passes.layouts import Grain
 _LONG_RUN = 256
 _COST_PER_VECTOR = 32  # that is lost among the work on its elements
 _COST_PER_STENCIL = 16  # that is cheaper to redo at each tap than to write and read
+_COST_OF_TAPS_ON_CPU = 48  # the same, for all taps together
 _MANY_TAPS = 10
 _MOST_LOADS = 30  # for each element of a stencil over a stencil, which two passes would not need
 _COST_TO_WRAP = 12  # of a load that must look for where its index wraps around
@@ -204,6 +205,7 @@ def choose_staged(
         )
         if (taps := _taps(node, users[node])) > 2.5:
             is_repeated |= recipe.cost > _COST_PER_STENCIL or taps * len(recipe.views) > _MOST_LOADS
+            is_repeated |= node.device == "cpu" and taps * recipe.cost > _COST_OF_TAPS_ON_CPU
         is_repeated |= len(recipe.reads) > 1 and _feeds_wide_stencil(node, users[node])
         is_repeated |= len(recipe.work) > 1 and _is_resampled(node, users[node])
         is_repeated |= widest_moving[node] >= many and _narrows_a_total(node, recipe)

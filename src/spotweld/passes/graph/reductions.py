@@ -65,9 +65,9 @@ def _passes_over_planes(graph: Graph, most: int) -> set[Node]:
     if all(node.device != "cpu" for node in short):
         return set()
     found, largest = grains(graph), Counter[Node]()  # of the pointwise values that follow from each
-    for node in (x for x in reversed(graph.nodes) if isinstance(x, Map | Reindex)):
-        for x in node.inputs:
-            largest[x] = max(largest[x], largest[node], node.numel.hint)
+    for user in (x for x in reversed(graph.nodes) if isinstance(x, Map | Reindex)):
+        for x in user.inputs:
+            largest[x] = max(largest[x], largest[user], user.numel.hint)
     after = set[Node]()
     for node in graph.nodes:
         if isinstance(node, Reduce) and node in short and node.device == "cpu":

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import ZERO, Axis, Expr, nonnegative
-from spotweld.ir.kernel import Access, Bind, Indexed, Op, Test, Value, stride_along
+from spotweld.ir.kernel import Access, Bind, Guard, Indexed, Op, Test, Value, stride_along
 from spotweld.targets.cpu.vectorization import Vectorization
 
 _FEWEST_VECTORS, _MOST_STRETCHES = 4, 3
@@ -77,9 +77,9 @@ def _stretch(body: list[Value], last: Axis, low: Expr, high: Expr) -> Stretch:
             found.indices[value] = index.substitute({place: last.expr - low})
         elif isinstance(value, Test) and (nonnegative(index) or nonnegative(-1 - index)):
             found.settled[value] = nonnegative(index)
-    for op in (value for value in body if isinstance(value, Op) and value.dtype is DType.BOOL):
-        if (holds := _combined(op.op, list(map(found.settled.get, op.args)))) is not None:
-            found.settled[op] = holds
+    for flag in (value for value in body if value.dtype is DType.BOOL):
+        if (holds := _combined(flag, list(map(found.settled.get, flag.args)))) is not None:
+            found.settled[flag] = holds
     return found
 
 
@@ -90,7 +90,10 @@ def _by_position(body: list[Value]) -> Iterator[Indexed]:
             yield value
 
 
-def _combined(op: str, known: list[bool | None]) -> bool | None:
+def _combined(flag: Value, known: list[bool | None]) -> bool | None:
+    if isinstance(flag, Guard):
+        return known[0]
+    op = flag.op if isinstance(flag, Op) else None
     if op == "bit_not":
         return None if known[0] is None else not known[0]
     if op not in ("bit_and", "bit_or"):

@@ -26,6 +26,7 @@ from spotweld.ir.ops import PRIMITIVES
 from spotweld.ir.overflow import RareSum, with_eager_overflow
 from spotweld.options import Options
 from spotweld.targets.cpu.loop_interchange import RunningTotal, interchanged
+from spotweld.targets.cpu.masked_lookups import with_guarded_masks
 from spotweld.targets.cpu.short_axes import SHORT_AXES, with_short_axis_joined, without_short_axis
 from spotweld.targets.cpu.vectorization import Vectorization
 from spotweld.targets.interface import Sizes
@@ -66,7 +67,8 @@ class LoopNest(Vectorization):
             kernel = without_short_axis(interchanged(kernel))
         elif not self.writes_may_meet:
             kernel = with_short_axis_joined(interchanged(kernel))
-        kernel = with_two_pass_moments(with_eager_overflow(with_narrow_positions(kernel)))
+        kernel = with_guarded_masks(with_narrow_positions(kernel))
+        kernel = with_two_pass_moments(with_eager_overflow(kernel))
         self.scans_down = any(isinstance(value, RunningTotal) for value in kernel.body)
         super().__init__(kernel, kernel.columns[-1] if kernel.columns else None, vector_bytes)
         held = [v for v in kernel.body if self.is_vector(v) or isinstance(v, Reduction)]
