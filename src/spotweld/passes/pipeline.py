@@ -34,7 +34,6 @@ from spotweld.passes.graph.reductions import (
     sum_rows_first,
     zero_variance_of_equal_values,
 )
-from spotweld.passes.graph.replicate_scatters import replicate_scatters
 from spotweld.passes.graph.rounding import round_where_observed
 from spotweld.passes.graph.short_broadcasts import widen_short_broadcasts
 from spotweld.passes.graph.transpose_operands import transpose_operands
@@ -58,7 +57,6 @@ def plan_graph(
     graph = lower_structured_ops(graph, Setting(options))
     graph = round_where_observed(graph, options.numerics.round_every_op)
     graph = map_before_concats(reduce_and_pad_before_concats(concats_as_views(graph)))
-    graph = replicate_scatters(graph)
     graph = compact_scatters(graph)
     graph = simplify_reductions(graph, options.fusion)
     graph = transpose_operands(graph) if may_add_copies else graph

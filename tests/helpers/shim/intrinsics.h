@@ -19,6 +19,7 @@ extern "C" {
 int thread_index();
 int block_index();
 char* shared_memory();
+bool is_shared(const void* at);
 void sync_block();
 u32 shuffle(u32 x, int from_lane);
 void fail_on_index();
@@ -68,7 +69,7 @@ template <class T> SW_FN T compare_and_swap(T* at, T expected, T value) {
   return seen;
 }
 template <class T> SW_FN void atomic_add(T* at, T value) {
-  check_access(at, sizeof(T));
+  if (!is_shared(at)) check_access(at, sizeof(T));
   *at += value;
 }
 template <bool Largest, class T> SW_FN void atomic_extreme(T* at, T value) {

@@ -87,7 +87,7 @@ constexpr size_t STACK = 256 << 10, SHARED = 256 << 10, PAGE = 64 << 10;
 struct Machine {
   void (*kernel)(const void*);
   const void* parameters;
-  int threads, cluster, first_block;
+  int threads, cluster, shared_bytes, first_block;
   const Range* ranges;
   int range_count;
   std::vector<Fibre> fibres;
@@ -238,6 +238,7 @@ extern "C" {
 int thread_index() { return m->current->thread; }
 int block_index() { return m->first_block + m->current->rank; }
 char* shared_memory() { return m->shared[m->current->rank]; }
+bool is_shared(const void* at) { return uintptr_t(at) - uintptr_t(shared_memory()) < size_t(m->shared_bytes); }
 void fail_on_index() { stop(BAD_INDEX); }
 void fail_on_probability() { stop(BAD_PROBABILITY); }
 
@@ -357,7 +358,7 @@ int launch(void (*kernel)(const void*), const void* parameters, int blocks, int 
     return (char*)mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   };
   static thread_local char* const stacks = map(8 * 1024 * STACK);
-  Machine machine{kernel, parameters, threads, cluster, 0, ranges, range_count};
+  Machine machine{kernel, parameters, threads, cluster, shared_bytes, 0, ranges, range_count};
   machine.counts = counts;
   m = &machine;
   char* const shared = map(cluster * (SHARED + PAGE));

@@ -151,7 +151,7 @@ class VectorCodegen:
     def partial_access(self, access: Access, known: Known, lanes: str = "lanes") -> str:
         """The arguments for reading a vector of which only `lanes` are wanted."""
         span = self.function.size(self.kernel.buffers[access.slot].span)
-        inside = f"sw::fits<{self.vector}>(I({self._position(access, known)}), I({span}))"
+        inside = f"sw::fits<{self.vector}>(I({self.position(access, known)}), I({span}))"
         return f"{self.address(access, known)}, {lanes}, {inside}"
 
     def shifted_load(self, load: Load, known: Known) -> str:
@@ -159,7 +159,7 @@ class VectorCodegen:
         span = self.function.size(self.kernel.buffers[load.slot].span)
         has_one_mask = load.masked and self.spread[load.args[0]] is Spread.UNIFORM
         wanted = f"ok && {known[load.args[0]]}" if has_one_mask else "ok"
-        place = f"p{load.slot}, I({self._position(load, known)}), I({span})"
+        place = f"p{load.slot}, I({self.position(load, known)}), I({span})"
         return f"sw::load_shifted<{self.vector}>({place}, {wanted})"
 
     def lane_mask(self, ragged: bool) -> str:
@@ -375,7 +375,7 @@ class VectorCodegen:
             known[value] = f"{name}[l]"
         else:
             assert isinstance(value, Random)
-            seed, position = known[value.args[0]], self._position(value, known)
+            seed, position = known[value.args[0]], self.position(value, known)
             blocks = (f"sw::philox({seed}, u64({position}) / 4 + {n})" for n in range(vector // 4))
             self.code(f"const sw::RandomBlock {name}[] = {{{', '.join(blocks)}}};")
             known[value] = f"i32({name}[l / 4].words[l % 4])"
@@ -420,7 +420,7 @@ class VectorCodegen:
             wanted = f"{ok} && {operands[0]}" if value.masked else ok
             text = self._element(value, known, wanted)
         elif isinstance(value, Random):
-            text = f"sw::random({operands[0]}, I({self._position(value, known)}))"
+            text = f"sw::random({operands[0]}, I({self.position(value, known)}))"
         elif isinstance(value, Indexed):
             self._name_lookups(value, known)
             text = self.printer.scalar(replace(value, index=self.flat.index[value]), operands)
@@ -462,6 +462,6 @@ class VectorCodegen:
     def _name_lookups(self, value: Value, known: Known) -> None:
         self.printer.atoms |= {x.axis: f"I({known[x]})" for x in value.args if isinstance(x, Bind)}
 
-    def _position(self, value: Value, known: Known) -> str:
+    def position(self, value: Value, known: Known) -> str:
         self._name_lookups(value, known)
         return self.printer.index(self.flat.index[value])

@@ -11,7 +11,9 @@ from spotweld.targets.cuda.problem import Problem
 from spotweld.targets.cuda.schedulers.base import BaseConfig, Scheduler
 
 # The first that accepts a kernel and has a default for it gets it.
-_MODULES = "skinny", "gemm", "transpose", "tile", "registers", "shared", "streamed", "column"
+_MODULES = (
+    "skinny", "gemm", "histogram", "transpose", "tile", "registers", "shared", "streamed", "column",
+)  # fmt: skip
 SCHEDULERS: list[Scheduler] = [import_module(f".{name}", __package__) for name in _MODULES]
 
 
