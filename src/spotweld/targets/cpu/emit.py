@@ -458,7 +458,8 @@ class _Emitter:
 
     def _prefetch(self, sweep: Sweep) -> None:
         for access, distance in prefetches(self.nest, self.plan.sweeps, sweep, self.splits_rows):
-            self.code(f"sw::prefetch({self.values.address(access)} + {self.size(distance)});")
+            # Into L1, since on a Xeon a prefetch into L2 slows down what is there already.
+            self.code(f"sw::prefetch<1>({self.values.address(access)} + {self.size(distance)});")
         for access, bind, picks, distance in looked_up_rows(self.nest, sweep):
             place = f"{self.printer.index(picks.index)} + {self.size(distance)}"
             last = self.size(self.kernel.buffers[picks.slot].span - 1)

@@ -243,7 +243,7 @@ SW_FN void store_woven(T* to, Count count, Parts... parts) {
 }
 
 // Asks for memory ahead of its use. Any address is safe.
-template <class T> SW_FN void prefetch(const T* at) { __builtin_prefetch(at, 0, 2); }
+template <int Level = 2, class T> SW_FN void prefetch(const T* at) { __builtin_prefetch(at, 0, 4 - Level); }
 
 // Swaps the off-diagonal K by K blocks of two rows that lie K apart.
 SW_ORDER(UpperRow, i & K ? n + i - K : i)
