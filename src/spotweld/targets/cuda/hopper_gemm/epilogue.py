@@ -22,6 +22,8 @@ from spotweld.targets.cuda.hopper_gemm.problem import GemmConfig, GemmProblem
 from spotweld.targets.printer import Code, Printer, fold_type
 
 _EACH_LANE = UNROLLED.format("lane", LANES)
+_HANDING_REGISTERS = 28  # of a consumer, besides its sums and its loads in flight
+_STAGED_AHEAD = 3  # loads in flight in a consumer, of four registers each
 _WORKING_REGISTERS = 56  # that do not hold loads in flight
 
 
@@ -74,23 +76,32 @@ class Epilogue:
     def _is_by_column(self, value: Value) -> bool:
         return self.n in self.kernel.varies_with[value]
 
-    def hand_over(self) -> None:
+    def hand_over(self, registers: int) -> None:
         """In a consumer warp."""
         code, (values, dtype) = self.code, self.problem.handed_over
         first = self.config.epilogue_warps + 1
+        spare = registers - self.config.columns // 2 - _HANDING_REGISTERS
         code(f"const int top = (warp - {first}) * 16, lane = sw::thread_index() % 32;")
         known: dict[Value, str] = {}
         for value in self.problem.staged:
             name = self.names[value]
-            known[value] = (
-                f"staged_{name}[place]" if self._is_by_column(value) else f"{name}[n / 2 % 2]"
-            )
-            if not self._is_by_column(value):
+            if self._is_by_column(value):
+                known[value] = f"{name}[first / 4 + n / 4 * 2 + n % 2]"
+                code(f"{value.dtype} {name}[{self.width // 4}];")
+            else:
+                known[value] = f"{name}[n / 2 % 2]"
                 both = (f"staged_{name}[top + lane / 4 + {more}]" for more in (0, 8))
                 code(f"const {value.dtype} {name}[2] = {{{', '.join(both)}}};")
         for at, (total, value) in enumerate(zip(self.kernel.sums, values, strict=True)):
-            with code.block(f"SW_UNROLL for (int first = 0; first < {self.width}; first += 16)"):
-                code(f"{dtype.compute} x[8];")
+            needed = self.kernel.needed([value], self.kernel.sums)
+            read = [x for x in self.problem.staged if x in needed and self._is_by_column(x)]
+            # No load can pass a store, so those for later columns are written out earlier.
+            ahead = 16 * (min(spare // 4, _STAGED_AHEAD) // max(len(read), 1))
+            with code.block(
+                f"SW_UNROLL for (int first = {-ahead}; first < {self.width}; first += 16)"
+            ):
+                self._read_staged(read, f"first + {ahead}")
+                code("if (first < 0) continue;", f"{dtype.compute} x[8];")
                 with code.block(UNROLLED.format("n", 8)):
                     code("const int place = first + n / 4 * 8 + lane % 4 * 2 + n % 2;")
                     code(self._clamped("row", "top + lane / 4 + n / 2 % 2 * 8"))
@@ -99,6 +110,13 @@ class Epilogue:
                     unrounded = value.args[:1] if value is not total else [total]
                     code(f"x[n] = {self._compute(unrounded, known)[0]};")
                 code(f"results.write(top, {at * self.width} + first, x);")
+
+    def _read_staged(self, values: Sequence[Value], first: str) -> None:
+        """A consumer's four of the 16 columns from `first` on."""
+        with self.code.block(f"SW_UNROLL for (int n = 0; n < 4 && {first} < {self.width}; ++n)"):
+            for name in map(self.names.__getitem__, values):
+                place = f"{first} + n / 2 * 8 + lane % 4 * 2 + n % 2"
+                self.code(f"{name}[({first}) / 4 + n] = staged_{name}[{place}];")
 
     def emit(self, registers: int) -> None:
         """The epilogue's warps. A thread keeps its columns, and goes down the rows."""

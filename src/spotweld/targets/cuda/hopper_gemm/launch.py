@@ -51,7 +51,7 @@ def gemm_piece(problem: GemmProblem, numerics: NumericsOptions) -> Piece:
             _producer(e)
     with e.code.block("else"):
         e.code(*[f"sw::grow_registers<{own}>();"] * (own != each))
-        _consumers(e, part)
+        _consumers(e, part, own)
     body = "\n".join([*e.printer.declarations(), *e.code.lines])
     threads, cluster = as_expr(config.threads), config.cluster
     copies, maps, workspace = _operands(problem)
@@ -183,7 +183,7 @@ def _sum_segment(e: Epilogue, segment: Segment, part: int) -> None:
         e.code(f"{each} sums[{first // 2} + n] *= {literal(segment.scale, DType.F32)};")
 
 
-def _consumers(e: Epilogue, part: int) -> None:
+def _consumers(e: Epilogue, part: int, registers: int) -> None:
     e.code("Pipeline::At at;", f"const int group = (warp - {e.config.epilogue_warps + 1}) / 4;")
     with e.each_tile():
         zeros = " = {}" * (len(e.kernel.segments) > 1)
@@ -191,7 +191,7 @@ def _consumers(e: Epilogue, part: int) -> None:
         for segment in e.kernel.segments:
             _sum_segment(e, segment, part)
         e.code("sw::await_phase(&pipeline.sums_empty, done % 2);")
-        e.hand_over()
+        e.hand_over(registers)
         e.code("sw::arrive(&pipeline.sums_full);")
 
 

@@ -186,7 +186,8 @@ template <class T, int Columns> struct Results {
   SW_FN void write(int line, int place, const Compute<T> (&x)[8]) const {
     const int lane = thread_index() % 32;
     if constexpr (sizeof(T) == 2) {
-      store_matrices(memory + (line + lane % 16) * pitch + (place + lane / 16 * 8) * 2, pack<T, 8>(x).words);
+      // With `place` added last, the compiler keeps no register for each store's address.
+      store_matrices(memory + ((line + lane % 16) * pitch + lane / 16 * 16) + place * 2, pack<T, 8>(x).words);
     } else {
       SW_UNROLL for (int n = 0; n < 4; ++n)
         *(Two<T>*)(memory + (line + lane / 4 + n % 2 * 8) * pitch + (place + n / 2 * 8 + lane % 4 * 2) * 4) = {x[2 * n], x[2 * n + 1]};
