@@ -18,12 +18,14 @@ from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
 _LARGE = 1 << 15  # elements, from which threads count into tables of their own
 _MOST_TABLES, _LEAST_PER_BIN = 32, 8
+_FEW_BINS = 1 << 13  # of which a GPU's blocks keep their own copies anyway
 
 
 def _tally(c: Context, places: Term, weights: Term, bins: Expr) -> Node:
     """The sum of the weights at each place of a vector. A place that is no bin is an error."""
     builder, (length,), tables = c.builder, places.node.shape, ONE
-    if length.hint >= _LARGE:
+    is_private = c.device != "cpu" and bins.constant is not None and bins.constant <= _FEW_BINS
+    if length.hint >= _LARGE and not is_private:
         tables = maximum(
             minimum(length // (maximum(bins, ONE) * _LEAST_PER_BIN), as_expr(_MOST_TABLES)), ONE
         )

@@ -1,8 +1,9 @@
 namespace sw {
 
 // A block's own copy of a small table, in shared memory. Neighbouring lanes add to different
-// replicas of an element, which lie in different banks.
-template <class T, int Replicas, int Vector, int Threads> struct Histogram {
+// replicas of an element, which lie in different banks. If they add whole rows, they are `Apart`
+// by that many elements.
+template <class T, int Replicas, int Apart, int Threads> struct Histogram {
   T* bins;
   int size;
 
@@ -12,9 +13,10 @@ template <class T, int Replicas, int Vector, int Threads> struct Histogram {
   // A sum that starts from -0 has the sign that its terms would give it.
   static SW_FN T nothing() { return is_float<T> ? T(-0.0) : T(0); }
 
-  // Swizzled, so that lanes which share a replica and take vectors of one row miss each other's banks.
+  // Rows are swizzled, so that the lanes which share a replica miss each other's banks too.
   SW_FN T* replicas(u32 at) const {
-    return bins + (Vector * Replicas > 1 ? at ^ at / (Vector * Replicas) % (32 / Replicas) : at) * Replicas;
+    if constexpr (Apart * Replicas > 1) at ^= at / (Apart * Replicas) % (32 / Replicas);
+    return bins + at * Replicas;
   }
 
   SW_FN void clear() const {

@@ -24,19 +24,17 @@ def emit_histogram(
     span = config.threads_x * config.unroll * vector
     steps, threads = ceil_div(whole, span), size(config.threads_x)
     each = ceil_div(steps, config.column_parts)
+    adds = [write for write in kernel.writes if write.slot in tables]
+    rows = [write for write in adds if stride_along(write.index, kernel.columns[-1]) != 0]
+    pending = {write: vector if write in rows else 1 for write in adds}  # sums in registers
     for slot in tables:
+        apart = vector if any(write.slot == slot for write in rows) else 0
         dtype, count = kernel.buffers[slot].dtype, kernel.buffers[slot].span
         padded = ceil_div(count, 32) * 32
         function.shared_array(f"bins{slot}", str(dtype), padded * replicas * dtype.size)
-        form = f"sw::Histogram<{dtype}, {replicas}, {vector}, {threads}>"
+        form = f"sw::Histogram<{dtype}, {replicas}, {apart}, {threads}>"
         code(f"const {form} table{slot}{{bins{slot}, int({size(count)})}};")
         code(f"table{slot}.clear();")
-    # Lanes that go to different places in any case each keep a sum of their own.
-    pending = {
-        write: vector if stride_along(write.index, kernel.columns[-1]) != 0 else 1
-        for write in kernel.writes
-        if write.slot in tables
-    }
     for write, lanes in pending.items():
         code(f"decltype(table{write.slot})::Pending pending_{codegen.names[write]}[{lanes}];")
     known: Known = {}
