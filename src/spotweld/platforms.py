@@ -1,6 +1,8 @@
-"""Refuses the systems and GPUs that spotweld does not support, before an import fails on them."""
+"""Says what this machine is, and refuses one that is unsupported before an import fails on it."""
 
+import functools
 import sys
+from pathlib import Path
 
 from spotweld.errors import BuildError
 
@@ -20,3 +22,13 @@ def check_gpu() -> None:
         raise BuildError(
             f"{SUPPORTED}. This torch is built for ROCm, so only its CPU tensors can be compiled"
         )
+
+
+@functools.cache
+def cpu_vendor() -> str:
+    """Such as "AuthenticAMD" or "GenuineIntel", and empty if the system does not say."""
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return next((line.split()[-1] for line in lines if line.startswith("vendor_id")), "")
+    except OSError:
+        return ""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from spotweld.ir.plan import Invoke
 from spotweld.native import toolchain
 from spotweld.ops.gemm import Gemm
 from spotweld.options import Options
+from spotweld.platforms import cpu_vendor
 from spotweld.runtime import pool
 from spotweld.targets.cpu import prelude
 from spotweld.targets.cpu.launch import openmp_functions
@@ -54,16 +54,8 @@ def _multiplier(step: Invoke, options: Options) -> Callable[..., Tensor] | None:
 @functools.cache
 def mkl_is_slow() -> bool:
     """On AMD's processors it stays further from the peak than ours does."""
-    if (
-        not torch.backends.mkl.is_available()
-        or "AVX" not in torch.backends.cpu.get_cpu_capability()
-    ):
-        return False
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            return "AuthenticAMD" in next((line for line in lines if "vendor_id" in line), "")
-    except OSError:
-        return False
+    has_avx = "AVX" in torch.backends.cpu.get_cpu_capability()
+    return torch.backends.mkl.is_available() and has_avx and cpu_vendor() == "AuthenticAMD"
 
 
 class _Multiplier:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import agree, fenced
 
 import spotweld
+from spotweld.targets.cpu import target
 
 pytestmark = pytest.mark.usefixtures("narrow_moments")
 WIDTHS = pytest.mark.parametrize("simd", [128, 256, 512])
@@ -134,7 +135,10 @@ def test_long_sums_stay_accurate(cpu):
 
 
 @WIDTHS
-def test_blocked_transposes(cpu, simd):
+@pytest.mark.parametrize("vendor", ["AuthenticAMD", "GenuineIntel"])
+def test_blocked_transposes(cpu, simd, vendor, monkeypatch):
+    monkeypatch.setattr(target, "cpu_vendor", lambda: vendor)
+
     def fn(x, y, keep):
         return x + torch.where(keep, y, -y).transpose(1, 2)
 
@@ -143,7 +147,8 @@ def test_blocked_transposes(cpu, simd):
         y = cpu.randn(2, columns, rows, dtype=torch.bfloat16)
         args = cpu.randn(2, rows, columns), fenced(y), fenced(cpu.randn(2, columns, rows) > 0)
         assert torch.equal(compiled(*args), fn(*args))
-    assert "stage_transposed" in spotweld.explain(fn, *args).kernels[0].source
+    source = spotweld.explain(fn, *args).kernels[0].source
+    assert "stage_transposed" in source and ("top + 64," in source) == (vendor == "GenuineIntel")
 
 
 @WIDTHS

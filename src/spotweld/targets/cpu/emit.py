@@ -22,7 +22,6 @@ from spotweld.targets.cpu.kernel_config import (
     PITCH,
     ROW_PARTS,
     TILE_COLUMNS,
-    TILE_ROWS,
     WORKERS,
     LoopNest,
 )
@@ -123,7 +122,7 @@ class _Emitter:
         for row in sorted({h.scratch for h in self.plan.homes.values() if h.output is None}):
             self._reserve(f"scratch{row}", "char", nest.vectors * vector, each_worker=True)
         for load in nest.transposed:
-            rows = TILE_ROWS if self.kernel.schedule == "tile" else nest.band_rows
+            rows = nest.tile_rows if self.kernel.schedule == "tile" else nest.band_rows
             name, size = f"tile_{self.names[load]}", as_expr(rows * self._tile_pitch * vector)
             self._reserve(name, f"sw::Vec<{load.dtype}>", size, each_worker=True)
 
@@ -278,8 +277,9 @@ class _Emitter:
             others = [axis for axis in self.kernel.columns[:-1] if axis is not nest.across]
             self._coordinates(others, f"block / {size(downs * alongs)}")
             code(
-                f"const I top = block / {size(alongs)} % {size(downs)} * {TILE_ROWS}, origin = 0;",
-                f"const I bottom = sw::min<I>(top + {TILE_ROWS}, {size(nest.across.extent)});",
+                f"const I top = block / {size(alongs)} % {size(downs)} * {nest.tile_rows};",
+                "const I origin = 0;",
+                f"const I bottom = sw::min<I>(top + {nest.tile_rows}, {size(nest.across.extent)});",
                 f"const I start = block % {size(alongs)} * {pitch - 1};",
                 f"const I stop = sw::min<I>(start + {pitch - 1}, {size(nest.run_vectors)});",
             )

@@ -38,7 +38,7 @@ FINISH_PARTS = Symbol("finish_parts")  # into which the columns are cut to merge
 PARTIALS = Symbol("partials")  # vectors that each column reduction keeps
 PITCH = Symbol("pitch")  # among those, from one task's to the next one's
 
-TILE_ROWS, TILE_COLUMNS = 256, 64  # of a transposed block, in elements
+_TILE_ROWS, TILE_COLUMNS = 256, 64  # of a transposed block, in elements
 ROWS_PER_SUM = 512  # that one column accumulator takes, which bounds its rounding error
 COLUMN_VECTORS = 256  # of accumulators that a task keeps in cache
 GAP = 16  # vectors between two tasks' accumulators, against false sharing
@@ -61,7 +61,9 @@ class Shares:
 class LoopNest(Vectorization):
     """Vectors run along the last column axis. Each run of that axis has its own tail."""
 
-    def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
+    def __init__(self, kernel: Kernel, vector_bytes: int, vendor: str = "") -> None:
+        # On a Xeon, a transposed block must fit L1. AMD's processors gain more from long reads.
+        self.tile_rows = TILE_COLUMNS if vendor == "GenuineIntel" else _TILE_ROWS
         self.writes_may_meet = any(map(_may_meet, kernel.writes))
         if kernel.schedule == "tile" and not self.writes_may_meet:
             kernel = without_short_axis(interchanged(kernel))
@@ -167,7 +169,7 @@ class LoopNest(Vectorization):
         others = (axis.extent for axis in self.kernel.columns[:-1] if axis is not self.across)
         return (
             product(others),
-            (self.across.extent + TILE_ROWS - 1) // TILE_ROWS,
+            (self.across.extent + self.tile_rows - 1) // self.tile_rows,
             (self.last.extent + TILE_COLUMNS - 1) // TILE_COLUMNS,
         )
 

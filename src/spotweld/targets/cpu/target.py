@@ -10,6 +10,7 @@ from functools import partial
 from spotweld.ir.kernel import Kernel
 from spotweld.native import toolchain
 from spotweld.options import Options
+from spotweld.platforms import cpu_vendor
 from spotweld.targets.cpu import prelude
 from spotweld.targets.cpu.emit import Source, emit
 from spotweld.targets.cpu.kernel_config import WORKERS, LoopNest, Shares
@@ -68,7 +69,7 @@ class CpuTarget:
             shares = Shares(work, {WORKERS: workers}, splits_rows=False)
             return self._part(kernel, made.head, made.source, sizes, shares)
         if kernel not in self._nests:
-            self._nests[kernel] = LoopNest(kernel, self.isa.vector_bytes), {}
+            self._nests[kernel] = LoopNest(kernel, self.isa.vector_bytes, cpu_vendor()), {}
         nest, sources = self._nests[kernel]
         shares = nest.share(sizes, threads, self.options)
         if shares.splits_rows not in sources:
