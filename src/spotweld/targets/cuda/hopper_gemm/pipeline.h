@@ -120,18 +120,20 @@ template <class A, class B, bool TurnedA, bool TurnedB> struct Operands {
 // Into the sums of N columns from `First` on. Unless it `Adds`, they start from zero.
 template <class O, bool Clears, int First, int N, bool Adds, class P, class Sum, int Count>
 SW_FN void sum_tile(Sum (&sums)[Count], P& pipeline, typename P::At& at, int group, int terms) {
+  // A wide tile frees each stage at once, since the other warpgroup's wgmmas cover the wait.
+  constexpr int pending = N < 256;
   int term = 0, last = 0;
   SW_NO_UNROLL do {
     await_phase(pipeline.full + at.stage, at.parity);
     if (Clears && terms - term < O::depth) pipeline.clear_lines(at.stage, terms - term);
     O::template multiply<N>(sums + First / 2, shared_memory() + at.stage * P::stage_bytes, group, First, Adds | term);
-    wait_for_wgmma_groups<1>();
-    if (term) pipeline.release(last);
+    wait_for_wgmma_groups<pending>();
+    if (term || !pending) pipeline.release(pending ? last : at.stage);
     last = at.stage, at.advance();
   } while ((term += O::depth) < terms);
   wait_for_wgmma_groups<0>();
   Gemms<Engine::WGMMA>::pin(sums);
-  pipeline.release(last);
+  if (pending) pipeline.release(last);
 }
 
 // Tensor cores add float8 products in about 14 bits, so the sums of `Part` columns move into float32
