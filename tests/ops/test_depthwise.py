@@ -58,6 +58,18 @@ def test_all_three_passes(on, image, taps, padding):
     assert counts(plans) == (3, 0)
 
 
+@pytest.mark.parametrize(
+    ("image", "padding"), [((2, 7, 7), 2), ((1, 14, 14), 2), ((2, 2, 3), 4), ((1, 9, 20), (0, 1))]
+)
+def test_a_low_image_is_unrolled(on, image, padding):
+    def fn(x, w):
+        return F.conv2d(x, w, padding=padding, groups=32)
+
+    plans, (count, *sides) = on.plans(), image
+    exactly(fn, on.compile(fn), whole(on, count, 32, *sides), whole(on, 32, 1, 5, 5))
+    assert plans[0].work[-1].parts[0].kernel.is_unrolled
+
+
 def test_a_small_filter_takes_wide_strips(on):
     def fn(x, w):
         return F.conv2d(x, w, padding=2, groups=32)
@@ -125,8 +137,9 @@ def test_an_infinite_pixel_reaches_only_the_taps_that_meet_it(on):
     assert (~got.isfinite()).sum((1, 2, 3))[:3].tolist() == [16, 16, 0]
 
 
-def test_an_infinity_meets_the_padding_as_in_cudnn(on):
-    x, w = whole(on, 1, 32, 9, 9), whole(on, 32, 1, 7, 7)
+@pytest.mark.parametrize("side", [7, 9])
+def test_an_infinity_meets_the_padding_as_in_cudnn(on, side):
+    x, w = whole(on, 1, 32, side, side), whole(on, 32, 1, 7, 7)
     w.data[0, 0, 0, 3] = w.data[1, 0, 3, 0] = torch.inf
     y = on.compile(lambda x, w: F.conv2d(x, w, padding=3, groups=32))(x, w)
     seed = torch.ones_like(y)

@@ -7,6 +7,8 @@ from functools import cached_property
 
 from spotweld.ir.kernel import Kernel
 
+_MOST_UNROLLED = 2600  # multiplications of a thread, which bound the time to build
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DepthwiseKernel(Kernel):
@@ -25,3 +27,11 @@ class DepthwiseKernel(Kernel):
     @cached_property
     def schedule(self) -> str:
         return "depthwise"
+
+    @property
+    def is_unrolled(self) -> bool:
+        """Whether a thread's lines are few and fixed."""
+        _, lines, _, _, high, wide = (axis.extent for axis in self.axes)
+        count = (lines * high * wide * self.strip).constant
+        is_short = count is not None and count <= _MOST_UNROLLED
+        return is_short and self.bands == 1 and not self.is_gradient

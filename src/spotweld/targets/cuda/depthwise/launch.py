@@ -23,6 +23,8 @@ def depthwise_piece(kernel: DepthwiseKernel, sizes: Sizes, is_open: bool = False
     pointers = (f"p{x.slot} + {printer.size(x.index.substitute(origin))}" for x in kernel.accesses)
     is_whole = str(columns.evaluate(sizes) % kernel.strip == 0).lower()
     call = f"correlate<{is_whole}>" if kernel.is_gradient else "convolve"
+    if kernel.is_unrolled:
+        call = f"convolve_unrolled<{lines}>"
     thread = f"I(block) * {_THREADS} + sw::thread_index()"
     body = [
         f"  {kind} own{{{', '.join(fields)}}};",

@@ -45,28 +45,52 @@ template <class I, class T, int High, int Wide, int Strip> struct Depthwise {
     return sum;
   }
 
+  struct Filter {
+    f32 taps[High * Wide], sums[High][Strip];  // sums[k] has had k + 1 lines of the filter
+  };
+  SW_FN Filter of_channel(const T* filters) const {
+    Filter own{};
+    SW_UNROLL for (int n = 0; n < High * Wide; ++n) own.taps[n] = load<1>(filters + n * channels + channel, 1)[0];
+    return own;
+  }
+  SW_FN void take(Filter& own, const Line<span>& now, I line, T* y) const {
+    auto& [taps, sums] = own;
+    if (has_line(line)) {
+      SW_UNROLL for (int k = High - 1; k >= 0; --k)
+        SW_UNROLL for (int i = 0; i < Wide; ++i)
+          SW_UNROLL for (int j = 0; j < Strip; ++j)
+            sums[k][j] = fma(now.own[i + j][0], taps[k * Wide + i], i ? sums[k][j] : k ? sums[k - 1][j] : 0.0f);
+    } else {
+      SW_UNROLL for (int k = High - 1; k >= 0; --k) {
+        const f32 zero = times_zero<Wide>(taps + k * Wide);
+        SW_UNROLL for (int j = 0; j < Strip; ++j) sums[k][j] = k ? sums[k - 1][j] + zero : zero;
+      }
+    }
+    T* const to = y + in_result(line - High + 1);
+    SW_UNROLL for (int j = 0; j < Strip; ++j)
+      store_one(to + j * channels, sums[High - 1][j], line >= first + High - 1 && column + j < columns);
+  }
+
   SW_FN void convolve(const T* x, const T* filters, T* y) const {
     SW_UNROLL for (int n = 1; n < ahead; ++n) approach(x, first + n);
-    f32 taps[High * Wide], sums[High][Strip] = {};  // sums[k] has had k + 1 lines of the filter
-    SW_UNROLL for (int n = 0; n < High * Wide; ++n) taps[n] = load<1>(filters + n * channels + channel, 1)[0];
+    Filter own = of_channel(filters);
     Line<span> next = of_image(x, first);
     SW_NO_UNROLL for (I line = first; line < end + High - 1; ++line) {
       const Line<span> now = next;
       next = of_image(x, line + 1), approach(x, line + ahead);
-      if (has_line(line)) {
-        SW_UNROLL for (int k = High - 1; k >= 0; --k)
-          SW_UNROLL for (int i = 0; i < Wide; ++i)
-            SW_UNROLL for (int j = 0; j < Strip; ++j)
-              sums[k][j] = fma(now.own[i + j][0], taps[k * Wide + i], i ? sums[k][j] : k ? sums[k - 1][j] : 0.0f);
-      } else {
-        SW_UNROLL for (int k = High - 1; k >= 0; --k) {
-          const f32 zero = times_zero<Wide>(taps + k * Wide);
-          SW_UNROLL for (int j = 0; j < Strip; ++j) sums[k][j] = k ? sums[k - 1][j] + zero : zero;
-        }
-      }
-      T* const to = y + in_result(line - High + 1);
-      SW_UNROLL for (int j = 0; j < Strip; ++j)
-        store_one(to + j * channels, sums[High - 1][j], line >= first + High - 1 && column + j < columns);
+      take(own, now, line, y);
+    }
+  }
+
+  // Unrolled, a small image has several lines in flight, and no sums for results past its edges.
+  template <int Lines> SW_FN void convolve_unrolled(const T* x, const T* filters, T* y) const {
+    constexpr int padded = Lines + High - 1, in_flight = 3;
+    Filter own = of_channel(filters);
+    Line<span> all[padded];
+    SW_UNROLL for (int line = 0; line < padded; ++line) if (line < top + in_flight) all[line] = of_image(x, line);
+    SW_UNROLL for (int line = 0; line < padded; ++line) {
+      if (line >= top && line + in_flight < padded) all[line + in_flight] = of_image(x, line + in_flight);
+      take(own, all[line], line, y);
     }
   }
 
