@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from forcing import Forcing
-from offline import methods, schedules, sources
+from offline import H100, methods, planned, schedules, sources
+from shim import HOPPER
 from support import EXACT
 
 from spotweld.targets.cuda.arch import Gpu
@@ -181,3 +182,57 @@ def test_only_padding_with_zeros_is_left_to_the_loads_mask(gpu_platform, fill, m
     if margin == 8:
         (source,) = sources(fn, (x.cpu(),))
         assert ("where" in source or " ? " in source) == (str(fill) != "0.0")
+
+
+def taps_times_values(taps, values):
+    return (taps * values[..., None]).sum(1, dtype=F32)
+
+
+def pooled_sums(x, residual):
+    padded = F.pad(x, (0, 0, 1, 1, 1, 1))
+    y = sum(padded[:, i : i + 14, j : j + 14] for i in range(3) for j in range(3)) + residual
+    return y, y.float().sum((1, 2, 3))
+
+
+def norm_gradients(x, g):
+    return g - x * (x * g).float().mean(-1, keepdim=True).to(BF16), (x * g).float().sum(0)
+
+
+def patches(x):
+    taps = F.pad(x, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).permute(0, 1, 2, 4, 5, 3)
+    return F.pad(taps.flatten(3), (0, 5))
+
+
+# A count for an H100 and one for the shim, the shapes that follow, and the block that they get.
+SPECIAL_BLOCKS = {
+    taps_times_values: ((16384, 520), lambda n: [(n, 64, 9), (n, 64)], {"threads_x": 18}),
+    norm_gradients: ((2045, 61), lambda n: [(n, 760)] * 2, {"threads_x": 32, "unroll": 3}),
+    patches: ((64, 2), lambda n: [(n, 50, 51, 3)], {"vector": 8, "unroll": 1}),
+}
+
+
+@pytest.mark.parametrize("fn", SPECIAL_BLOCKS)
+def test_blocks_that_suit_one_kind_of_kernel(gpu_platform, fn):
+    (large, small), shapes, expected = SPECIAL_BLOCKS[fn]
+    gpu, count = (H100, large) if gpu_platform.device.type == "cuda" else (HOPPER, small)
+    *_, (_, _, config) = schedules(fn, [torch.empty(x, dtype=BF16) for x in shapes(count)], gpu)
+    assert vars(config).items() >= expected.items()
+    args = [gpu_platform.randint(-2, 3, *shape).to(BF16) for shape in shapes(count)]
+    gpu_platform.check(fn, *args, tolerance=(2e-2, 2e-2))
+
+
+def test_a_split_stencil_takes_half_a_wave_of_threads():
+    x = torch.empty(64, 14, 14, 320, dtype=BF16)
+    ((_, _, config),) = schedules(pooled_sums, [x, x.clone()])
+    assert (config.threads_x, config.column_parts, config.max_registers) == (128, 8, 0)
+
+
+def test_a_kernel_of_one_pass_joins_the_second_pass_of_another(gpu_platform):
+    def fn(x, g, parts):
+        return norm_gradients(x, g), parts.sum(0)
+
+    shapes = (400, 768), (400, 768), (25, 3072)
+    args = [gpu_platform.randint(-2, 3, *shape).to(BF16) for shape in shapes]
+    gpu_platform.check(fn, *args, tolerance=(2e-2, 2e-2))
+    (variant,) = planned(fn, [x.cpu() for x in args])
+    assert len(variant.parts) == 2 and [grid.threads for grid in variant.grids] == [192, 256]

@@ -62,6 +62,11 @@ def fuse_launches(pieces: Sequence[Piece], changing_words: int) -> tuple[list[Gr
                 part = _Part(function, piece, workspace, blocks, each)
                 launches[turn, threads, cluster].append(part)
         workspace += piece.emitted.workspace_bytes.evaluate(piece.values)
+    # Kernels of one pass may as well wait for the second passes of others, and save a launch.
+    for second in [key for key in launches if key[0] == 1]:
+        first = (0, *second[1:])
+        if all(len(part.piece.emitted.passes) == 1 for part in launches.get(first, ())):
+            launches[second] += launches.pop(first, [])
     # The largest cluster goes first: if the driver refuses it, nothing has run yet.
     order = sorted(launches, key=lambda key: (key[0], -key[2], key[1]))
     return [_grid(launches[key], *key[1:], changing_words) for key in order], workspace

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from spotweld.ir.dtypes import DType
 from spotweld.ir.index import Expr, as_expr
-from spotweld.ir.kernel import Kernel, Level, Value, Write
+from spotweld.ir.kernel import Kernel, Level, Load, Value, Write
 from spotweld.targets.cuda.codegen.function import UNROLLED, Arena, Function, ceil_div
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig, Pass
 from spotweld.targets.cuda.codegen.vector_codegen import Batch, Known, VectorCodegen
@@ -97,10 +97,10 @@ class ColumnTotals:
 
     def write_results(
         self, codegen: VectorCodegen, place: Callable[[], None], lane: str, ragged: bool = False,
-        site: int = 0,
+        site: int = 0, loaded: Known | None = None,
     ) -> None:  # fmt: skip
         own = f"[{site}].lane[{lane}].result()"
-        known: Known = {v: f"down_{codegen.names[v]}{own}" for v in self.values}
+        known: Known = {v: f"down_{codegen.names[v]}{own}" for v in self.values} | (loaded or {})
         with codegen.code.block():
             codegen.run(Batch(1, place, ragged, self.writes), known)
 
@@ -130,6 +130,17 @@ class ColumnTotals:
         plane = function.printer.divide("column", columns)
         code(f"const I slot = column + {plane} * {size(pitch - columns)};")
         self.declare(codegen, 1)
+
+        def place() -> None:
+            """Of the thread that will have a column's total."""
+            code(f"const sw::Down<1> owner{{{width}, {height}}};")
+            code(f"const I first = I(block) * {width} + owner.column(0);")
+            code(f"const bool ok = owner.owns(0) && first < {size(batch * columns)};")
+
+        # Other operands, such as running statistics, come from far, so their loads start first.
+        needed, loaded = merged.needed(self.writes, self.values), Known()
+        if loads := [x for x in needed if isinstance(x, Load) and not x.args]:
+            codegen.run(Batch(1, place, goals=loads, keep=loads), loaded)
         for value, start in self.starts.items():
             function.workspace_array(
                 f"parts_{codegen.names[value]}", f"const {reducer(value)}", start
@@ -150,10 +161,7 @@ class ColumnTotals:
             code(*(f"down_{name}[0].lane[0].merge(sw::merged(some_{name}));" for name in names))
         if height > 1:
             self.merge_block(codegen, 1, as_expr(width), as_expr(height))
-            self.write_merged_results(codegen, f"I(block) * {width}")
-        else:
-            place = "const I first = column;", f"const bool ok = first < {size(batch * columns)};"
-            self.write_results(codegen, lambda: code(*place), "0")
+        self.write_results(codegen, place, "0", loaded=loaded)
         return function.finish(ceil_div(batch * columns, width), _FINISH_THREADS)
 
 

@@ -118,10 +118,26 @@ def default(problem: Problem) -> Config:
     vector = 4 if held * vector > 40 and vector == 8 else vector
     if problem.kernel.schedule == "tile":
         return _pointwise(problem, vector)
+    if vector == 1 and (run := _interleaved_run(problem)):
+        return Config(unroll=4, threads_x=2 * run, threads_y=16, max_registers=64)
     config = _reduction(problem, vector)
     threads = problem.vectors_in_row(config.vector) * config.threads_y * config.row_parts
     is_sparse = config.vector == 8 and config.row_parts == 1 and 3 * threads < 2 * problem.gpu.wave
     return narrower if is_sparse and (narrower := _reduction(problem, 4)).row_parts == 1 else config
+
+
+def _interleaved_run(problem: Problem) -> int:
+    """The length of a short last axis whose runs follow each other from row to row, or zero.
+
+    A block that is a few runs wide then reads one stretch of memory in each warp.
+    """
+    kernel, traffic = problem.kernel, problem.traffic
+    if not traffic or not 48 <= problem.rows <= _SHORT or problem.columns < problem.gpu.wave:
+        return 0
+    run, largest = kernel.columns[-1].extent.constant or 0, max(traffic, key=traffic.__getitem__)
+    is_next = stride_along(largest.index, kernel.rows[-1]) == run
+    is_lean = pressure.of_column_reduction(problem, 1, 4) <= 64
+    return run if 4 < run < 16 and is_next and is_lean else 0
 
 
 def _block(problem: Problem, vector: int) -> Config:
@@ -135,6 +151,14 @@ def _block(problem: Problem, vector: int) -> Config:
     return Config(vector=vector, unroll=unroll, threads_x=width, threads_y=height)
 
 
+def _writes_patches(problem: Problem) -> bool:
+    """As im2col does, in halves. Its loads go lane by lane with any vector."""
+    if not problem.template.splits_last_axis or problem.rows < problem.gpu.wave:
+        return False
+    is_stored_whole = all(isinstance(x, Load) for x in problem.narrow_accesses(8))
+    return problem.widest_vector == 8 and problem.columns <= 256 and is_stored_whole
+
+
 def _pointwise(problem: Problem, vector: int) -> Config:
     if _has_many_parameters(problem, vector):
         is_paired = problem.columns >= 64 or pressure.kept_across_rows(problem.kernel) <= 56
@@ -143,6 +167,9 @@ def _pointwise(problem: Problem, vector: int) -> Config:
         height = 128 // width
         parts = ceil_div(problem.rows, height * (16 if problem.rows > 1 << 14 else 8))
         return Config(vector=vector, unroll=2, threads_x=width, threads_y=height, row_parts=parts)
+    if _writes_patches(problem):
+        block = _block(problem, 8)
+        return replace(block, unroll=1, row_parts=ceil_div(problem.rows, 8 * block.threads_y))
     block = _block(problem, vector)
     unroll = min(block.unroll, 4)
     most_rows = _ONE_THREAD if vector == 1 else _FEW_ROWS
@@ -211,6 +238,7 @@ def _reduction(problem: Problem, vector: int) -> Config:
     enough = 0.9 * gpu.multiprocessors if problem.rows <= 1024 else 0.75 * resident
     is_large = sum(problem.traffic.values()) >= _LARGE
     is_few = 2 * tiles < resident and not (is_large and problem.rows > 1024)
+    is_few &= problem.rows > block.threads_y * block.unroll  # or more rows of threads would idle
     if narrow < block.threads_x <= 32 and is_few and vectors >= narrow * enough:
         return _taller(problem, replace(block, threads_x=narrow, threads_y=THREADS // narrow))
     # Single elements keep few bytes in flight, and take few registers.

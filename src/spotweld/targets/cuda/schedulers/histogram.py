@@ -59,6 +59,8 @@ def _vector(problem: Problem) -> int:
 def _config(problem: Problem) -> Config:
     vector, threads = _vector(problem), base.THREADS if problem.shares_launch else _THREADS
     steps, most = max(ceil_div(problem.columns, threads * vector), 1), problem.gpu.wave // threads
+    # Each block ends with atomics on the same few addresses, so it should take some steps.
+    most = min(most, max(steps // 4, 2 * problem.gpu.multiprocessors))
     unroll = min(base.pointwise_unroll(problem, vector), power_of_two_below(steps // most))
     return Config(vector=vector, threads_x=threads, unroll=unroll, column_parts=min(steps, most))
 

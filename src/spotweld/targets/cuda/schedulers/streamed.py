@@ -81,7 +81,11 @@ def default(problem: Problem) -> Config | None:
         if vector == 1 and problem.rows > 1 and problem.rows * vectors >= 128 * gpu.wave:
             parts = max(min(4 * parts, vectors // (4 * THREADS * config.unroll)), parts)
         words = sum(problem.loaded_words(vector).values()) * config.unroll
-        if vector >= 4 and problem.rows >= 16 and parts >= 4 and words <= 56:
+        is_many = vector >= 4 and problem.rows >= 16 and parts >= 4
+        if is_many and 40 <= words // config.unroll <= 56 and not problem.shares_launch:
+            # A stencil's loads take twice the usual registers, so half the threads are one wave.
+            config = replace(config, unroll=2, threads_x=THREADS // 2)
+        elif is_many and words <= 56:
             # Left to itself, the compiler saves registers by waiting for each load in turn.
             config = replace(config, max_registers=64)
             if not problem.shares_launch:
