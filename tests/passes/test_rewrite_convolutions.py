@@ -72,7 +72,7 @@ def test_pointwise_convolution_is_a_matmul(device_platform, stride, layout):
     x = p.randn(2, 8, 5, 7).contiguous(memory_format=layout).requires_grad_()
     args = (x, p.leaf(8, 8, 1, 1), p.leaf(8))
     seen = checked(p, fn, *args, on="conv_as_matmul epilogues")
-    assert seen.calls["gemm epilogue"] == 1 and not seen.calls["convolution"]
+    assert seen.first_calls["gemm epilogue"] == 1 and not seen.calls["convolution"]
 
 
 def test_a_shortcuts_bias_joins_the_other(device_platform):
@@ -86,7 +86,7 @@ def test_a_shortcuts_bias_joins_the_other(device_platform):
 
     p = device_platform
     args = (p.leaf(2, 8, 5, 7), p.leaf(8, 8, 1, 1), p.leaf(8))
-    assert checked(p, fn, *args, on="conv_as_matmul epilogues").calls["mm"] == 1
+    assert checked(p, fn, *args, on="conv_as_matmul epilogues").first_calls["mm"] == 1
 
 
 def test_matmul_form_holds_back(cpu):
