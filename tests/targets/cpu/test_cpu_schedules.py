@@ -148,7 +148,7 @@ def test_blocked_transposes(cpu, simd, vendor, monkeypatch):
         args = cpu.randn(2, rows, columns), fenced(y), fenced(cpu.randn(2, columns, rows) > 0)
         assert torch.equal(compiled(*args), fn(*args))
     source = spotweld.explain(fn, *args).kernels[0].source
-    assert "stage_transposed" in source and ("top + 64," in source) == (vendor == "GenuineIntel")
+    assert "stage_transposed" in source and ("upper + 64," in source) == (vendor == "GenuineIntel")
 
 
 @WIDTHS
@@ -338,6 +338,24 @@ def test_rows_are_transposed_a_band_at_a_time(cpu, simd):
     large = cpu.randn(333, 257), cpu.randn(257, 333)
     cpu.check(lambda x, y: (x * y.T).sum(1), *large, options=options, tolerance=(1e-4, 1e-4))
     assert len(plans[1].work) == 1
+
+
+@WIDTHS
+@pytest.mark.parametrize(("vendor", "rows"), [("AuthenticAMD", (803,)), ("GenuineIntel", (2, 135))])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+def test_rows_of_one_pass_are_transposed_in_blocks(cpu, simd, vendor, rows, dtype, monkeypatch):
+    """Threads start inside a plane, and rows end inside a vector."""
+    monkeypatch.setattr(target, "cpu_vendor", lambda: vendor)
+
+    def fn(x, turned, scale):
+        y = x * turned.mT + scale
+        return y, y.sum(-1) * scale[..., 0], y.amin(-1), y.argmax(-1), (y > 8).any(-1)
+
+    options = EAGER_TO_SPLIT | {"cpu.simd": simd}
+    shapes = (*rows, 203), (*rows[:-1], 203, rows[-1]), (*rows, 1)
+    args = [fenced(cpu.randint(-3, 4, *shape).to(dtype)) for shape in shapes]
+    assert all(map(torch.equal, cpu.compile(fn, options=options)(*args), fn(*args)))
+    assert any("band_" in x.source for x in spotweld.explain(fn, *args).kernels)
 
 
 def test_column_sums_go_plane_by_plane(cpu):

@@ -91,8 +91,9 @@ class _Emitter:
         batch, phases = self.kernel.extents[0], range(max(self.kernel.phases.values()) + 1)
         tasks = batch * ROW_PARTS.expr * COLUMN_PARTS.expr
         steps: list[tuple[list[str], Expr]] = []
-        if self.nest.transposed and self.kernel.schedule == "tile":
-            steps.append((self._function(self._tiles), tasks))
+        if self.nest.is_blocked:
+            walk = self._blocked_rows if self.along else self._tiles
+            steps.append((self._function(walk), tasks))
         elif self.splits_rows:
             steps += [(self._function(self._rows, [phase]), tasks) for phase in phases]
         else:
@@ -122,7 +123,7 @@ class _Emitter:
         for row in sorted({h.scratch for h in self.plan.homes.values() if h.output is None}):
             self._reserve(f"scratch{row}", "char", nest.vectors * vector, each_worker=True)
         for load in nest.transposed:
-            rows = nest.tile_rows if self.kernel.schedule == "tile" else nest.band_rows
+            rows = nest.tile_rows if nest.is_blocked else nest.band_rows
             name, size = f"tile_{self.names[load]}", as_expr(rows * self._tile_pitch * vector)
             self._reserve(name, f"sw::Vec<{load.dtype}>", size, each_worker=True)
 
@@ -136,8 +137,8 @@ class _Emitter:
     @property
     def _tile_pitch(self) -> int:
         """In vectors. It is odd, so that the rows of a tile fall in different sets of the cache."""
-        is_block = self.kernel.schedule == "tile"
-        return (TILE_COLUMNS // self.nest.lanes if is_block else self.nest.run_vectors.hint) | 1
+        nest = self.nest
+        return (TILE_COLUMNS // nest.lanes if nest.is_blocked else nest.run_vectors.hint) | 1
 
     def _lanes(self, value: Reduction) -> str:
         return reducer(value, f"sw::Vec<{value.args[0].dtype}>")
@@ -267,33 +268,72 @@ class _Emitter:
 
     def _tiles(self) -> None:
         """Walks blocks of a plane. Strided loads come from a transposed copy of the block."""
-        nest, code, size, pitch = self.nest, self.code, self.size, self._tile_pitch
-        assert nest.across is not None and nest.last is not None
-        (sweep,), known = self.plan.sweeps, set[Value]()
-        planes, downs, alongs = nest.tiles
-        across, last = self.printer.atoms[nest.across], self.printer.atoms[nest.last]
+        nest, code, size = self.nest, self.code, self.size
+        assert nest.across is not None
+        (sweep,), (planes, downs, alongs) = self.plan.sweeps, nest.tiles
+        height = size(nest.across.extent)
         self._share(("begin", "end"), planes * downs * alongs, "task", COLUMN_PARTS.expr)
         with code.block("for (I block = begin; block < end; ++block)"):
             others = [axis for axis in self.kernel.columns[:-1] if axis is not nest.across]
             self._coordinates(others, f"block / {size(downs * alongs)}")
             code(
-                f"const I top = block / {size(alongs)} % {size(downs)} * {nest.tile_rows};",
-                "const I origin = 0;",
-                f"const I bottom = sw::min<I>(top + {nest.tile_rows}, {size(nest.across.extent)});",
-                f"const I start = block % {size(alongs)} * {pitch - 1};",
-                f"const I stop = sw::min<I>(start + {pitch - 1}, {size(nest.run_vectors)});",
+                f"const I upper = block / {size(alongs)} % {size(downs)} * {nest.tile_rows};",
+                f"const I lower = sw::min<I>(upper + {nest.tile_rows}, {height});",
+                f"const I start = block % {size(alongs)} * {self._tile_pitch - 1};",
             )
-            with code.block():
-                code(f"const I {across} = top, {last} = start * {nest.lanes};")
-                width = f"sw::min<I>({size(nest.last.extent)} - {last}, {TILE_COLUMNS})"
-                for load in nest.transposed:
-                    source = f"{self.values.address(load)}, {size(nest.step(load) or ZERO)}"
-                    tile = f"tile_{self.names[load]}, {pitch}"
-                    code(f"sw::stage_transposed({tile}, {source}, bottom - top, {width});")
-            with code.block(f"for (I {across} = top; {across} < bottom; ++{across})"):
-                for name in map(self.names.get, nest.transposed):
-                    code(f"auto* line_{name} = tile_{name} + ({across} - top) * {pitch} - start;")
-                self._sweep(sweep, known)
+            with self._rows_of_block():
+                self._sweep(sweep, set())
+
+    def _blocked_rows(self) -> None:
+        """The same for reductions. Each row of a band keeps its totals from block to block."""
+        nest, kernel, code, size = self.nest, self.kernel, self.code, self.size
+        assert nest.across is not None
+        (sweep,) = self.plan.sweeps
+        kinds = {self.names[x]: f"sw::Relay<{self._lanes(x)}, 1>" for x in self.along}
+        across, height = self.printer.atoms[nest.across], nest.tile_rows
+        self._share(("top", "bottom"), kernel.extents[1], "task", ROW_PARTS.expr)
+        with code.block("for (I row = top, taken; row < bottom; row += taken)"):
+            self._coordinates(kernel.rows, "row")
+            left = f"sw::min<I>(bottom - row, {size(nest.across.extent)} - {across})"
+            code(f"taken = sw::min<I>({left}, {height});")
+            code(f"const I upper = {across}, lower = upper + taken;")
+            code(*(f"{kind} band_{name}[{height}];" for name, kind in kinds.items()))
+            more = f"start < {size(nest.run_vectors)}; start += {self._tile_pitch - 1}"
+            with code.block(f"for (I start = 0; {more})"), self._rows_of_block():
+                code(*(f"{kind} lanes_{name};" for name, kind in kinds.items()))
+                self._sweep(sweep, set())
+                code(*(f"band_{x}[{across} - upper].next.merge(lanes_{x}.next);" for x in kinds))
+            with code.block(f"for (; {across} < lower; ++{across})"):
+                code(
+                    *(
+                        f"const auto {x} = band_{x}[{across} - upper].total().result();"
+                        for x in kinds
+                    )
+                )
+                writes = [write for write in kernel.writes if write.level is Level.ROW]
+                for value in kernel.needed(writes, self.along):
+                    self.values.emit(value)
+
+    @contextmanager
+    def _rows_of_block(self) -> Iterator[None]:
+        """Transposes rows `upper` to `lower` from vector `start` on, and loops over them."""
+        nest, code, size, pitch = self.nest, self.code, self.size, self._tile_pitch
+        assert nest.across is not None and nest.last is not None
+        across, last = self.printer.atoms[nest.across], self.printer.atoms[nest.last]
+        code(
+            f"const I origin = 0, stop = sw::min<I>(start + {pitch - 1}, {size(nest.run_vectors)});"
+        )
+        with code.block():
+            code(f"const I {across} = upper, {last} = start * {nest.lanes};")
+            width = f"sw::min<I>({size(nest.last.extent)} - {last}, {TILE_COLUMNS})"
+            for load in nest.transposed:
+                source = f"{self.values.address(load)}, {size(nest.step(load) or ZERO)}"
+                tile = f"tile_{self.names[load]}, {pitch}"
+                code(f"sw::stage_transposed({tile}, {source}, lower - upper, {width});")
+        with code.block(f"for (I {across} = upper; {across} < lower; ++{across})"):
+            for name in map(self.names.get, nest.transposed):
+                code(f"auto* line_{name} = tile_{name} + ({across} - upper) * {pitch} - start;")
+            yield
 
     def _finish_columns(self) -> None:
         kernel, code, parts = self.kernel, self.code, self.size(ROW_PARTS.expr)

@@ -80,6 +80,7 @@ class LoopNest(Vectorization):
         self.vectors = self.run_vectors * product(axis.extent for axis in kernel.columns[:-1])
         self.band_rows = max(vector_bytes // 2, _FEWEST_BAND_ROWS)  # that are transposed whole
         self.across, self.transposed = self._find_transposes()
+        self.is_blocked = self._is_blocked()
         self.woven = self._find_woven()
         self.is_unrolled = self._has_short_edged_runs()
         self.slabs = _separate_slabs(kernel) if self.writes_may_meet else ONE
@@ -142,6 +143,22 @@ class LoopNest(Vectorization):
             return None, []
         loads = [x for x in strided if stride_along(x.index, across) == 1 or self.is_table(x)]
         return across, loads[:_MOST_TRANSPOSED]
+
+    def _is_blocked(self) -> bool:
+        """Whether it transposes blocks. Rows that take several passes need whole bands instead."""
+        kernel = self.kernel
+        if kernel.schedule == "tile" or not self.transposed:
+            return bool(self.transposed)
+        if (
+            kernel.batch
+            or kernel.reductions(Level.COLUMN)
+            or any(map(self.is_table, self.transposed))
+        ):
+            return False
+        if any(isinstance(value, Prefix | RareSum) for value in kernel.body):
+            return False
+        is_one_pass = all(kernel.phases[x] <= (x.level is Level.ROW) for x in kernel.writes)
+        return is_one_pass and kernel.extents[2].hint > 2 * TILE_COLUMNS
 
     def is_table(self, load: Load) -> bool:
         return self.kernel.varies_with[load].isdisjoint(self.kernel.rows)

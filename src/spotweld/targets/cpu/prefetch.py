@@ -22,7 +22,7 @@ def prefetches(
 ) -> Iterator[tuple[Access, Expr]]:
     """Accesses, and how many elements past each to ask for."""
     kernel, sweeps = nest.kernel, [each for each in sweeps if not each.is_rare]
-    if nest.across is not None and kernel.schedule == "tile":
+    if nest.across is not None and nest.is_blocked:
         # A block's rows are short, and far apart.
         for access, stride in _streams(nest, sweep, nest.across):
             yield access, stride * _TILE_ROWS_AHEAD
