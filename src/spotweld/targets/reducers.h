@@ -60,7 +60,9 @@ template <class T> struct Moments {
   }
   SW_FN void merge(Moments other) {
     const T total = sw::add(count, other.count), gap = sub(other.mean, mean);
-    const T share = div(other.count, max(total, number(1))), step = mul(gap, share);
+    // The reciprocal is inexact, yet an empty total must take the other's mean as it is.
+    const T share = mul(other.count, weight_of(max(total, number(1))));
+    const T step = where(eq(count, number(0)), gap, mul(gap, share));
     m2 = fma(mul(step, count), gap, sw::add(m2, other.m2));
     mean = sw::add(mean, step);
     count = total;

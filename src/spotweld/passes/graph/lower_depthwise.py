@@ -83,13 +83,10 @@ def _call(
     strip = min((8, 7), key=lambda n: -columns.hint % n)
     # Twice as wide, a strip loads a fifth less. Only a small filter leaves the registers for that.
     is_small = not is_gradient and taps[0] * taps[1] == 25 and channels.hint % 32 == 0
-    is_tall = lines.constant is None or lines.hint > 14  # a narrow strip of a low image is unrolled
-    if (
-        is_small
-        and is_tall
-        and columns.hint % 14 == 0
-        and (images * columns * channels).hint <= 14 << 15
-    ):
+    # Narrow strips of a low image are unrolled, which gains more if one wave holds them all.
+    count = (images * columns * channels).hint
+    is_low = lines.constant is not None and lines.hint <= 14 and count <= 7 * _FILLING_THREADS
+    if is_small and not is_low and columns.hint % 14 == 0 and count <= 14 << 15:
         strip = 14
     strips = (columns + strip - 1) // strip
     bands = max(

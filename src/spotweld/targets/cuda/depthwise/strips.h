@@ -84,10 +84,14 @@ template <class I, class T, int High, int Wide, int Strip> struct Depthwise {
 
   // Unrolled, a small image has several lines in flight, and no sums for results past its edges.
   template <int Lines> SW_FN void convolve_unrolled(const T* x, const T* filters, T* y) const {
-    constexpr int padded = Lines + High - 1, in_flight = 3;
+    // As measured. With three, the smallest filter and image fit five blocks on a multiprocessor.
+    constexpr int padded = Lines + High - 1, in_flight = Lines > 8 || High > 5 ? 5 : 3;
     Filter own = of_channel(filters);
     Line<span> all[padded];
-    SW_UNROLL for (int line = 0; line < padded; ++line) if (line < top + in_flight) all[line] = of_image(x, line);
+    SW_UNROLL for (int line = 0; line < padded; ++line) {
+      if (line < top + in_flight) all[line] = of_image(x, line);
+      else if (High <= 5) approach(x, line);
+    }
     SW_UNROLL for (int line = 0; line < padded; ++line) {
       if (line >= top && line + in_flight < padded) all[line + in_flight] = of_image(x, line + in_flight);
       take(own, all[line], line, y);

@@ -147,7 +147,7 @@ def _with_column_sums(problem: Problem) -> Config | None:
         return None
     if blocks > 1 and rows.is_separable(problem):
         return None  # a cluster's barrier for each row costs more than reading twice
-    if blocks == 1 and (at_once := _row_for_each_warp(problem, widest)):
+    if not problem.shares_launch and (at_once := _row_for_each_warp(problem, widest)):
         return at_once
     vectors = {widest} if problem.kernel.segment else {widest, min(widest, 4)}
     ranked = [x for vector in sorted(vectors) for x in _blocks_for_sums(problem, vector, blocks)]
