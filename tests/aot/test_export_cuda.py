@@ -66,6 +66,19 @@ def test_variants_graphs_and_new_weights_on_a_stand_in(tmp_path):
         stand_in.serve(path, major=8)
 
 
+@pytest.mark.parametrize("most_bins", [300, 20_000, None])
+def test_a_table_of_any_size_gets_every_term(tmp_path, most_bins):
+    def model(table, picks):
+        return table.index_add(0, picks, picks.float())
+
+    sizes = (9, 5001), (300, 2), (most_bins or 40_000, 70_001)
+    calls = [{"table": torch.ones(n), "picks": torch.randint(n, (count,))} for n, count in sizes]
+    shapes = {0: Dim("bins", min=2, max=most_bins)}, {0: Dim("count", min=2, max=1 << 20)}
+    stand_in.export(model, tuple(calls[0].values()), tmp_path / "package", shapes)
+    got = stand_in.serve(tmp_path / "package", *(("inputs", call) for call in calls))
+    torch.testing.assert_close(got, [[model(**call)] for call in calls])
+
+
 def test_rows_may_be_longer_than_any_class_of_sizes(tmp_path):
     def model(x):
         return x.sum(1), x.argmax(1)

@@ -304,12 +304,8 @@ class _Emitter:
                 self._sweep(sweep, set())
                 code(*(f"band_{x}[{across} - upper].next.merge(lanes_{x}.next);" for x in kinds))
             with code.block(f"for (; {across} < lower; ++{across})"):
-                code(
-                    *(
-                        f"const auto {x} = band_{x}[{across} - upper].total().result();"
-                        for x in kinds
-                    )
-                )
+                for name in kinds:
+                    code(f"const auto {name} = band_{name}[{across} - upper].total().result();")
                 writes = [write for write in kernel.writes if write.level is Level.ROW]
                 for value in kernel.needed(writes, self.along):
                     self.values.emit(value)

@@ -48,6 +48,7 @@ _COST_PER_POINT = 16  # the arithmetic that takes as long as a point's memory ac
 _WORST_IMBALANCE = 1.25  # of whole rows among threads, beyond which rows are split
 _SHORTEST_PART = 2048  # of a split row, in elements
 _MOST_TRANSPOSED = 8
+_MOST_BLOCKED_TOTALS = 8  # for each row of a band, which lie on the stack
 _LONGEST_UNROLLED, _MOST_UNROLLED = 17, 160  # vectors and values, which bound the time to build
 
 
@@ -149,11 +150,10 @@ class LoopNest(Vectorization):
         kernel = self.kernel
         if kernel.schedule == "tile" or not self.transposed:
             return bool(self.transposed)
-        if (
-            kernel.batch
-            or kernel.reductions(Level.COLUMN)
-            or any(map(self.is_table, self.transposed))
-        ):
+        if kernel.batch or kernel.reductions(Level.COLUMN):
+            return False
+        has_table = any(map(self.is_table, self.transposed))
+        if has_table or len(kernel.reductions(Level.ROW)) > _MOST_BLOCKED_TOTALS:
             return False
         if any(isinstance(value, Prefix | RareSum) for value in kernel.body):
             return False

@@ -228,10 +228,8 @@ def emit_column(flat: FlatKernel, config: KernelConfig) -> Emitted:
     with code.block(f"for (I top = {top}; top < {end}; top += {step})"):
         # Whole vectors have one count. Once the compiler sees that, they share its reciprocal too.
         for name in (codegen.names[x] for x in totals.values if x.op == "m2" and not ragged):
-            lanes_of = f"down_{name}[0].lane"
-            code(
-                f"{UNROLLED.format('l', codegen.vector)} {lanes_of}[l].count = {lanes_of}[0].count;"
-            )
+            own = f"down_{name}[0].lane"
+            code(f"{UNROLLED.format('l', codegen.vector)} {own}[l].count = {own}[0].count;")
         codegen.run_loads_first(batch, known)
     code(*(f"SW_UNROLL for (const auto& run : {name}) run.deposit();" for name in runs.values()))
     if totals.values and config.split:

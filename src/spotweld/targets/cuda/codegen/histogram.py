@@ -8,6 +8,7 @@ from spotweld.ir.index import ZERO
 from spotweld.ir.kernel import Write, stride_along
 from spotweld.targets.cuda.codegen.function import UNROLLED, Function, ceil_div
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig
+from spotweld.targets.cuda.codegen.tile import FlatSites
 from spotweld.targets.cuda.codegen.vector_codegen import Batch, Known, VectorCodegen
 from spotweld.targets.cuda.vectorization import FlatKernel, VectorFacts
 from spotweld.targets.printer import read_header
@@ -19,10 +20,8 @@ def emit_histogram(
     """`tables` are the slots that each block has copies of. Blocks take equal runs of columns."""
     kernel, function = flat.kernel, Function(flat.kernel, config)
     codegen, code, size = VectorCodegen(function, flat, config.lanes), function.code, function.size
-    columns, vector = kernel.extents[2], config.lanes.vector
-    whole = columns // vector * vector if config.lanes.ragged else columns
-    span = config.threads_x * config.unroll * vector
-    steps, threads = ceil_div(whole, span), size(config.threads_x)
+    sites, vector = FlatSites(function, kernel.extents[2]), config.lanes.vector
+    steps, threads = ceil_div(sites.whole, sites.span), size(config.threads_x)
     each = ceil_div(steps, config.column_parts)
     adds = [write for write in kernel.writes if write.slot in tables]
     rows = [write for write in adds if stride_along(write.index, kernel.columns[-1]) != 0]
@@ -40,23 +39,15 @@ def emit_histogram(
     known: Known = {}
     codegen.scalars(kernel.writes, known, kernel.columns, "true")
     code("sw::sync_block();")
-
-    def place_after_vectors() -> None:
-        code(f"const I first = {size(whole)} + sw::thread_index();")
-        code(f"const bool ok = first < {size(columns)};")
-
-    def place() -> None:
-        code(f"const I first = start + (u * {threads} + sw::thread_index()) * {vector};")
-        code(f"const bool ok = first < {size(whole)};")
-
     if config.lanes.ragged:
         with code.block("if (block == 0)"):
             singly = VectorCodegen(function, flat, VectorFacts.scalar(kernel))
-            singly.run(_adding(singly, Batch(1, place_after_vectors), pending), dict(known))
+            singly.run(_adding(singly, Batch(1, sites.place_after_vectors), pending), dict(known))
     code(f"const I end = sw::min(I(block + 1) * {size(each)}, I({size(steps)}));")
     with code.block(f"for (I step = I(block) * {size(each)}; step < end; ++step)"):
-        code(f"const I start = step * {size(span)};")
-        codegen.run_loads_first(_adding(codegen, Batch(config.unroll, place), pending), known)
+        code(f"const I start = step * {size(sites.span)};")
+        batch = Batch(config.unroll, sites.place)
+        codegen.run_loads_first(_adding(codegen, batch, pending), known)
     for write, lanes in pending.items():
         own = f"table{write.slot}.deposit(pending_{codegen.names[write]}[l]);"
         code(f"{UNROLLED.format('l', lanes)} {own}")

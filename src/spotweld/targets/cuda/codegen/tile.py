@@ -4,41 +4,49 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from spotweld.ir.index import ZERO
+from spotweld.ir.index import ZERO, Expr
 from spotweld.targets.cuda.codegen.function import Function, ceil_div
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, KernelConfig
 from spotweld.targets.cuda.codegen.vector_codegen import Batch, Known, VectorCodegen
 from spotweld.targets.cuda.vectorization import FlatKernel, VectorFacts
 
 
+class FlatSites:
+    """A block takes `span` columns from `start` on. Those from `whole` on fill no vector."""
+
+    def __init__(self, function: Function, columns: Expr) -> None:
+        self.function, self.columns, config = function, columns, function.config
+        self.vector = vector = config.lanes.vector
+        self.whole = columns // vector * vector if config.lanes.ragged else columns
+        self.span = config.threads_x * config.unroll * vector
+
+    def place(self) -> None:
+        code, size = self.function.code, self.function.size
+        site = f"u * {size(self.function.config.threads_x)} + sw::thread_index()"
+        code(f"const I first = start + ({site}) * {self.vector};")
+        code(f"const bool ok = first < {size(self.whole)};")
+
+    def place_after_vectors(self) -> None:
+        code, size = self.function.code, self.function.size
+        code(f"const I first = {size(self.whole)} + sw::thread_index();")
+        code(f"const bool ok = first < {size(self.columns)};")
+
+
 def emit_tile(flat: FlatKernel, config: KernelConfig) -> Emitted:
     kernel, function = flat.kernel, Function(flat.kernel, config)
     codegen, code, size = VectorCodegen(function, flat, config.lanes), function.code, function.size
-    columns, vector = kernel.extents[2], config.lanes.vector
-    whole = columns // vector * vector if config.lanes.ragged else columns
-    span = config.threads_x * config.unroll * vector
+    sites = FlatSites(function, kernel.extents[2])
     known: Known = {}
     codegen.scalars(kernel.writes, known, kernel.columns, "true")
-    blocks = ceil_div(whole, span) + config.lanes.ragged
-
-    def place_after_vectors() -> None:
-        code(f"const I first = {size(whole)} + sw::thread_index();")
-        code(f"const bool ok = first < {size(columns)};")
-
+    blocks = ceil_div(sites.whole, sites.span) + config.lanes.ragged
     if config.lanes.ragged:
         with code.block("if (block == 0)"):
             singly = VectorCodegen(function, flat, VectorFacts.scalar(kernel))
-            singly.run(Batch(1, place_after_vectors, goals=kernel.writes), dict(known))
+            singly.run(Batch(1, sites.place_after_vectors, goals=kernel.writes), dict(known))
             code("return;")
-    code(f"const I start = I{function.from_the_end('block', blocks)} * {size(span)};")
-
-    def place() -> None:
-        site = f"u * {size(config.threads_x)} + sw::thread_index()"
-        code(f"const I first = start + ({site}) * {vector};")
-        code(f"const bool ok = first < {size(whole)};")
-
-    batch = Batch(config.unroll, place, goals=kernel.writes)
-    codegen.run_loads_first(_with_records(codegen, batch, size(whole)), known)
+    code(f"const I start = I{function.from_the_end('block', blocks)} * {size(sites.span)};")
+    batch = Batch(config.unroll, sites.place, goals=kernel.writes)
+    codegen.run_loads_first(_with_records(codegen, batch, size(sites.whole)), known)
     return Emitted((function.finish(blocks),), ZERO)
 
 

@@ -97,9 +97,8 @@ class Epilogue:
             read = [x for x in self.problem.staged if x in needed and self._is_by_column(x)]
             # No load can pass a store, so those for later columns are written out earlier.
             ahead = 16 * (min(spare // 4, _STAGED_AHEAD) // max(len(read), 1))
-            with code.block(
-                f"SW_UNROLL for (int first = {-ahead}; first < {self.width}; first += 16)"
-            ):
+            loop = f"SW_UNROLL for (int first = {-ahead}; first < {self.width}; first += 16)"
+            with code.block(loop):
                 self._read_staged(read, f"first + {ahead}")
                 code("if (first < 0) continue;", f"{dtype.compute} x[8];")
                 with code.block(UNROLLED.format("n", 8)):

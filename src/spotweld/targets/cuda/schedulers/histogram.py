@@ -31,8 +31,8 @@ def _tables(problem: Problem) -> dict[int, int]:
     others = {x.slot for x in kernel.accesses if not (isinstance(x, Write) and x.combine == "sum")}
     sizes = (
         (ceil_div(table.span.evaluate(problem.sizes), 32) * 32 * table.dtype.size, slot)
-        for slot, table in enumerate(kernel.buffers)
-        if slot not in others and (table.span.constant or not problem.known.is_open)
+        for slot in {write.slot for write in kernel.writes} - others
+        if (table := kernel.buffers[slot]).span.constant or not problem.known.is_open
     )
     for size, slot in sorted(sizes):
         if 0 < size <= min(_MOST_BYTES, problem.gpu.shared_bytes) - sum(found.values()):
