@@ -59,7 +59,6 @@ class Seen(Watcher):
     def __init__(self):
         self.rewrites, self.calls, self.launches, self.modules = Counter(), Counter(), 0, []
         self.steps, self.graphs = [], []  # the calls, and the Graphs that were planned
-        self.first_calls = Counter()  # of the first graph, which is the forward pass
 
     def compiled(self, compilation, run):
         stale = list(_stale_views(compilation.module))
@@ -68,7 +67,6 @@ class Seen(Watcher):
         calls = [step.call for step in steps if isinstance(step, Invoke)]
         self.rewrites.update(rewrite.op for rewrite in compilation.rewrites)
         self.calls.update(_name(call.target) for call in calls if call.kind is not CallKind.HOST)
-        self.first_calls = self.first_calls if self.modules else self.calls.copy()
         self.steps += [step for step in steps if isinstance(step, Invoke)]
         self.launches += sum(isinstance(step, Launch) for step in steps)
         self.modules.append(compilation.module)

@@ -72,7 +72,8 @@ def test_pointwise_convolution_is_a_matmul(device_platform, stride, layout):
     x = p.randn(2, 8, 5, 7).contiguous(memory_format=layout).requires_grad_()
     args = (x, p.leaf(8, 8, 1, 1), p.leaf(8))
     seen = checked(p, fn, *args, on="conv_as_matmul epilogues")
-    assert seen.first_calls["gemm epilogue"] == 1 and not seen.calls["convolution"]
+    has_gradient_gemm = p.device.type == "cuda" and stride == 1
+    assert seen.calls["gemm epilogue"] == 1 + has_gradient_gemm and not seen.calls["convolution"]
 
 
 def test_a_shortcuts_bias_joins_the_other(device_platform):
@@ -86,7 +87,8 @@ def test_a_shortcuts_bias_joins_the_other(device_platform):
 
     p = device_platform
     args = (p.leaf(2, 8, 5, 7), p.leaf(8, 8, 1, 1), p.leaf(8))
-    assert checked(p, fn, *args, on="conv_as_matmul epilogues").first_calls["mm"] == 1
+    count = 4 if p.device.type == "cuda" else 1  # there the gradients are GEMMs too
+    assert checked(p, fn, *args, on="conv_as_matmul epilogues").calls["mm"] == count
 
 
 def test_matmul_form_holds_back(cpu):
