@@ -206,7 +206,6 @@ def patches(x):
 # A count for an H100 and one for the shim, the shapes that follow, and the block that they get.
 SPECIAL_BLOCKS = {
     taps_times_values: ((16384, 520), lambda n: [(n, 64, 9), (n, 64)], {"threads_x": 18}),
-    norm_gradients: ((2045, 61), lambda n: [(n, 760)] * 2, {"threads_x": 32, "unroll": 3}),
     patches: ((64, 2), lambda n: [(n, 50, 51, 3)], {"vector": 8, "unroll": 1}),
 }
 

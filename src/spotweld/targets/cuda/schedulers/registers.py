@@ -147,8 +147,6 @@ def _with_column_sums(problem: Problem) -> Config | None:
         return None
     if blocks > 1 and rows.is_separable(problem):
         return None  # a cluster's barrier for each row costs more than reading twice
-    if not problem.shares_launch and (at_once := _row_for_each_warp(problem, widest)):
-        return at_once
     vectors = {widest} if problem.kernel.segment else {widest, min(widest, 4)}
     ranked = [x for vector in sorted(vectors) for x in _blocks_for_sums(problem, vector, blocks)]
     _, resident, config = max(ranked, key=lambda entry: entry[0])
@@ -168,21 +166,6 @@ def _with_column_sums(problem: Problem) -> Config | None:
     # In a brief kernel on short rows, asking early costs more than it hides.
     prefetch = problem.columns > 256 or sum(problem.traffic.values()) > _BRIEF
     return replace(config, row_parts=parts, prefetch=prefetch or not problem.is_fixed)
-
-
-def _row_for_each_warp(problem: Problem, vector: int) -> Config | None:
-    """If one wave of warps can hold all rows, none waits for a barrier or for a second row."""
-    unroll, teams = ceil_div(problem.vectors_in_row(vector), 32), THREADS // 32
-    fixed, per_vector = pressure.of_row_with_column_sums(problem, vector)
-    warps = problem.gpu.multiprocessors * problem.gpu.occupancy(128) // 32
-    is_wide = problem.is_fixed and problem.batch <= 1 and 512 < problem.columns <= 96 * vector
-    is_lean = fixed + unroll * per_vector <= 136 and not problem.kernel.segment
-    if not (is_wide and is_lean and 3 * warps // 4 < problem.rows <= warps):
-        return None
-    return Config(
-        vector=vector, unroll=unroll, threads_x=32, threads_y=teams, max_registers=128,
-        row_parts=ceil_div(problem.rows, teams),
-    )  # fmt: skip
 
 
 def _in_full_waves(planes: int, slots: int, teams: int) -> int:
