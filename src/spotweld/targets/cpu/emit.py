@@ -325,7 +325,8 @@ class _Emitter:
             for load in nest.transposed:
                 source = f"{self.values.address(load)}, {size(nest.step(load) or ZERO)}"
                 tile = f"tile_{self.names[load]}, {pitch}"
-                code(f"sw::stage_transposed({tile}, {source}, lower - upper, {width});")
+                stage = f"sw::stage_transposed<{nest.prefetches_tiles:d}>"
+                code(f"{stage}({tile}, {source}, lower - upper, {width});")
         with code.block(f"for (I {across} = upper; {across} < lower; ++{across})"):
             for name in map(self.names.get, nest.transposed):
                 code(f"auto* line_{name} = tile_{name} + ({across} - upper) * {pitch} - start;")

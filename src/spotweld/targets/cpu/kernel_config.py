@@ -63,8 +63,9 @@ class LoopNest(Vectorization):
     """Vectors run along the last column axis. Each run of that axis has its own tail."""
 
     def __init__(self, kernel: Kernel, vector_bytes: int, vendor: str = "") -> None:
-        # On a Xeon, a transposed block must fit L1. AMD's processors gain more from long reads.
+        # On a Xeon, a transposed block must fit L1. AMD's gain from long reads and prefetches.
         self.tile_rows = TILE_COLUMNS if vendor == "GenuineIntel" else _TILE_ROWS
+        self.prefetches_tiles = vendor != "GenuineIntel"
         self.writes_may_meet = any(map(_may_meet, kernel.writes))
         if kernel.schedule == "tile" and not self.writes_may_meet:
             kernel = without_short_axis(interchanged(kernel))

@@ -260,7 +260,7 @@ template <int K, class T> SW_FN void transpose(Vec<T> (&rows)[W]) {
 
 // Lane l of `tile[r * pitch + k]` becomes `from[r + (k * W + l) * step]`.
 // The tile has room for whole blocks of W rows.
-template <class T> SW_APART void stage_transposed(
+template <bool Prefetches = true, class T> SW_APART void stage_transposed(
     Vec<Compute<T>>* tile, i64 pitch, const T* from, i64 step, i64 rows, i64 columns) {
   for (i64 column = 0; column < columns; column += W) {
     const i64 last = min<i64>(columns - column, W) - 1;
@@ -272,7 +272,7 @@ template <class T> SW_APART void stage_transposed(
       if (rows >= W) {
         SW_UNROLL for (int i = 0; i < W; line += i++ < last ? step : 0) {
           block[i] = load(line, Full());
-          prefetch(line + W * step);
+          if (Prefetches) prefetch(line + W * step);
         }
       } else {
         SW_ROLLED for (int i = 0; i < W; line += i++ < last ? step : 0)
