@@ -1,13 +1,15 @@
 """Every CUDA scheduler gives eager's answers, at awkward sizes and alignments."""
 
+import re
 import struct
 
 import pytest
 import torch
 import torch.nn.functional as F
 from forcing import Forcing, Gambling
-from offline import planned, schedules
+from offline import planned, schedules, sources
 from programs import generate
+from shim import HOPPER
 from support import INF, NAN, agree
 
 pytestmark = pytest.mark.usefixtures("narrow_moments")
@@ -160,6 +162,26 @@ def test_column_sums_of_row_results_at_any_length(gpu_platform, persistent):
     compiled = gpu_platform.compile(fn, dynamic=True, options={"fusion.persistent": persistent})
     for columns in (48, 1001, 70004):
         agree(compiled, fn, gpu_platform.randn(2, 7, columns))
+
+
+@pytest.mark.parametrize(("columns", "sums", "height"), [(768, 1, 4), (2048, 3, 2)])
+def test_column_sums_take_few_tall_blocks(gpu_platform, columns, sums, height):
+    def fn(x, y):
+        scaled = x * (x * y).float().mean(-1, keepdim=True).to(x.dtype)
+        return scaled, *(own.float().sum(0) for own in (scaled, x, y)[:sums])
+
+    args = [gpu_platform.randn(91, columns, dtype=torch.bfloat16) for _ in "xy"]
+    gpu_platform.check(fn, *args, tolerance=(0.02, 0.02))
+    (schedule,) = schedules(fn, [x.cpu() for x in args], HOPPER)
+    assert schedule.config.threads_y >= height and schedule.config.row_parts <= 8
+
+
+def test_a_seed_is_loaded_before_the_row_is_reduced():
+    def fn(x):
+        return F.dropout(x.softmax(-1))
+
+    source = sources(fn, [torch.empty(4096, 4096)])[-1]
+    assert re.search(r"const i64 v\d+ = sw::load", source).start() < source.index("sw::sync_block")
 
 
 def column_statistics(x, bias):

@@ -20,7 +20,7 @@ from spotweld.targets.cuda.vectorization import FlatKernel, Spread
 from spotweld.targets.printer import reducer, reducer_size
 
 Collective = Reduction | Prefix
-_FEW_LOADS = 4
+_FEW_LOADS = _FEW_SCALARS = 4
 
 
 @dataclass(frozen=True)
@@ -275,6 +275,11 @@ class _RowWriter:
         self.codegen.run(
             Batch(self.config.unroll, self._place, self.ragged, loads, keep=loads), self.known
         )
+        # After a reduction, the whole team would wait for a load such as that of dropout's seed.
+        plain = (x for x in kernel.body if isinstance(x, Load) and x in needed and not x.args)
+        scalars = [x for x in plain if kernel.varies_with[x].isdisjoint(kernel.columns)]
+        if len(scalars) <= _FEW_SCALARS:
+            self.codegen.scalars(scalars, self.known, kernel.columns, "live")
 
     def _load_into_shared_memory(self) -> None:
         code, size = self.code, self.size

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from spotweld.ir.kernel import Level, Load
-from spotweld.targets.cuda.arch import MAX_BLOCK_THREADS
 from spotweld.targets.cuda.codegen.kernel_config import Emitted
 from spotweld.targets.cuda.codegen.row import RowLayout, is_bulk, reread_loads
 from spotweld.targets.cuda.problem import Problem
-from spotweld.targets.cuda.schedulers import pressure, rows
+from spotweld.targets.cuda.schedulers import column_sums, rows
 from spotweld.targets.cuda.schedulers.base import (
     THREADS,
     BaseConfig,
@@ -20,20 +19,12 @@ from spotweld.targets.cuda.schedulers.base import (
 )
 
 NAME = "registers"
+Config = rows.RegistersConfig
 neighbours = rows.neighbours
 # With symbolic sizes, fewer choices mean fewer builds.
 _ELEMENT_UNROLLS, _VECTOR_UNROLLS = (4, 8, 12, 16, 24, 32), (1, 2, 4, 8, 16)
 _MOST_ABREAST = 68  # registers that a thread's loads may fill
 _STORING_TEAMS = (8, 2), (16, 4), (48, 8), (128, 16)  # up to so many vectors, so many threads
-_REGISTER_LIMITS = (64, 80, 96, 128, 168)
-_BRIEF = 56 << 20  # bytes
-_ENOUGH_IN_FLIGHT = 6144  # elements for each multiprocessor
-
-
-@dataclass(frozen=True, kw_only=True)
-class Config(rows.RowConfig):
-    row_parts: int = 1  # blocks that share a column sum
-    prefetch: bool = False  # ask early: for the next row or, in a GEMV, for every operand
 
 
 def accepts(problem: Problem) -> bool:
@@ -43,7 +34,7 @@ def accepts(problem: Problem) -> bool:
 
 def default(problem: Problem) -> Config | None:
     if rows.has_column_sums(problem):
-        return _with_column_sums(problem)
+        return column_sums.default(problem)
     if problem.sums_two_layouts or problem.sums_pairs:
         return None
     if problem.has_rows_abreast:
@@ -137,73 +128,6 @@ def _abreast(problem: Problem) -> Config | None:
     # Two large blocks share a multiprocessor, if all that a thread loads fits the registers.
     fits = width == 16 and words * unroll * (1 + paired) <= 48
     return replace(config, max_registers=64) if fits else config
-
-
-def _with_column_sums(problem: Problem) -> Config | None:
-    gpu, (widest, _) = problem.gpu, problem.best_vector(may_peel=False)
-    most_columns = MAX_BLOCK_THREADS * max(widest, 8)
-    blocks = power_of_two_above(ceil_div(problem.columns, most_columns))
-    if blocks > gpu.max_cluster or not problem.options.persistent:
-        return None
-    if blocks > 1 and rows.is_separable(problem):
-        return None  # a cluster's barrier for each row costs more than reading twice
-    vectors = {widest} if problem.kernel.segment else {widest, min(widest, 4)}
-    ranked = [x for vector in sorted(vectors) for x in _blocks_for_sums(problem, vector, blocks)]
-    _, resident, config = max(ranked, key=lambda entry: entry[0])
-    # Each block leaves partial sums, so it should take a few rows.
-    teams, planes = ceil_div(problem.rows, config.threads_y), blocks * max(problem.batch, 1)
-    least = max(9, 3 * config.threads_y) if problem.batch <= 1 else 3
-    each = problem.rows * planes // gpu.multiprocessors
-    threads = config.threads_x * config.threads_y
-    # Yet a multiprocessor needs a dozen warps to hide the time of their loads.
-    busy = min(ceil_div(384, threads), each // max(3 * config.threads_y // 2, 3))
-    resident = max(min(resident, max(each // least, busy)), 1)
-    if problem.is_fixed and not problem.shares_launch and gpu.occupancy(128) >= resident * threads:
-        config = replace(config, max_registers=max(config.max_registers, 128))
-    parts = _in_full_waves(planes, gpu.multiprocessors * resident, teams)
-    if teams <= 8 and planes >= 1.4 * gpu.multiprocessors:
-        parts = 1  # which needs no second launch
-    # In a brief kernel on short rows, asking early costs more than it hides.
-    prefetch = problem.columns > 256 or sum(problem.traffic.values()) > _BRIEF
-    return replace(config, row_parts=parts, prefetch=prefetch or not problem.is_fixed)
-
-
-def _in_full_waves(planes: int, slots: int, teams: int) -> int:
-    """The blocks for each plane: one wave, or several if one would leave many slots idle."""
-    fewest = max(min(slots // planes, teams), 1)
-    choices = (n for n in range(fewest, teams // 8 + 1) if -n * planes % slots <= 0.15 * n * planes)
-    return next(choices, fewest)
-
-
-def _blocks_for_sums(
-    problem: Problem, vector: int, blocks: int
-) -> Iterator[tuple[tuple[float, float], int, Config]]:
-    """Each block shape's merit, how many such blocks a multiprocessor holds, and its config."""
-    vectors, columns = problem.vectors_in_row(vector), max(problem.columns, 1) / blocks
-    fixed, per_vector = pressure.of_row_with_column_sums(problem, vector)
-    narrowest = max(min(vectors, 16 if vector > 1 else 32), problem.kernel.segment // vector)
-    for unroll in (n for n in (1, 2, 3, 4, 8, 16) if n * vector <= 16):
-        width = rows.team_size(max(ceil_div(vectors, unroll * blocks), narrowest))
-        height, elements = max(THREADS // width, 1) if blocks == 1 else 1, unroll * vector
-        held = {n: problem.gpu.occupancy(n) // (width * height) for n in _REGISTER_LIMITS}
-        if width > MAX_BLOCK_THREADS or not (limits := [n for n in held if held[n]]):
-            continue
-        needed = fixed + unroll * per_vector + 8 * (unroll > 1)
-        if width <= 32 and needed <= 136:  # a few spills cost less than barriers
-            needed = min(needed, 128)
-        resident = held[next((n for n in limits if n >= needed), limits[-1])]
-        registers = max(n for n in limits if held[n] == resident)
-        merit = min(resident * height * columns, _ENOUGH_IN_FLIGHT) * columns / (width * elements)
-        merit *= elements / (elements + 2)  # for a thread's overhead
-        merit *= 0.7 if resident == 1 else 1  # which waits at its barriers with nothing beside it
-        if vector > 4:  # as measured
-            is_paired = unroll == 2 and 1152 < columns <= 2048 and needed <= 128
-            merit *= 1.25 if is_paired else 0.9 if unroll > 1 else 1.15
-        config = Config(
-            vector=vector, unroll=unroll, threads_x=width, threads_y=height, column_parts=blocks,
-            max_registers=registers, prefetch=True,
-        )  # fmt: skip
-        yield (min(registers - needed, 0), merit), resident, config
 
 
 def starting_points(problem: Problem, usual: BaseConfig) -> Iterator[Config]:

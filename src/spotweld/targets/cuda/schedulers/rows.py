@@ -35,6 +35,12 @@ class RowConfig(BaseConfig):
     vector_rows: int = 1  # and the vectors that it multiplies each with
 
 
+@dataclass(frozen=True, kw_only=True)
+class RegistersConfig(RowConfig):
+    row_parts: int = 1  # blocks that share a column sum
+    prefetch: bool = False  # ask early: for the next row or, in a GEMV, for every operand
+
+
 C = TypeVar("C", bound=RowConfig)
 
 
