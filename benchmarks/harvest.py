@@ -39,11 +39,14 @@ from spotweld.ir.plan import (
     buffers_written,
 )
 from spotweld.ir.printing import format_kernel
+from spotweld.options import Options
 from spotweld.passes.comm.cost_model import arithmetic_of, bytes_of
 from spotweld.passes.fuse.stage import Stage
 from spotweld.passes.memory.donated import alias_saved, claim_saved
 from spotweld.runtime.accumulating import accumulate_in_place
+from spotweld.runtime.devices import gpu_at
 from spotweld.runtime.stored_plans import dump_plan
+from spotweld.targets.cuda.target import CudaTarget
 from spotweld.torch_shim.dtypes import TORCH_DTYPES
 
 _KEPT = 2  # of a run of equal layers: the first, and one that follows its like
@@ -120,6 +123,17 @@ def _digest(launch: Launch) -> str:
     return hashlib.sha256(f"{launch.device}{text}".encode()).hexdigest()[:12]
 
 
+def _workspace_bytes(launch: Launch) -> int:
+    if (device := torch.device(launch.device)).type != "cuda":
+        return 0
+    kernels = [part.kernel for part in launch.parts]
+    sizes = {symbol: symbol.hint for kernel in kernels for symbol in kernel.symbols}
+    target = CudaTarget.text_only(gpu_at(device), Options())
+    return target.specialize(
+        kernels, sizes, [[0] * len(x.buffers) for x in kernels]
+    ).workspace_bytes
+
+
 class Harvester(Watcher):
     """Stands in for each compiled graph with one that only allocates and frees."""
 
@@ -184,6 +198,9 @@ class Harvester(Watcher):
                     values[step.buffer] = self._allocate(step.buffer)
                 elif isinstance(step, Invoke):
                     values |= {r.buffer: self._allocate(r.buffer) for r in step.results}
+                elif isinstance(step, Launch):
+                    self._hold(size := _workspace_bytes(step))
+                    self._hold(-size)
                 elif isinstance(step, Release):
                     values |= dict.fromkeys(step.buffers)
             return tree_map(result, list(plan.outputs))
