@@ -4,6 +4,7 @@ import copy
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from spotweld.ir.depthwise import DepthwiseKernel
 from spotweld.ir.gemm_kernel import GemmKernel
 from spotweld.ir.tiles import TileKernel
 from spotweld.ops import gemm_cost
+from spotweld.targets.cuda.hopper_gemm import stream_k
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -209,10 +211,26 @@ def test_a_gemm_runs_without_clusters(server):
     def model(x, w):
         return F.linear(x, w).relu()
 
-    calls = [halves((rows, 40), (136, 40)) for rows in (256, 250)]
-    shapes = ({0: Dim("rows", min=200, max=256)}, None)
+    calls = [halves((rows, 40), (136, 40)) for rows in (1024, 1000)]
+    shapes = ({0: Dim("rows", min=900, max=1024)}, None)
     server.check(model, calls, shapes, {"fusion.matmul": True}, cluster=1)
     assert GemmKernel in server.kernels and not server.libraries
+
+
+@pytest.mark.parametrize("cluster", [8, 1])
+def test_a_gemm_that_splits_k_serves_smaller_sizes(server, cluster):
+    """They leave some clusters without a tile, and some parts without a term."""
+
+    def model(x, y):
+        return (x @ y).relu()
+
+    sizes = [(250, 500), (256, 512), *[(9, 400), (70, 2)] * (cluster > 1)]  # these have no cluster
+    calls = [halves((m, 8 * k), (8 * k, 64)) for m, k in sizes]
+    rows, eighths = Dim("rows", min=2, max=256), Dim("eighths", min=2, max=512)
+    shapes = {0: rows, 1: 8 * eighths}, {0: 8 * eighths}
+    with mock.patch.object(stream_k, "launch_values", wraps=stream_k.launch_values) as noted:
+        server.check(model, calls, shapes, {"fusion.matmul": True}, cluster=cluster)
+    assert sum(bool(call.args[0]) for call in noted.call_args_list) > 2
 
 
 def test_quantised_and_grouped_gemms(server):

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import offline
 import pytest
@@ -83,6 +84,72 @@ def test_rows_of_any_length_are_written_without_a_copy(on, n, columns, monkeypat
     plans, args = on.plans(), (whole(on, 140, 64), whole(on, n, 64))
     on.check(F.linear, *args, options={"rewrite.pad_matmul": True}, tolerance=EXACT)
     assert sums(plans[0]) == [1]
+
+
+def splits(monkeypatch, columns, cluster, clusters):
+    """Gives the GPU so few clusters, and lists how each kernel splits its last wave."""
+    found, size = [], GemmProblem.size.func
+
+    def config(self):
+        object.__setattr__(self, "gpu", replace(self.gpu, multiprocessors=clusters * cluster))
+        vars(self)["size"] = size(self)
+        with fuzzer.free_splitting():
+            own = self.configured(columns, cluster)
+        found.append(own.split and (own.split.tiles, own.split.parts, own.split.helpers))
+        return own
+
+    monkeypatch.setattr(GemmProblem, "config", config)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("tile", "clusters", "batches", "split"),
+    [
+        ((256, 2), 4, 1, (1, 4, 0)),
+        ((192, 1), 6, 1, (4, 1, 2)),
+        ((128, 2), 5, 1, (2, 2, 1)),
+        ((64, 1), 7, 5, (5, 1, 2)),
+    ],
+    ids=str,
+)
+def test_the_last_wave_is_split_along_k(on, tile, clusters, batches, split, monkeypatch):
+    """A second call finds the counters as the first left them."""
+    found = splits(monkeypatch, *tile, clusters)
+    fn = lambda a, b, c: c.add_((a @ b).relu())  # noqa: E731
+    compiled = on.compile(fn, options=ALWAYS)
+    for _ in range(2):
+        a, b, c = (whole(on, batches, *own) for own in ((140, 712), (712, 200), (140, 200)))
+        assert torch.equal(compiled(a, b, c.clone()), fn(a, b, c))
+    assert found == [split]
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_bytes_are_split_along_k(on, dtype, monkeypatch):
+    def fn(a, b):
+        if dtype is torch.int8:
+            return torch._int_mm(a, b.T)
+        return torch._scaled_mm(a, b.T, one, one, out_dtype=BF16)
+
+    found, one = splits(monkeypatch, 128, 1, 7), on.tensor(1.0, torch.float32)
+    a, b = (whole(on, n, 1680, dtype=dtype) for n in (70, 144))
+    got = on.compile(fn, options=ALWAYS)(a, b)
+    assert torch.equal(got, (a.double() @ b.double().T).to(got.dtype)) and found == [(2, 3, 1)]
+
+
+def test_split_gemms_run_side_by_side_and_in_cuda_graphs(cuda):
+    """Each wants every multiprocessor. Their results never depend on who comes first."""
+    a, b = (cuda.randn(8192, 512, dtype=BF16) for _ in "ab")
+    compiled, graph = cuda.compile(lambda a, b: a.T @ b, options=ALWAYS), torch.cuda.CUDAGraph()
+    first, found = compiled(a, b), []
+    torch.testing.assert_close(first, (a.double().T @ b.double()).to(BF16), rtol=0.01, atol=0.01)
+    with torch.cuda.graph(graph):
+        found.append(compiled(a, b))
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 50:
+        graph.replay()
+        with torch.cuda.stream(stream):
+            found.append(compiled(a, b))
+    torch.cuda.synchronize()
+    assert all(torch.equal(x, first) for x in found)
 
 
 def gated(x, w, v):
@@ -395,7 +462,7 @@ def written_out_gelu(x):
     [
         (lambda x, w: F.gelu(x @ w), 768, 1),
         (lambda x, w: x @ w, 768, 0),
-        (lambda x, w: F.gelu(x[:128] @ w[:, :256]), 16384, 0),  # the library would split k
+        (lambda x, w: F.gelu(x[:128] @ w[:, :256]), 16384, 0),  # too few tiles, even with stream-K
         (lambda x, w: written_out_gelu(x @ w), 768, 0),  # eight roundings
         (lambda x, w: F.dropout(x @ w) + 1, 768, 0),
         (lambda x, w: (x @ w).float().logsumexp(-1), 2048, 1),

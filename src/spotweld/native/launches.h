@@ -80,25 +80,26 @@ struct CudaKernel : Kernel {
   };
   std::vector<Grid> grids;
   i64 workspace_bytes = 0;
-  // Set if the first grid only zeroes a workspace that the others leave zeroed. Each of the first
-  // streams then keeps a workspace here, which saves that launch and an allocation.
-  struct Counters { char* first; i64 streams; } counters{};
+  // Set if the first grid only zeroes counters that the others leave zeroed. Each of the first streams
+  // then keeps its own here, which saves that launch. If they are not the whole workspace, their
+  // address replaces the last grid's second constant, which is otherwise zero.
+  struct Counters { char* first; i64 streams, bytes; } counters{};
   void* cuda_context = nullptr;
   bool starts_early = false;  // overlaps the end of the launch before: see await_previous_launch
 
   // A MIG slice, a green context or an MPS limit may have no room for a cluster. The largest is in
-  // the first grid, so nothing has run when that shows. False if there is no other way.
+  // the first grid, or in a GEMM's, so no result is written when that shows. False if there is no other way.
   virtual bool launch_without_clusters(Context&, const Words&) const { return false; }
 
   void launch(Context& context, const Words& words) const override {
     if (is_refused.value && launch_without_clusters(context, words)) return;
     char* const kept = counters.first ? counters_of(context.stream) : nullptr;
-    char* const workspace = kept || !workspace_bytes ? kept : context.scratch(workspace_bytes);
+    char* const workspace = workspace_bytes > (kept ? counters.bytes : 0) ? context.scratch(workspace_bytes) : kept;
     context.leave_host();
     for (const Grid& grid : grids) {
       if (kept && &grid == grids.data()) continue;
-      const int status = launch(grid, context.stream, words, workspace);
-      if (is_too_large(status) && grid.cluster > 1 && &grid == grids.data()) {
+      const int status = launch(grid, context.stream, words, workspace, kept != workspace && &grid == &grids.back() ? kept : nullptr);
+      if (is_too_large(status) && grid.cluster > 1 && (&grid == grids.data() || grid.tensor_maps)) {
         is_refused.value = true;
         if (launch_without_clusters(context, words)) return;
       }
@@ -126,7 +127,7 @@ struct CudaKernel : Kernel {
     const std::lock_guard lock(mutex);
     if (i64(numbers.size()) < counters.streams) numbers.try_emplace(id, numbers.size());
     const auto found = numbers.find(id);
-    return found == numbers.end() ? nullptr : counters.first + found->second * workspace_bytes;
+    return found == numbers.end() ? nullptr : counters.first + found->second * counters.bytes;
   }
 
   static bool is_too_large(int status) {
@@ -134,13 +135,14 @@ struct CudaKernel : Kernel {
     return status == INVALID_VALUE || status == OUT_OF_RESOURCES || status == INVALID_CLUSTER_SIZE;
   }
 
-  int launch(const Grid& grid, void* stream, const Words& words, char* workspace) const {
+  int launch(const Grid& grid, void* stream, const Words& words, char* workspace, char* kept) const {
     constexpr unsigned CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6;
     const CudaDriver& driver = CudaDriver::get();
     thread_local Words parameter;
     parameter = words;
     parameter.push_back(i64(workspace));
     parameter.insert(parameter.end(), grid.constants.begin(), grid.constants.end());
+    if (kept) parameter[words.size() + 2] = i64(kept);
     alignas(8) LaunchAttribute attributes[] = {{PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
                                                {CLUSTER_DIMENSION, 0, {grid.cluster, 1, 1}}};
     const LaunchConfig config{{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream,

@@ -113,7 +113,7 @@ PyObject* cuda_kernel(PyObject*, PyObject* arguments) {
     kernel->cuda_context = (void*)args[3].word(false);
     kernel->starts_early = args[4].integer();
     kernel->without_clusters = args[6];
-    kernel->counters = {(char*)args[7][0].word(false), args[7][1].integer()};
+    kernel->counters = {(char*)args[7][0].word(false), args[7][1].integer(), args[7][2].integer()};
     return wrapped({nullptr, kernel, std::make_unique<Memory>(args[5]), text_of(args[0])});
   });
 }

@@ -13,7 +13,7 @@ from spotweld.ops import gemm_cost, operands
 from spotweld.ops.context import AtenCall, Context
 from spotweld.options import Options
 
-FEWEST_ROWS = 65  # and columns. With fewer, a GEMM is bound by memory, and needs split-K.
+FEWEST_ROWS = 65  # and columns. With fewer, a GEMM is bound by memory.
 
 
 def node(

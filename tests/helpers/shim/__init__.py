@@ -120,6 +120,7 @@ class Shim:
             status = self.machine.launch(
                 library.enter, parameters, grid.blocks, grid.threads, cluster, grid.shared_bytes,
                 (ctypes.c_size_t * len(ends))(*ends), len(ends) // 2, self.counts,
+                hasattr(library, "await_count"),
             )  # fmt: skip
             if status:
                 raise DeviceFault(PROBLEMS[status])

@@ -303,6 +303,10 @@ bool any_in_named(int id, int threads, bool x) {
   sync_named(id, threads), any = false, sync_named(id, threads);
   return result;
 }
+// No other cluster is running, so a count that has not come never will.
+void check_count(const int* counter, int least) {
+  if (*counter < least) stop(DEADLOCK);
+}
 void init_barrier(void* at, int arrivals) { m->mbarriers[at] = {{}, arrivals, arrivals}; }
 void arrive(void* at) {
   Mbarrier& barrier = m->mbarriers.at(at);
@@ -353,7 +357,7 @@ void run_wgmmas(int pending_groups) {
 
 // `counts` gets the bytes accessed and the 32-byte sectors touched, if its third entry is set.
 int launch(void (*kernel)(const void*), const void* parameters, int blocks, int threads, int cluster,
-           int shared_bytes, const Range* ranges, int range_count, long* counts) {
+           int shared_bytes, const Range* ranges, int range_count, long* counts, bool in_order) {
   const auto map = [](size_t size) {
     return (char*)mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   };
@@ -370,7 +374,7 @@ int launch(void (*kernel)(const void*), const void* parameters, int blocks, int 
   std::mt19937 random(blocks * 1000003u + threads);
   std::vector<int> order(blocks / cluster);
   std::iota(order.begin(), order.end(), 0);
-  std::shuffle(order.begin(), order.end(), random);
+  if (!in_order) std::shuffle(order.begin(), order.end(), random);
   for (const int index : order) {
     for (char* memory : machine.shared) std::memset(memory, 0xff, shared_bytes);
     machine.first_block = index * cluster;

@@ -34,7 +34,7 @@ int run_kernel(void* module, const Config& c, int cluster, const std::string& pa
   for (const auto& [start, bytes] : allocated) ranges.push_back({uintptr_t(start), uintptr_t(start + bytes)});
   long counts[3] = {};
   const int status = launch((void (*)(const void*))dlsym(module, "enter"), parameters.data(), c.grid[0], c.block[0],
-                            cluster, c.shared_bytes, ranges.data(), ranges.size(), counts);
+                            cluster, c.shared_bytes, ranges.data(), ranges.size(), counts, dlsym(module, "await_count"));
   return status ? ILLEGAL_ADDRESS + status : 0;
 }
 

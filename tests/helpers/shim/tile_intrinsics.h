@@ -8,6 +8,9 @@ namespace sw {
 extern "C" {
 void sync_named(int id, int threads);
 bool any_in_named(int id, int threads, bool x);
+void check_count(const int* counter, int least);
+// Only a module that calls it has its symbol, and the blocks of such a module run in order.
+inline void await_count(const int* counter, int least) { check_count(counter, least), sync_warp(); }
 void init_barrier(u64* barrier, int arrivals);
 void arrive(u64* barrier);
 void await_phase(u64* barrier, u32 parity);
@@ -35,6 +38,7 @@ SW_FN int increment_modulo(int* counter, int modulus) {
   const int old = *counter;
   return *counter = old + 1 < modulus ? old + 1 : 0, old;
 }
+SW_FN void show_to_other_blocks() {}
 template <int Count> SW_FN void shrink_registers() {}
 template <int Count> SW_FN void grow_registers() {}
 SW_FN u64 moved(u64 descriptor, int bytes) { return descriptor + bytes; }

@@ -134,6 +134,12 @@ def _forced_config(draw):
     return mock.patch.object(GemmProblem, "config", config)
 
 
+def free_splitting():
+    """For the cost model, nothing this small gains by splitting k."""
+    costs = "_PARTIAL_STAGES", "_SENDING_SECONDS", "_SPLITTING_SECONDS", "_SPLITTING_SHARE"
+    return mock.patch.multiple(gemm_cost, **dict.fromkeys(costs, 0))
+
+
 def most_taken(c, plain, epilogue):
     """In place of the cost model, for which nothing this small gains by reducing or summing."""
     return 100 * (len(epilogue.reductions) + len(epilogue.summands)) + len(epilogue.taken)
@@ -168,6 +174,7 @@ def check(seed, platform):
         with (
             on_shim if platform.name == "shim" else nullcontext(),
             reducing if seed % 3 else nullcontext(),
+            free_splitting() if seed % 2 else nullcontext(),
             _forced_config(draw),
         ):
             for _ in range(1 + 2 * dynamic):

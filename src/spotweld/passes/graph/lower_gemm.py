@@ -143,6 +143,7 @@ def _size(e: GemmEpilogue) -> GemmSize:
         a.shape[-1].hint * a.dtype.size, len(e.dots) * e.columns.hint // e.width.hint,
         gemm_cost.hopper_multiprocessors(dot.device), e.instructions,
         a.dtype.is_float and a.dtype.size == 1 and not _is_fast_accum(dot),
+        may_split=not e.summands and not isinstance(dot, GroupedDot),
     )  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from spotweld.native import Memory
 from spotweld.native.loading import engine
 from spotweld.options import Options
 from spotweld.platforms import check_gpu
+from spotweld.targets.cuda import stream_counters
 from spotweld.targets.cuda.arch import OLDEST_ARCH, Gpu
 from spotweld.targets.cuda.compiler import Compiler, entry_name
 from spotweld.targets.cuda.horizontal_fusion import Grid
@@ -26,7 +27,6 @@ _LEAST_CARVEOUT = 25  # percent
 _RESERVED_SHARED = 1 << 10  # bytes of each block
 _NEEDS_MORE: set[int] = set()  # functions whose carveout the driver chooses, for some launch's sake
 _SHARED_WITHOUT_ASKING = 48 << 10
-_STREAM_COUNTERS = b"spotweld_stream_counters"
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -87,14 +87,14 @@ def _function(index: int, binary: bytes) -> Any:
         return _checked(cu.cuModuleGetFunction(_module(index, binary), entry_name(binary)))
 
 
-def _stream_counters(index: int, variant: Launches) -> tuple[int, int]:
-    """The address of the workspaces that streams keep, and how many there are."""
+def _stream_counters(index: int, variant: Launches) -> tuple[int, int, int]:
+    """The address of those that streams keep, the number of streams, and the bytes of each."""
     first = variant.binaries[0].result() if variant.binaries else b""
-    if _STREAM_COUNTERS not in first:
-        return 0, 0
+    if (name := stream_counters.NAME.encode()) not in first:
+        return 0, 0, 0
     with _current(_context(index)):
-        address, size = _checked(cu.cuModuleGetGlobal(_module(index, first), _STREAM_COUNTERS))
-    return int(address), size // variant.workspace_bytes
+        address, size = _checked(cu.cuModuleGetGlobal(_module(index, first), name))
+    return int(address), stream_counters.STREAMS, size // stream_counters.STREAMS
 
 
 def new_stream(index: int) -> int:

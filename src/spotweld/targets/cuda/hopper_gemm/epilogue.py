@@ -137,6 +137,8 @@ class Epilogue:
             f"const int place = thread % {across} * {LANES}, top = thread / {across};",
         )
         with self.each_tile():
+            # No whole tile follows another block's, so the barriers' phases stay in step.
+            code(*["if (work.part) continue;"] * bool(self.config.split))
             self._stage()
             width = self.printer.size(self.n.extent)
             code(

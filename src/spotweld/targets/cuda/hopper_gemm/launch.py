@@ -12,6 +12,7 @@ from spotweld.ops.gemm_cost import STAGE_BYTES, TILE_ROWS
 from spotweld.options import NumericsOptions
 from spotweld.targets.cuda.codegen.function import UNROLLED, ceil_div
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, Pass
+from spotweld.targets.cuda.hopper_gemm import stream_k
 from spotweld.targets.cuda.hopper_gemm.epilogue import Epilogue
 from spotweld.targets.cuda.hopper_gemm.problem import (
     BOX_LINES,
@@ -31,7 +32,10 @@ _COPYING_THREADS = 256
 
 @cache
 def _headers() -> str:
-    return tile_headers() + read_header("spotweld.targets.cuda.hopper_gemm", "pipeline.h")
+    own = (
+        read_header("spotweld.targets.cuda.hopper_gemm", x) for x in ("pipeline.h", "stream_k.h")
+    )
+    return tile_headers() + "".join(own)
 
 
 def gemm_piece(problem: GemmProblem, numerics: NumericsOptions) -> Piece:
@@ -41,6 +45,7 @@ def gemm_piece(problem: GemmProblem, numerics: NumericsOptions) -> Piece:
     each = problem.gpu.registers // config.threads // 8 * 8
     # Promoted sums take more registers than the consumers start with.
     own, others = (208, 88) if problem.is_promoted and config.columns > 128 else (each, each)
+    zeroing, reserved = stream_k.prepare(e)
     shared_bytes = _lay_out_shared_memory(e)
     e.code("const int warp = sw::shuffle(sw::thread_index() / 32, 0);", "pipeline.start();")
     with e.code.block(f"if (warp <= {config.epilogue_warps})"):
@@ -54,19 +59,26 @@ def gemm_piece(problem: GemmProblem, numerics: NumericsOptions) -> Piece:
         _consumers(e, part, own)
     body = "\n".join([*e.printer.declarations(), *e.code.lines])
     threads, cluster = as_expr(config.threads), config.cluster
-    copies, maps, workspace = _operands(problem)
+    copies, maps, workspace = _operands(problem, reserved)
     function = Pass(
         body, e.printer.recipe, BLOCKS.expr, threads, as_expr(shared_bytes), config.threads, each,
         as_expr(cluster), _headers() + _wgmmas(e, part), maps,
     )  # fmt: skip
-    most = problem.gpu.multiprocessors // cluster
-    blocks = min(problem.size.tiles(config.columns, cluster), most) * cluster
-    return Piece(Emitted((*copies, function), workspace), {**problem.sizes, BLOCKS: blocks}, 0)
+    most, tiles = (
+        problem.gpu.multiprocessors // cluster,
+        problem.size.tiles(config.columns, cluster),
+    )
+    if (split := config.split) and tiles < most:
+        tiles = split.tiles * split.parts + split.helpers
+    values = {**problem.sizes, BLOCKS: min(tiles, most) * cluster, **stream_k.launch_values(split)}
+    return Piece(Emitted((*zeroing, *copies, function), workspace), values, 0)
 
 
-def _operands(problem: GemmProblem) -> tuple[list[Pass], tuple[tuple[Expr, ...], ...], Expr]:
-    """Passes that copy misaligned ones, a tensor map for each, and the bytes of the copies."""
-    copies, maps, workspace = [], [], ZERO
+def _operands(
+    problem: GemmProblem, workspace: Expr
+) -> tuple[list[Pass], tuple[tuple[Expr, ...], ...], Expr]:
+    """Passes that copy misaligned ones, a tensor map for each, and the workspace's new size."""
+    copies, maps = [], []
     for x in problem.matrices:
         if x in problem.misaligned:
             copies.append(_copy(problem, x, workspace))
@@ -144,7 +156,8 @@ def _producer(e: Epilogue) -> None:
                 e.code("return;")
     batches += " + 1" * bool(end and end.axis in e.kernel.rows)
     blocks = f"int({e.printer.size(BLOCKS.expr)})"
-    e.code(";", f"pipeline.produce<{e.width}, {depth}>({batches}, {n}, {blocks}, bounds, load);")
+    given = f"{batches}, {n}, {blocks}, bounds, load{', split' * bool(e.config.split)}"
+    e.code(";", f"pipeline.produce<{e.width}, {depth}>({given});")
 
 
 def _load_box(e: Epilogue, segment: Segment) -> None:
@@ -190,6 +203,10 @@ def _consumers(e: Epilogue, part: int, registers: int) -> None:
         e.code(f"{e.kernel.sums[0].dtype} sums[{e.config.columns // 2}]{zeros};")
         for segment in e.kernel.segments:
             _sum_segment(e, segment, part)
+        if e.config.split:
+            with e.code.block("if (work.part)"):
+                e.code("partial_sums.send(work, sums);", "continue;")
+            e.code("if (work.split_tile) partial_sums.collect(work, sums);")
         e.code("sw::await_phase(&pipeline.sums_empty, done % 2);")
         e.hand_over(registers)
         e.code("sw::arrive(&pipeline.sums_full);")

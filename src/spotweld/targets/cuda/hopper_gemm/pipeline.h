@@ -8,8 +8,12 @@ namespace sw::hopper {
 
 constexpr int ROWS = 128, BOX = 64 * 128, WORKS = 4;
 
-// A tile, which sums `terms` elements of k from `first_term` on.
-struct alignas(16) Work { int batch, row, row_end, column, first_term, terms; };
+// A tile, which sums `terms` elements of k from `first_term` on. Those that are split along k count from
+// one, and part 0 is the owner's.
+struct alignas(16) Work { int batch, row, row_end, column, first_term, terms, split_tile, part; };
+
+// How the last wave is split, as `StreamK` in ops/gemm_cost.py has it. Owners are the last clusters.
+struct Split { int tiles, parts, others, first, each; };
 
 // The blocks of a cluster have tiles below each other, and each loads half of B for both.
 template <int Stages, int Boxes, int Cluster, int EpilogueWarps> struct Pipeline {
@@ -30,38 +34,59 @@ template <int Stages, int Boxes, int Cluster, int EpilogueWarps> struct Pipeline
   }
 
   // `bounds(batch, last)` gives the rows and terms of a batch, from those of the one before.
-  // `load(box, to, barrier, work, term)` starts one box.
+  // `load(box, to, barrier, work, term)` starts one box. Only alike batches can have a `split`.
   template <int Columns, int Depth, class Bounds, class Load>
-  SW_FN void produce(int batches, int width, int blocks, Bounds bounds, Load load) {
+  SW_FN void produce(int batches, int width, int blocks, Bounds bounds, Load load, Split split = {}) {
     const u32 rank = u32(block_index()) % Cluster, across = u32(width + Columns - 1) / Columns;
-    u32 tile = u32(block_index()) / Cluster;
+    const u32 worker = u32(block_index()) / Cluster, workers = u32(blocks) / Cluster;
     At at;
     Cursor<WORKS> slot;
+    const auto down_of = [](const Work& all) { return u32(all.row_end - all.row + ROWS * Cluster - 1) / (ROWS * Cluster); };
+    const auto placed = [&](Work work, u32 tile) {
+      // Bands of 16 tiles' rows, so that a wave reads about as much of A as of B.
+      constexpr u32 band = 16 / Cluster;
+      const u32 first = tile / (band * across) * band, rest = tile - first * across;
+      const u32 height = min(band, down_of(work) - first), column = rest / height;
+      work.row += ((first + rest - column * height) * Cluster + rank) * ROWS;
+      work.column = column * Columns;
+      return work;
+    };
+    const auto run = [&](const Work& work) {
+      post(work, slot);
+      int term = 0;
+      do {
+        await_phase(empty + at.stage, at.parity ^ 1);
+        expect_bytes(full + at.stage, stage_bytes);
+        SW_UNROLL for (int box = 0; box < Boxes; ++box)
+          if (Cluster == 1 || box < 2 || box % 2 == rank)
+            load(box, shared_memory() + at.stage * stage_bytes + box * BOX, full + at.stage, work, work.first_term + term);
+        arrive(full + at.stage);
+        at.advance();
+      } while ((term += Depth) < work.terms);
+    };
     Work all{};
+    // In a package, `split` is for the largest sizes of a class. Others may have a fuller last wave.
+    const u32 each = split.tiles ? down_of(bounds(0, all)) * across : 0, total = each * batches;
+    const u32 left = total % workers <= split.tiles ? total % workers : 0;
+    u32 tile = worker;
     for (int batch = 0; batch < batches; ++batch) {
       all = bounds(batch, all);
-      const u32 down = u32(all.row_end - all.row + ROWS * Cluster - 1) / (ROWS * Cluster);
-      for (; tile < down * across; tile += u32(blocks) / Cluster) {
-        // Bands of 16 tiles' rows, so that a wave reads about as much of A as of B.
-        constexpr u32 band = 16 / Cluster;
-        const u32 first = tile / (band * across) * band, rest = tile - first * across;
-        const u32 height = min(band, down - first), column = rest / height;
-        Work work = all;
-        work.row += ((first + rest - column * height) * Cluster + rank) * ROWS;
-        work.column = column * Columns;
-        post(work, slot);
-        int term = 0;
-        do {
-          await_phase(empty + at.stage, at.parity ^ 1);
-          expect_bytes(full + at.stage, stage_bytes);
-          SW_UNROLL for (int box = 0; box < Boxes; ++box)
-            if (Cluster == 1 || box < 2 || box % 2 == rank)
-              load(box, shared_memory() + at.stage * stage_bytes + box * BOX, full + at.stage, work, work.first_term + term);
-          arrive(full + at.stage);
-          at.advance();
-        } while ((term += Depth) < work.terms);
+      const u32 count = left ? min(each, total - left - min(batch * each, total - left)) : down_of(all) * across;
+      for (; tile < count; tile += workers) run(placed(all, tile));
+      tile -= count;
+    }
+    if (left) {
+      const u32 helpers = workers - split.tiles * split.parts, is_helper = worker < helpers;
+      const int others = split.others, part = is_helper ? others : split.parts - 1 - (worker - helpers) / split.tiles;
+      const u32 start = !is_helper ? (worker - helpers) % split.tiles : others == split.parts ? worker : left;
+      for (u32 n = start; n < left; n += is_helper ? helpers : left) {
+        const u32 own = total - left + n;
+        Work work = placed(bounds(own / each, all), own % each);
+        const int end = part == others ? work.terms : min(work.terms, (split.first + part * split.each) * Depth);
+        work.first_term = part ? (split.first + (part - 1) * split.each) * Depth : 0;
+        work.terms = max(end - work.first_term, 0), work.split_tile = 1 + n * Cluster + rank, work.part = part;
+        run(work);
       }
-      tile -= down * across;
     }
     post({0, 0, 0, 0, 0, -1}, slot);
     // The other block's consumers still arrive at our barriers.

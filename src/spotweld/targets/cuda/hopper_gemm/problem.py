@@ -10,7 +10,7 @@ from spotweld.ir.dtypes import HALVES, DType
 from spotweld.ir.gemm_kernel import GemmKernel, Segment
 from spotweld.ir.index import ONE, ZERO, Axis, Expr, dot
 from spotweld.ir.kernel import Access, Literal, Load, Op, Value, stride_along
-from spotweld.ops.gemm_cost import TILE_ROWS, GemmSize, instructions_of, joined_bytes
+from spotweld.ops.gemm_cost import TILE_ROWS, GemmSize, StreamK, instructions_of, joined_bytes
 from spotweld.targets.cuda.arch import Gpu
 from spotweld.targets.interface import Sizes
 
@@ -43,6 +43,7 @@ class GemmConfig:
     stages: int
     cluster: int
     epilogue_warps: int
+    split: StreamK | None
 
     @property
     def threads(self) -> int:
@@ -151,7 +152,7 @@ class GemmProblem:
         instructions += _PARTIAL_INSTRUCTIONS * len(kernel.partials)
         return GemmSize(
             batches, m, n, k_bytes, len(kernel.sums), self.gpu.multiprocessors,
-            instructions, self.is_promoted,
+            instructions, self.is_promoted, may_split=not (end or added),
         )  # fmt: skip
 
     def config(self) -> GemmConfig:
@@ -159,10 +160,10 @@ class GemmProblem:
         columns = size.best_columns(512 // self.handed_over[1].size)
         # Pairs of tiles would double what the end of each group wastes.
         may_pair = self.gpu.max_cluster > 1 and not (end and end.axis in self.kernel.rows)
-        may_pair &= not self.misaligned  # a refused cluster must be a launch's first grid
-        is_paired = (
-            may_pair and size.m > TILE_ROWS and size.waves(columns, 2) <= size.waves(columns)
-        )
+        is_paired = may_pair and size.m > TILE_ROWS
+        is_paired &= size.seconds(columns, 2) <= size.seconds(columns)
+        # A cluster starts later, and one whole wave is too brief to make up for that.
+        is_paired &= size.waves(columns) > 1 or size.stream_k(columns, 2) is not None
         return self.configured(columns, 1 + is_paired)
 
     def configured(self, columns: int, cluster: int) -> GemmConfig:
@@ -170,7 +171,8 @@ class GemmProblem:
         fixed += sum(self.staged_count(x, columns) * x.dtype.size for x in self.staged)
         fixed += sum(2 * TILE_ROWS * x.dtype.size for x in self.staged_by_row)
         stages = min((self.gpu.shared_bytes - fixed) // stage_bytes(columns), _MOST_STAGES)
-        return GemmConfig(columns, stages, cluster, self.size.epilogue_warps(columns))
+        warps, split = self.size.epilogue_warps(columns), self.size.stream_k(columns, cluster)
+        return GemmConfig(columns, stages, cluster, warps, split)
 
     def results_bytes(self, columns: int) -> int:
         return TILE_ROWS * (columns + 8) * self.handed_over[1].size

@@ -11,6 +11,12 @@ SW_FN int lowest_bit(u32 x) { return __ffs(x) - 1; }
 SW_FN int count_bits(u32 x) { return __popc(x); }
 SW_FN int increment(int* counter) { return atomicAdd(counter, 1); }
 SW_FN int increment_modulo(int* counter, int modulus) { return atomicInc((u32*)counter, modulus - 1); }
+SW_FN void show_to_other_blocks() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+// What others showed before they counted can then be read.
+SW_FN void await_count(const int* counter, int least) {
+  asm volatile("{ .reg .pred p; .reg .s32 n; again: ld.acquire.gpu.global.s32 n, [%0]; setp.lt.s32 p, n, %1; @p bra again; }"
+               :: "l"(counter), "r"(least) : "memory");
+}
 SW_FN void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
 SW_FN bool any_in_named(int id, int threads, bool x) {
   u32 any;

@@ -9,6 +9,7 @@ from spotweld.ir.index import ONE, ZERO, Expr, as_expr, minimum
 from spotweld.ir.kernel import Guard
 from spotweld.ir.tiles import Matrix
 from spotweld.options import NumericsOptions
+from spotweld.targets.cuda import stream_counters
 from spotweld.targets.cuda.codegen.kernel_config import Emitted, Pass
 from spotweld.targets.cuda.horizontal_fusion import Piece
 from spotweld.targets.cuda.tiles.config import (
@@ -35,8 +36,6 @@ _SECTION_BYTES = 24 << 20  # of streamed matrices, which L2 then holds
 _FAULT_WORD = 3  # of the workspace. Those before it count each pass's blocks of rows.
 _ZEROED_BY_A_BLOCK = 4096
 _PRODUCER_REGISTERS = 40
-# With these in its module, the engine may skip the first launch. See native/launches.h.
-_STREAM_COUNTERS = f"SW_GLOBAL int spotweld_stream_counters[64][{_FAULT_WORD + 1}];"
 
 
 @cache
@@ -55,7 +54,8 @@ def tile_piece(problem: TileProblem, numerics: NumericsOptions) -> Piece:
     if has_guards or any(write.combine for write in problem.kernel.writes):
         passes.insert(0, _zeroing(problem))
     elif counts or problem.is_open:
-        passes.insert(0, replace(_zeroing(problem), header=_STREAM_COUNTERS))
+        kept = stream_counters.declaration(_FAULT_WORD + 1)
+        passes.insert(0, replace(_zeroing(problem), header=kept))
     if has_guards:
         check = f"  if (((int*)workspace)[{_FAULT_WORD}]) sw::fail_on_index();"
         passes.append(Pass(check, [], ONE, as_expr(32), ZERO, 32))
