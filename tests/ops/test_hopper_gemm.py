@@ -473,6 +473,17 @@ def test_the_default_goes_by_what_the_epilogue_saves(monkeypatch, fn, k, count):
     assert len(planned(monkeypatch, fn, (8192, k), (k, 3072))) == count
 
 
+def test_symbolic_rows_that_split_k_need_no_further_build(monkeypatch):
+    monkeypatch.setattr(gemm_cost, "hopper_multiprocessors", lambda device: 132)
+    x, w = (torch.empty(shape, dtype=BF16) for shape in ((4096, 15360), (15360, 3072)))
+    torch._dynamo.mark_dynamic(x, 0)
+    (usual,) = offline.planned(lambda x, w: x @ w, (x, w), dynamic=None, options=ALWAYS)
+    (kernel,) = usual.kernels
+    split = usual.target.specialize([kernel], dict.fromkeys(kernel.symbols, 4608), [[0] * 3])
+    assert split.workspace_bytes and not usual.workspace_bytes
+    assert split.sources[1:] == usual.sources
+
+
 def float8_gated(x, w, v):
     one = torch.ones(())
     gate, up = (torch._scaled_mm(x, y.T, one, one, out_dtype=BF16) for y in (w, v))

@@ -39,6 +39,8 @@ class Epilogue:
         self.namespaces = namespaces(self.kernel, numerics)
         self.width = config.columns // len(self.kernel.sums)
         self.threads = 32 * config.epilogue_warps
+        # With symbolic sizes, one build serves those that split k and those that do not.
+        self.can_split = bool(config.split or (problem.size.may_split and self.kernel.symbols))
         self.m, self.n = self.kernel.rows
         self.printer.atoms |= {self.kernel.batch[0]: "batch", self.m: "row", self.n: "column"}
 
@@ -138,7 +140,7 @@ class Epilogue:
         )
         with self.each_tile():
             # No whole tile follows another block's, so the barriers' phases stay in step.
-            code(*["if (work.part) continue;"] * bool(self.config.split))
+            code(*["if (work.part) continue;"] * self.can_split)
             self._stage()
             width = self.printer.size(self.n.extent)
             code(

@@ -32,10 +32,8 @@ _COPYING_THREADS = 256
 
 @cache
 def _headers() -> str:
-    own = (
-        read_header("spotweld.targets.cuda.hopper_gemm", x) for x in ("pipeline.h", "stream_k.h")
-    )
-    return tile_headers() + "".join(own)
+    package, names = "spotweld.targets.cuda.hopper_gemm", ("pipeline.h", "stream_k.h")
+    return tile_headers() + "".join(read_header(package, name) for name in names)
 
 
 def gemm_piece(problem: GemmProblem, numerics: NumericsOptions) -> Piece:
@@ -64,10 +62,8 @@ def gemm_piece(problem: GemmProblem, numerics: NumericsOptions) -> Piece:
         body, e.printer.recipe, BLOCKS.expr, threads, as_expr(shared_bytes), config.threads, each,
         as_expr(cluster), _headers() + _wgmmas(e, part), maps,
     )  # fmt: skip
-    most, tiles = (
-        problem.gpu.multiprocessors // cluster,
-        problem.size.tiles(config.columns, cluster),
-    )
+    most = problem.gpu.multiprocessors // cluster
+    tiles = problem.size.tiles(config.columns, cluster)
     if (split := config.split) and tiles < most:
         tiles = split.tiles * split.parts + split.helpers
     values = {**problem.sizes, BLOCKS: min(tiles, most) * cluster, **stream_k.launch_values(split)}
@@ -156,7 +152,7 @@ def _producer(e: Epilogue) -> None:
                 e.code("return;")
     batches += " + 1" * bool(end and end.axis in e.kernel.rows)
     blocks = f"int({e.printer.size(BLOCKS.expr)})"
-    given = f"{batches}, {n}, {blocks}, bounds, load{', split' * bool(e.config.split)}"
+    given = f"{batches}, {n}, {blocks}, bounds, load{', split' * e.can_split}"
     e.code(";", f"pipeline.produce<{e.width}, {depth}>({given});")
 
 
@@ -203,7 +199,7 @@ def _consumers(e: Epilogue, part: int, registers: int) -> None:
         e.code(f"{e.kernel.sums[0].dtype} sums[{e.config.columns // 2}]{zeros};")
         for segment in e.kernel.segments:
             _sum_segment(e, segment, part)
-        if e.config.split:
+        if e.can_split:
             with e.code.block("if (work.part)"):
                 e.code("partial_sums.send(work, sums);", "continue;")
             e.code("if (work.split_tile) partial_sums.collect(work, sums);")

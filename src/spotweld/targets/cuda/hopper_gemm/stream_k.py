@@ -13,12 +13,12 @@ _FIELDS = {name: Symbol(f"split_{name}") for name in ("tiles", "parts", "others"
 
 
 def launch_values(split: StreamK | None) -> Sizes:
-    return {symbol: getattr(split, name) for name, symbol in _FIELDS.items() if split}
+    return {symbol: getattr(split, name) if split else 0 for name, symbol in _FIELDS.items()}
 
 
 def prepare(e: Epilogue) -> tuple[list[Pass], Expr]:
     """Defines `split` and `partial_sums`. Gives a pass to run first, and the workspace's bytes."""
-    if not e.config.split:
+    if not e.can_split:
         return [], ZERO
     assert not e.printer.recipe, "the engine puts a stream's counters into the first word"
     e.printer.word(ZERO)
@@ -30,10 +30,9 @@ def prepare(e: Epilogue) -> tuple[list[Pass], Expr]:
         f"const sw::hopper::Split split{{{fields}}};",
         f"const {kind} partial_sums{{workspace + {4 * count}, {counters}, split.others}};",
     )
-    body, header = (
-        "  ((int*)workspace)[sw::thread_index()] = 0;",
-        stream_counters.declaration(count),
-    )
-    zeroing = Pass(body, [], ONE, as_expr(count), ZERO, count, header=header)
+    if not e.config.split:
+        return [], ZERO
+    body, kept = "  ((int*)workspace)[sw::thread_index()] = 0;", stream_counters.declaration(count)
+    zeroing = Pass(body, [], ONE, as_expr(count), ZERO, count, header=kept)
     parts = _FIELDS["tiles"].expr * _FIELDS["others"].expr * e.config.cluster
     return [zeroing], 4 * (count + parts * TILE_ROWS * e.config.columns)
