@@ -77,7 +77,8 @@ def _has_costly_partials(problem: Problem) -> bool:
     is_wide = problem.is_fixed and words > 2 and words * problem.columns > 4096
     partials = 2 * gpu.multiprocessors * 8 * words * problem.columns
     is_plain = problem.batch <= 1 and not problem.shares_launch
-    return is_wide and is_plain and 20 * partials > sum(problem.traffic.values())
+    has_rows = problem.rows > 6 * gpu.multiprocessors  # enough for two blocks on each
+    return is_wide and is_plain and has_rows and 20 * partials > sum(problem.traffic.values())
 
 
 def _in_full_waves(planes: int, slots: int, teams: int) -> int:
