@@ -311,3 +311,65 @@ def test_the_gradient_that_frees_an_operand_comes_first(cpu):
     g, x, w, plans = cpu.randn(512, 1024), cpu.randn(512, 64), cpu.randn(1024, 64), cpu.plans()
     cpu.check(fn, g / 30, x, w, tolerance=(1e-3, 1e-3))
     assert max(held_bytes(plans[0])) <= w.nbytes + 2 * x.nbytes
+
+
+def test_a_dropout_that_is_off_saves_nothing_twice(cpu):
+    def fn(x, w):
+        return F.dropout((x @ w).softmax(-1), 0.0).clone() @ w
+
+    x, w, sizes = cpu.leaf(512, 64), cpu.leaf(64, 64), {}
+    cpu.check(fn, x, w, tolerance=(2e-3, 2e-3))
+
+    def note(t):
+        sizes[t.untyped_storage().data_ptr()] = t.nbytes
+        return t
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+        cpu.compile(fn)(x, w)
+    assert [*sizes.values()].count(x.nbytes) == 2  # x, and the softmax
+
+
+@pytest.mark.parametrize("returns_clone", [False, True])
+def test_a_clone_shields_what_is_saved_from_the_caller(cpu, returns_clone):
+    def fn(x, w):
+        kept, returned = ((y := x * 2).clone(), y)[:: -1 if returns_clone else 1]
+        return returned.view(-1), kept @ w
+
+    x, w = cpu.leaf(16, 8), cpu.leaf(8, 8)
+    returned, product = cpu.compile(fn)(x, w)
+    returned.detach().zero_()
+    (gradient,) = torch.autograd.grad(product.sum(), w)
+    torch.testing.assert_close(gradient, (2 * x).sum(0)[:, None].expand(8, 8))
+
+
+def test_a_shared_launch_does_not_raise_the_peak(cpu):
+    """The padding cannot work in place, so the weights' copies must not join it."""
+
+    def fn(x, w, down, up, others):
+        y = F.pad(x @ w, (0, 8)) @ down
+        for other in others:
+            y = y @ other.sin()
+        return y @ up
+
+    plans, others = cpu.plans(), [cpu.randn(256, 256) / 20 for _ in range(40)]
+    args = (
+        cpu.randn(4096, 8),
+        cpu.randn(8, 1024) / 99,
+        cpu.randn(1032, 256),
+        cpu.randn(256, 2048) / 99,
+        others,
+    )
+    cpu.check(fn, *args, options={"fusion.matmul": False}, tolerance=(2e-3, 2e-3))
+    assert max(held_bytes(plans[0])) < 38 * MIB
+
+
+def test_a_shared_additive_mask_is_stored_as_booleans(cpu):
+    def fn(scores, groups):
+        at = torch.arange(256)
+        sees = (groups[:, None] == groups) & (at[:, None] >= at) & (at[:, None] < at + 99)
+        return (scores + torch.where(sees, 0.0, -1e4).to(scores.dtype)).softmax(-1)
+
+    plans = cpu.plans()
+    cpu.check(fn, cpu.randn(8, 256, 256), cpu.randint(0, 3, 256))
+    made = [x.buffer for x in plans[0].steps if isinstance(x, Allocate)]
+    assert sorted(x.likely_bytes for x in made) == [256 * 256, 8 * 256 * 256 * 4]

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spotweld import torch_shim
 from spotweld.frontend import attention_op, collectives, redraws
-from spotweld.frontend.nodes import CASTS, aten, example, never_save
+from spotweld.frontend.nodes import CASTS, aten, example, has_strides, is_pure, is_view, never_save
 from spotweld.ir.graph import reachable
 
 _ALIASES = (aten.alias.default, aten.detach.default)
@@ -22,6 +22,7 @@ def rewrite_joint(optional: Callable[[fx.GraphModule], None], module: fx.GraphMo
     _recompute_relu_masks(module)
     optional(module)
     _recompute_attention_masks(module)
+    _skip_clones(module)
     collectives.pin_to_their_passes(module)
 
 
@@ -39,6 +40,24 @@ def _recompute_relu_masks(module: fx.GraphModule) -> None:
             if len(sources) == 1 and _is_read_in_backward(*sources):
                 node.update_arg(1, result.args[0])
     module.recompile()
+
+
+def _skip_clones(module: fx.GraphModule) -> None:
+    """A dropout that is off leaves a clone, and the partitioner may save both it and its source."""
+    for node in module.graph.find_nodes(op="call_function", target=aten.clone.default):
+        source = node.args[0]
+        is_alike = _is_pointwise(source) and has_strides(example(source), example(node).stride())
+        is_alike &= source.meta.get("recompute") == node.meta.get("recompute")
+        if is_alike and all(map(_stays_inside, (source, node))):
+            node.replace_all_uses_with(source)
+            module.graph.erase_node(node)
+    module.recompile()
+
+
+def _stays_inside(node: fx.Node) -> bool:
+    """Whether neither the caller nor an operation with effects can write to its memory."""
+    views = reachable([node], lambda x: filter(is_view, x.users))
+    return all(is_pure(user) for view in views for user in view.users)
 
 
 def _recompute_attention_masks(module: fx.GraphModule) -> None:
@@ -63,20 +82,21 @@ def _is_part_of_a_mask(node: fx.Node) -> bool:
     )
 
 
+def _is_pointwise(node: fx.Node) -> bool:
+    return node.target in CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def _sources(value: fx.Node) -> set[fx.Node]:
     """The tensors of its own size that a value is a pointwise function of."""
-
-    def is_pointwise(node: fx.Node) -> bool:
-        return node.target in CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
     def is_as_large(node: fx.Node) -> bool:
         is_tensor = isinstance(example(node), torch.Tensor)
         return is_tensor and statically_known_true(example(node).numel() == example(value).numel())
 
     steps = reachable(
-        [value], lambda x: filter(is_as_large, x.all_input_nodes) if is_pointwise(x) else ()
+        [value], lambda x: filter(is_as_large, x.all_input_nodes) if _is_pointwise(x) else ()
     )
-    return {node for node in steps if not is_pointwise(node)}
+    return {node for node in steps if not _is_pointwise(node)}
 
 
 def _is_read_in_backward(node: fx.Node) -> bool:

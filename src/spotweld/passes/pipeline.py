@@ -75,7 +75,8 @@ def plan_graph(
     finished("grouping", units)
     units = donate_to_collectives(staged, units)
     units = overlap_collectives(staged, units, options.comm)
-    plan = launch_called_kernels(make_plan(staged, order_units(units, options.fusion)))
+    donated = (x.buffer for x in staged.inputs if x.is_donated and x.buffer.strides is not None)
+    plan = launch_called_kernels(make_plan(staged, order_units(units, options.fusion, donated)))
     plan = concat_in_place(plan, staged.concats)
     if options.memory.reorder:
         plan = reorder_for_peak_memory(plan)

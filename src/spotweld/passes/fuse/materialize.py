@@ -10,6 +10,7 @@ from itertools import accumulate
 from spotweld.ir.graph import (
     Call,
     Concat,
+    Constant,
     External,
     Graph,
     Input,
@@ -209,6 +210,13 @@ def choose_staged(
         is_repeated |= len(recipe.reads) > 1 and _feeds_wide_stencil(node, users[node])
         is_repeated |= len(recipe.work) > 1 and _is_resampled(node, users[node])
         is_repeated |= widest_moving[node] >= many and _narrows_a_total(node, recipe)
+        if is_repeated and (steps := _from_mask(node, recipes)):
+            mask, *later = steps
+            staged.add(mask)
+            recipes[mask] = _Recipe({}, {(mask, mask): mask.likely_bytes})
+            for step in later:
+                recipes[step] = _combined(step, [recipes[x] for x in step.inputs], is_steady=False)
+            recipe, is_repeated, is_shared = recipes[node], False, False
         is_stored = any(isinstance(user, Store) for user in users[node])
         if (
             node in forced
@@ -225,6 +233,22 @@ def choose_staged(
             recipe = _Recipe({}, {(node, node): size})
         recipes[node] = recipe
     return staged
+
+
+def _from_mask(node: Node, recipes: Mapping[Node, _Recipe]) -> list[Node]:
+    """A large value that is one of two constants takes fewer bytes as its condition.
+
+    The list leads from that to the value, and is empty for any other value.
+    """
+    if not isinstance(node, Map) or node.numel.hint < _LARGE or not node.inputs:
+        return []
+    first, *others = node.inputs
+    if not (isinstance(first, Map) and recipes[first].work):
+        return []
+    if node.op == "cast" and (steps := _from_mask(first, recipes)):
+        return [*steps, node]
+    chooses = node.op == "where" and all(isinstance(x, Constant) for x in others)
+    return [first, node] if chooses else []
 
 
 def _taps(node: Node, users: list[Node]) -> float:

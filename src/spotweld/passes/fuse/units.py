@@ -6,7 +6,7 @@ import bisect
 import itertools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
@@ -126,13 +126,15 @@ def make_units(staged: StageGraph) -> list[Unit]:
     return units
 
 
-def order_units(units: list[Unit], options: FusionOptions) -> list[list[Unit]]:
+def order_units(
+    units: list[Unit], options: FusionOptions, donated: Iterable[Buffer] = ()
+) -> list[list[Unit]]:
     """The user's order as far as possible, with small independent kernels fused horizontally."""
     kinds = {unit: _pack_kind(unit) if options.horizontal else None for unit in units}
     places = {unit: at for at, unit in enumerate(_on_demand(units))}
     sorter = TopologicalSorter({unit: unit.after for unit in units})
     sorter.prepare()
-    packs, ready, headroom = [], list[Unit](), _Headroom(places)
+    packs, ready, headroom = [], list[Unit](), _Headroom(places, donated)
     while sorter.is_active():
         first, *ready = sorted([*ready, *sorter.get_ready()], key=places.__getitem__)
         packs.append(pack := [first])
@@ -195,11 +197,11 @@ def _pack_kind(unit: Unit) -> _Kind | None:
 
 
 class _Headroom:
-    """How far each call stays under the peak of memory, with the units in their places."""
+    """How far each unit stays under the peak of memory, with all in their places."""
 
-    def __init__(self, places: dict[Unit, int]) -> None:
+    def __init__(self, places: dict[Unit, int], donated: Iterable[Buffer]) -> None:
         self.places, units = places, list(places)
-        first: dict[Buffer, int] = {}
+        first = dict.fromkeys(donated, 0)
         last: dict[Buffer, int] = {}
         for at, unit in enumerate(units):
             first |= {b: at for b in unit.written if b not in first and b.strides is not None}
@@ -214,8 +216,9 @@ class _Headroom:
         # A kernel will likely write over what it reads last.
         reused = (0 if x.invoke else min(x.new_bytes, dying[at]) for at, x in enumerate(units))
         limit = max(map(operator.sub, held, reused), default=0) + _PACK_PEAK_GROWTH
-        self.calls = [at for at, unit in enumerate(units) if unit.invoke]
-        self.room = [limit - held[at] for at in self.calls]
+        # That is not sure, so a kernel near the peak has room for small results alone.
+        least = (0 if unit.invoke else _PACK_LATE_MEMORY for unit in units)
+        self.room = [max(limit - own, small) for own, small in zip(held, least, strict=False)]
         self.first_writes = first
 
     def needed(self, unit: Unit, sooner: Unit) -> int:
@@ -225,8 +228,8 @@ class _Headroom:
         return max(unit.new_bytes, sum(buffer.likely_bytes for buffer in later))
 
     def take(self, unit: Unit, sooner: Unit) -> bool:
-        """Whether the results of `unit` fit beside the calls that it would overtake."""
-        start, end = (bisect.bisect(self.calls, self.places[x]) for x in (sooner, unit))
+        """Whether the results of `unit` fit beside the units that it would join or overtake."""
+        start, end = self.places[sooner], self.places[unit]
         needed = self.needed(unit, sooner)
         left = [room - needed for room in self.room[start:end]]
         if min(left, default=0) < 0:
