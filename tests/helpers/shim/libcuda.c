@@ -45,7 +45,7 @@ int cuModuleLoadData(void** module, const char* image) {
 int cuFuncSetAttribute(void* function, int which, int value) { return *(which == 9 ? &carveout : &shared_limit) = value, 0; }
 int cuFuncGetAttribute(int* value) { return *value = 0, 0; }
 
-int cuModuleGetGlobal(int64_t* address, size_t* bytes) { return *address = 4096, *bytes = 32, 0; }
+int cuModuleGetGlobal(int64_t* address, size_t* bytes) { return *address = 4096, *bytes = 64 * 16, 0; }
 int cuStreamIsCapturing(int64_t stream, int* status) { return *status = stream == 13, 0; }
 int cuStreamGetId(int64_t stream, int64_t* id) { return *id = stream, 0; }
 

@@ -51,17 +51,27 @@ if major >= 9:
     load(8, 32, cluster=4, workspace_bytes=512)(2**40)
     assert list(seen) == [8, 32, 0, 0, *overlaps, 4, 2**40, 512, 7]
 
-# Two streams can keep counters. A capturing one (13) and a third zero a workspace first.
+# 64 streams can keep counters. A capturing one (13) and a further one zero a workspace first.
 zeroing, launches = Future(), ctypes.c_int.in_dll(library, "launches")
 zeroing.set_result(b"\\x7fELF spotweld_stream_counters")
 grid = SimpleNamespace(blocks=1, threads=1, shared_bytes=0, cluster=1, constants=b"", tensor_maps=0)
 counting = driver.load(
     SimpleNamespace(binaries=[zeroing, binary], grids=[grid] * 2, words="q", workspace_bytes=16)
 )
-for stream, *expected in (5, 1, 4096), (13, 2, 16), (6, 1, 4112), (7, 2, 16), (5, 1, 4096):
+others = [(100 + n, 1, 4096 + 16 * n) for n in range(1, 64)]
+for stream, *expected in (5, 1, 4096), (13, 2, 16), *others, (7, 2, 16), (5, 1, 4096):
     streams, launches.value = iter([stream]), 0
     counting(0)
     assert [launches.value, seen[8]] == expected
+# Beside a larger workspace, their address is the second constant.
+grid.constants = bytes(16)
+splitting = driver.load(
+    SimpleNamespace(binaries=[zeroing, binary], grids=[grid] * 2, words="", workspace_bytes=999)
+)
+for stream, *expected in (101, 1, 999, 0, 4112), (13, 2, 999, 0, 0):
+    streams, launches.value = iter([stream]), 0
+    splitting()
+    assert [launches.value, *seen[7:]] == expected
 streams = iter([0])
 library.cuCtxSetCurrent(ctypes.c_void_p(555))
 from spotweld.native.loading import engine
