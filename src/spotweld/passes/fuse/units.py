@@ -225,7 +225,8 @@ class _Headroom:
         """To run `unit` that early. The first part of a concat to run allocates all of it."""
         parts = {stage.target.buffer for stage in unit.stages if stage.role is Role.PART}
         later = (x for x in parts if self.first_writes[x] > self.places[sooner])
-        return max(unit.new_bytes, sum(buffer.likely_bytes for buffer in later))
+        whole = sum(buffer.likely_bytes for buffer in later)
+        return whole if parts.issuperset(unit.written) else max(unit.new_bytes, whole)
 
     def take(self, unit: Unit, sooner: Unit) -> bool:
         """Whether the results of `unit` fit beside the units that it would join or overtake."""
