@@ -117,6 +117,7 @@ def reference_backend(*passes):
             LOWERINGS,
             partial(rewrite_joint, lambda _: None),
             with_draws_saved,
+            lambda *_: None,
         )
 
     return backend

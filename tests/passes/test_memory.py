@@ -373,3 +373,22 @@ def test_a_shared_additive_mask_is_stored_as_booleans(cpu):
     cpu.check(fn, cpu.randn(8, 256, 256), cpu.randint(0, 3, 256))
     made = [x.buffer for x in plans[0].steps if isinstance(x, Allocate)]
     assert sorted(x.likely_bytes for x in made) == [256 * 256, 8 * 256 * 256 * 4]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_statistics_of_many_norms_are_saved_as_one(platform, dynamic):
+    def fn(x, w, running):
+        assert w.shape == (8, 8)  # so that only the rows are symbolic
+        for n in range(9):
+            x = F.batch_norm(x @ w, running[0, n], running[1, n], w[0], w[1], training=True).tanh()
+        return x
+
+    def note(t):
+        sizes.append(t.numel())
+        return t
+
+    args, sizes = (platform.leaf(40, 8), platform.leaf(8, 8), platform.randn(2, 9, 8)), []
+    platform.check(fn, *args, tolerance=(5e-3, 5e-3), dynamic=dynamic)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+        platform.compile(fn, dynamic=dynamic)(*args)
+    assert sizes.count(2 * 9 * 8) == 1 and 8 not in sizes

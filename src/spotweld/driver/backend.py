@@ -25,6 +25,7 @@ from spotweld.frontend.lowering import LOWERINGS
 from spotweld.frontend.redraws import with_draws_saved
 from spotweld.frontend.rewrites.pipeline import Rewriter
 from spotweld.frontend.saved_slices import with_slices_copied
+from spotweld.frontend.saved_vectors import concat_saved_vectors
 from spotweld.ir.graph import Graph
 from spotweld.options import DebugOptions, Options
 from spotweld.runtime.devices import TargetChooser, target_for
@@ -108,6 +109,7 @@ class Backend:
                 LOWERINGS,
                 partial(rewrite_joint, rewriter.before_partition),
                 partial(_saved, resolved),
+                partial(concat_saved_vectors, resolved),
                 bool(cache),
             )
         with torch_shim.real_tensors():

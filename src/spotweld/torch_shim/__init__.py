@@ -54,6 +54,7 @@ def through_autograd(
     generated: Collection[Any],
     rewrite_joint: Callable[[torch.fx.GraphModule], None],
     also_saved: Callable[..., list[torch.fx.Node]],
+    rewrite_halves: Callable[[torch.fx.GraphModule, torch.fx.GraphModule, int], None],
     is_cached: bool = False,
 ) -> Callable[..., Any]:
     """Trace to ATen, split into forward and backward, and give each graph to `compiler`."""
@@ -76,7 +77,7 @@ def through_autograd(
             fw_compiler=caching.serializable(boxed) if is_cached else boxed,
             bw_compiler=boxed,
             decompositions=dict(decompositions),
-            partition_fn=partial(_partition, generated, rewrite, also_saved),
+            partition_fn=partial(_partition, generated, rewrite, also_saved, rewrite_halves),
             keep_inference_input_mutations=True,
         )(module, example_inputs)
 
@@ -210,6 +211,7 @@ def _partition(
     generated: Collection[Any],
     rewrite: Callable[..., None],
     also_saved: Callable[..., Any],
+    rewrite_halves: Callable[..., None],
     joint: Any,
     *args: Any,
     **kwargs: Any,
@@ -233,7 +235,24 @@ def _partition(
     with mock.patch.multiple(
         partitioners, get_default_op_list=lambda: kinds, choose_saved_values_set=choose_saved
     ):
-        return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+        forward, backward = partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+    rewrite_halves(forward, backward, kwargs["num_fwd_outputs"])
+    return forward, backward
+
+
+def has_version_check(saved: torch.fx.Node) -> bool:
+    """Such saved tensors come first, and are the only ones whose number may change."""
+    return not saved.meta.get("saved_tensor_with_no_vc_check", False)
+
+
+def replace_saved(forward: torch.fx.GraphModule, returned: int, saved: list[torch.fx.Node]) -> None:
+    """The first `returned` outputs stay. Some tensors with version checks may have gone."""
+    output = forward.graph.output_node()
+    gone = len(output.args[0]) - returned - len(saved)
+    output.args = (type(output.args[0])([*output.args[0][:returned], *saved]),)
+    if "desc" in output.meta:
+        del output.meta["desc"][returned : returned + gone]
+    forward.recompile()
 
 
 def _is_replayed(draw: torch.fx.Node) -> bool:
