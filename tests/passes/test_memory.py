@@ -392,3 +392,16 @@ def test_the_statistics_of_many_norms_are_saved_as_one(platform, dynamic):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
         platform.compile(fn, dynamic=dynamic)(*args)
     assert sizes.count(2 * 9 * 8) == 1 and 8 not in sizes
+
+
+def test_layers_that_save_into_one_tensor_still_share_their_kernels(platform):
+    def fn(x, ws):
+        for w in ws:
+            x = F.layer_norm(x @ w, (32,))
+        return x
+
+    plans, ws = platform.plans(), [platform.leaf(32, 32) for _ in range(20)]
+    platform.check(fn, platform.leaf(24, 32), ws, tolerance=(2e-2, 2e-2))
+    for plan in plans:
+        parts = [x for step in plan.steps if isinstance(step, Launch) for x in step.parts]
+        assert len({x.offsets for x in parts}) >= 19 and len({x.kernel for x in parts}) <= 4

@@ -50,6 +50,7 @@ def _may_join(made: fx.Node, received: fx.Node) -> bool:
         return False
     size = nodes.hint(*value.shape) * value.element_size()
     fits = 0 < size <= _MOST_BYTES and size % _ALIGNMENT == 0
+    fits &= nodes.equal([example(received).storage_offset()], [0])
     fits &= torch_shim.has_version_check(made)
     return fits and nodes.is_generated(base) and nodes.is_fused_onward(received)
 
@@ -66,7 +67,8 @@ def _receive_as_one(
         end = start + nodes.hint(*example(part).shape)
         with edit.before(first, like=first):
             own = edit.call(aten.slice.Tensor, received, 0, start, end)
-            part.replace_all_uses_with(edit.reshaped(own, example(part).shape))
+            own = edit.reshaped(own, example(part).shape)
+            part.replace_all_uses_with(edit.copy(own, example(part).stride()))
         graph.erase_node(part)
         start = end
     backward.recompile()

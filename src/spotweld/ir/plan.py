@@ -66,6 +66,7 @@ class BoundKernel:
     kernel: Kernel
     buffers: tuple[Buffer, ...]
     arguments: tuple[Buffer, ...]
+    offsets: tuple[int, ...] = ()  # if any: the byte of each buffer at which the kernel's starts
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ def format_plan(plan: Plan) -> str:
             lines.append(f"{name(buffer)} = {buffer.dtype}{list(buffer.shape)} by {buffer.strides}")
         elif isinstance(step, Launch):
             for i, part in enumerate(step.parts):
-                lines.append(f"{'and' if i else 'launch'} ({name(*part.buffers)})")
+                starts = f" from bytes {part.offsets}" * bool(part.offsets)
+                lines.append(f"{'and' if i else 'launch'} ({name(*part.buffers)}){starts}")
                 lines += [f"  {line}" for line in format_kernel(part.kernel).splitlines()]
         elif isinstance(step, Invoke):
             results = name(*(result.buffer for result in step.results))

@@ -56,7 +56,7 @@ struct Formula {
 
 struct Step {
   enum Kind : i64 { ALLOCATE, RELEASE, LAUNCH, MATMUL, CALL };
-  enum Word : i64 { POINTER, INTEGER, REAL };
+  enum Word : i64 { POINTER, INTEGER, REAL };  // a negative one is a pointer, so many bytes into its slot
   i64 kind;
   // Slots to allocate or release; pairs of a slot and a Word; or a MatmulRecord.
   Words operands;

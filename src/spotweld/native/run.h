@@ -94,8 +94,8 @@ class Run : public Context {
     words.clear(), signature.clear();
     for (size_t at = 0; at < operands.size(); at += 2) {
       const i64 slot = operands[at], kind = operands[at + 1];
-      words.push_back(kind == Step::POINTER ? i64(addresses[slot]) : number(slot, kind == Step::REAL));
-      if (kind == Step::POINTER && words.back() % 16) signature.push_back(at * 16 + words.back() % 16);
+      words.push_back(kind <= Step::POINTER ? i64(addresses[slot]) - kind : number(slot, kind == Step::REAL));
+      if (kind <= Step::POINTER && words.back() % 16) signature.push_back(at * 16 + words.back() % 16);
     }
     chosen(step, [&] { return choose(step, words); })->launch(*this, words);
   }

@@ -111,8 +111,9 @@ class Encoding:
         words: list[int] = []
         for part in launch.parts:
             self.addressed.update(part.buffers)
-            for buffer in part.buffers:
-                words += [self.slot(buffer), Word.POINTER]
+            for at, buffer in enumerate(part.buffers):
+                offset = part.offsets[at] if part.offsets else 0
+                words += [self.slot(buffer), Word.POINTER - offset]
             for buffer, dtype in zip(part.arguments, part.kernel.arguments, strict=True):
                 words += [self.slot(buffer), Word.REAL if dtype.is_float else Word.INTEGER]
         return words
