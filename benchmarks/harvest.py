@@ -45,6 +45,7 @@ from spotweld.passes.fuse.stage import Stage
 from spotweld.passes.memory.donated import alias_saved, claim_saved
 from spotweld.runtime.accumulating import accumulate_in_place
 from spotweld.runtime.devices import gpu_at
+from spotweld.runtime.launcher import Launcher
 from spotweld.runtime.stored_plans import dump_plan
 from spotweld.targets.cuda.target import CudaTarget
 from spotweld.torch_shim.dtypes import TORCH_DTYPES
@@ -126,12 +127,9 @@ def _digest(launch: Launch) -> str:
 def _workspace_bytes(launch: Launch) -> int:
     if (device := torch.device(launch.device)).type != "cuda":
         return 0
-    kernels = [part.kernel for part in launch.parts]
-    sizes = {symbol: symbol.hint for kernel in kernels for symbol in kernel.symbols}
-    target = CudaTarget.text_only(gpu_at(device), Options())
-    return target.specialize(
-        kernels, sizes, [[0] * len(x.buffers) for x in kernels]
-    ).workspace_bytes
+    options = Options()
+    target = CudaTarget.text_only(gpu_at(device), options)
+    return Launcher(launch, target, options).likely.workspace_bytes
 
 
 class Harvester(Watcher):

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spotweld import torch_shim
 from spotweld.frontend import attention_op, collectives, redraws
-from spotweld.frontend.nodes import CASTS, aten, example, has_strides, is_pure, is_view, never_save
+from spotweld.frontend.nodes import CASTS, aten, escapes, example, has_strides, never_save
 from spotweld.ir.graph import reachable
 
 _ALIASES = (aten.alias.default, aten.detach.default)
@@ -48,16 +48,10 @@ def _skip_clones(module: fx.GraphModule) -> None:
         source = node.args[0]
         is_alike = _is_pointwise(source) and has_strides(example(source), example(node).stride())
         is_alike &= source.meta.get("recompute") == node.meta.get("recompute")
-        if is_alike and all(map(_stays_inside, (source, node))):
+        if is_alike and not (escapes(source) or escapes(node)):
             node.replace_all_uses_with(source)
             module.graph.erase_node(node)
     module.recompile()
-
-
-def _stays_inside(node: fx.Node) -> bool:
-    """Whether neither the caller nor an operation with effects can write to its memory."""
-    views = reachable([node], lambda x: filter(is_view, x.users))
-    return all(is_pure(user) for view in views for user in view.users)
 
 
 def _recompute_attention_masks(module: fx.GraphModule) -> None:

@@ -20,6 +20,7 @@ _PACK_PARTS = 64
 _PACK_OPERATIONS = 2048
 _PACK_TRAFFIC = 128 << 20  # bytes of one kernel, beyond which a launch more hardly shows
 _PACK_PEAK_GROWTH = 1 << 20  # bytes
+_PACK_KERNEL_ROOM = 4 << 20  # bytes that it may allocate beside any kernel
 _PACK_EARLY_MEMORY = 32 << 20  # bytes that packing may allocate sooner than need be
 _PACK_LATE_MEMORY = 4 << 20  # bytes that it may free later than need be
 
@@ -217,7 +218,7 @@ class _Headroom:
         reused = (0 if x.invoke else min(x.new_bytes, dying[at]) for at, x in enumerate(units))
         limit = max(map(operator.sub, held, reused), default=0) + _PACK_PEAK_GROWTH
         # That is not sure, so a kernel near the peak has room for small results alone.
-        least = (0 if unit.invoke else _PACK_LATE_MEMORY for unit in units)
+        least = (0 if unit.invoke else _PACK_KERNEL_ROOM for unit in units)
         self.room = [max(limit - own, small) for own, small in zip(held, least, strict=False)]
         self.first_writes = first
 
