@@ -455,3 +455,14 @@ def test_hostile_names_stay_text(command, tmp_path):
     said = [command("inspect", str(path)), run(path / "run", inputs, "--output", got)]
     said.append(command("run", str(path), str(inputs), "--expect", str(got)))
     assert all(status == 0 and "#error" in text and "\x1b" not in text for status, text in said)
+
+
+def test_layers_read_their_own_pieces_of_one_vector(tmp_path):
+    def model(x, w, gains):
+        for gain in gains.chunk(12):
+            x = (x @ w).softmax(-1) * gain
+        return x
+
+    args = torch.randn(200, 32), torch.randn(32, 32), torch.randn(12 * 32)
+    spotweld.export(model, args, tmp_path / "package")
+    torch.testing.assert_close(spotweld.load(tmp_path / "package")(*args), model(*args))
