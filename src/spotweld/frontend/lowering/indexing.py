@@ -20,6 +20,7 @@ from spotweld.frontend.lowering.context import (
     normalized,
     prims,
 )
+from spotweld.frontend.lowering.deterministic_sums import beats_sorting, deterministic_scatter_add
 from spotweld.frontend.lowering.views import diagonal_index, inside, slice_start
 from spotweld.ir import graph
 from spotweld.ir.builder import Lookups
@@ -185,12 +186,21 @@ def gather(c: Context, x: Node, dim: int, picks: Node, **_: Any) -> Node:
     return c.builder.reindex(x, picks.shape, source, lookups=lookups)
 
 
+def _bans_atomics(c: Context) -> bool:
+    return c.device != "cpu" and torch.are_deterministic_algorithms_enabled()
+
+
 def scattered(
     c: Context, x: Node, values: Node, at: list[Expr], lookups: Lookups, combine: str | None
 ) -> Node:
     is_ordered = (lookups or combine) and not (combine and x.dtype.is_integer)
-    if is_ordered and c.device != "cpu" and torch.are_deterministic_algorithms_enabled():
-        raise Unsupported("deterministic mode rules out atomics")
+    if is_ordered and _bans_atomics(c):
+        if combine != "sum" or x.dtype.compute is not DType.F32:
+            raise Unsupported("deterministic mode rules out atomics")
+        if not beats_sorting(x, values, lookups):
+            raise Unsupported("in deterministic mode, sorting is faster for so large a table")
+        x, values = c.builder.cast(x, DType.F32), c.builder.cast(values, DType.F32)
+        return deterministic_scatter_add(c.builder, x, values, at, lookups)
     if combine and x.dtype.size < 4:
         # Halves accumulate in float32, and atomics come in 32 and 64 bits.
         wide = DType.F32 if x.dtype.is_float else DType.I32
