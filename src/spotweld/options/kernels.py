@@ -88,7 +88,7 @@ class CpuOptions(Group):
         None, "The number of threads. `None` reads `torch.get_num_threads()` at each call", low=1
     )
     grain: int = option(
-        16384,
+        4096,
         "The least work for a thread, in elements of a cheap kernel. Costly kernels count for more",
         low=1,
     )

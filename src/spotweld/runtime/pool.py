@@ -10,8 +10,9 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import cache, lru_cache
 
 import torch
 
@@ -52,19 +53,16 @@ class Pool:
         self._fresh = torch_shim.allocator(torch.device("cpu"))
         self._view = torch_shim.viewer()
         self._lock = threading.Lock()
-        self._by_kind: dict[_Kind, list[_Block]] = {}  # keys and lists both from old to recent
-        self._by_age: dict[_Block, None] = {}
+        self._by_kind = OrderedDict[_Kind, list[_Block]]()  # keys and lists both from old to recent
+        self._by_age = OrderedDict[_Block, None]()
 
     def allocate(
-        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
     ) -> torch.Tensor:
         """As `torch.empty_strided`."""
-        span = 1
-        for size, stride in zip(shape, strides):  # noqa: B905
-            span += (size - 1) * stride
-        fits = SMALLEST <= span * dtype.itemsize <= self.capacity and 0 not in shape
+        span = _span(shape, strides)
         # Never waiting for the lock also makes this safe after a fork.
-        if fits and self._lock.acquire(blocking=False):
+        if SMALLEST <= span * dtype.itemsize <= self.capacity and self._lock.acquire(False):
             try:
                 if block := self._take((span, dtype, torch.is_inference_mode_enabled())):
                     return self._view(block.tensor, shape, strides, 0)
@@ -73,24 +71,30 @@ class Pool:
         return self._fresh(shape, strides, dtype)
 
     def _take(self, kind: _Kind) -> _Block | None:
-        blocks = self._by_kind.pop(kind, None)
-        self._by_kind[kind] = blocks or []
+        blocks = self._by_kind.get(kind)
         if blocks is None:  # a size that comes only once is not worth keeping
+            self._by_kind[kind] = []
             if len(self._by_kind) > _REMEMBERED_KINDS:
                 oldest = next(iter(self._by_kind))
                 for stale in list(self._by_kind[oldest]):
                     self._forget(stale)
                 del self._by_kind[oldest]
             return None
-        block = next(filter(_Block.is_idle, reversed(blocks)), None)
-        if block is not None:
-            self._forget(block)
-        if block is None or not block.is_as_new():
-            span, dtype, _ = kind
-            while self.bytes + span * dtype.itemsize > self.capacity:
-                self._forget(next(iter(self._by_age)))
-            block = _Block(self._fresh((span,), (1,), dtype), kind)
-        self._by_kind[kind].append(block)
+        self._by_kind.move_to_end(kind)
+        for block in reversed(blocks):
+            if block.is_idle():
+                if not block.is_as_new():
+                    self._forget(block)
+                    break
+                blocks.remove(block)
+                blocks.append(block)
+                self._by_age.move_to_end(block)
+                return block
+        span, dtype, _ = kind
+        while self.bytes + span * dtype.itemsize > self.capacity:
+            self._forget(next(iter(self._by_age)))
+        block = _Block(self._fresh((span,), (1,), dtype), kind)
+        blocks.append(block)
         self._by_age[block] = None
         self.bytes += block.bytes
         return block
@@ -99,6 +103,12 @@ class Pool:
         self._by_kind[block.kind].remove(block)
         del self._by_age[block]
         self.bytes -= block.bytes
+
+
+@lru_cache(maxsize=4 * _REMEMBERED_KINDS)
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    steps = ((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else 1 + sum(steps)
 
 
 @cache

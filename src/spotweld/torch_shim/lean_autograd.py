@@ -1,7 +1,7 @@
 """Short ways through AOTAutograd's wrappers, for graphs that need none of their cases.
 
-torch 2.11 decides those cases anew in each call, which a step that the host bounds feels. Later
-releases generate a wrapper for each graph themselves.
+A step that the host bounds feels each of them. Releases after 2.11 generate the wrappers of
+training and of subclasses for each graph, which leaves only that of inference to shorten.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from operator import attrgetter
 from typing import Any
 from unittest import mock
@@ -22,25 +23,57 @@ from torch._functorch._aot_autograd.runtime_wrappers import (
 
 @contextmanager
 def shortening_wrappers() -> Iterator[None]:
-    if not torch.__version__.startswith("2.11."):
-        yield
-        return
+    is_general = torch.__version__.startswith("2.11.")
     wrap, wrap_subclasses = RuntimeWrapper.post_compile, AOTDispatchSubclassWrapper.post_compile
 
-    def post_compile(wrapper: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
-        if wrapper.trace_joint and _is_plain(apply.__self__):
-            _shorten(apply.__self__)
-        return wrap(wrapper, apply, *args, **kwargs)
+    def post_compile(wrapper: Any, run: Any, config: Any, *, runtime_metadata: Any) -> Any:
+        if is_general and wrapper.trace_joint and _is_plain(run.__self__):
+            _shorten(run.__self__)
+        usual = wrap(wrapper, run, config, runtime_metadata=runtime_metadata)
+        if wrapper.trace_joint or wrapper.disable_amp or not _needs_no_epilogue(runtime_metadata):
+            return usual
+        return _for_inference(usual, run, runtime_metadata)
 
     def unwrapping(wrapper: Any, run: Any, config: Any, *, runtime_metadata: Any) -> Any:
         usual = wrap_subclasses(wrapper, run, config, runtime_metadata=runtime_metadata)
-        return usual if usual is run else _with_inner_tensors(usual, runtime_metadata)
+        is_done = usual is run or not is_general
+        return usual if is_done else _with_inner_tensors(usual, runtime_metadata)
 
     with (
         mock.patch.object(RuntimeWrapper, "post_compile", post_compile),
         mock.patch.object(AOTDispatchSubclassWrapper, "post_compile", unwrapping),
     ):
         yield
+
+
+def _needs_no_epilogue(m: Any) -> bool:
+    return m.grad_enabled_mutation is None and not (
+        m.num_mutated_inp_runtime_indices or m.num_outputs_aliased or m.num_intermediate_bases
+        or m.dynamic_outputs
+    )  # fmt: skip
+
+
+def _for_inference(usual: Any, compiled: Any, metadata: Any) -> Any:
+    overwritten, is_checked = metadata.mutated_graph_handled_indices_seen_by_autograd, False
+    has_grad, set_grad = torch.is_grad_enabled, torch._C._set_grad_enabled
+
+    @wraps(usual)
+    def run(args: list[Any]) -> Any:
+        nonlocal is_checked
+        if not is_checked:  # torch looks at what custom operators alias in the first call
+            is_checked = True
+            return usual(args)
+        if overwritten:
+            torch.autograd.graph.increment_version([args[at] for at in overwritten])
+        if not has_grad():
+            return compiled(args)
+        try:
+            set_grad(False)
+            return compiled(args)
+        finally:
+            set_grad(True)
+
+    return run
 
 
 def _paths(meta: Any, path: str = "") -> Iterator[str | None]:
