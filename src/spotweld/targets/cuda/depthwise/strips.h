@@ -109,6 +109,12 @@ template <class I, class T, int High, int Wide, int Strip> struct Depthwise {
     };
     Line<span> next = of_image(x, first);
     Line<Strip> entering = of_gradient(first);
+    // The first lines have too little arithmetic to hide a load. Later, prefetching only costs.
+    SW_UNROLL for (int n = 1; n <= ahead; ++n) {
+      approach(x, first + n);
+      if (first + n < end && channel % 16 < Strip && column + channel % 16 < columns)
+        prefetch(gradient + in_result(first + n) + channel % 16 * channels);
+    }
     SW_NO_UNROLL for (I line = first; line < end + High - 1; ++line) {
       SW_UNROLL for (int n = High * Strip - 1; n >= 0; --n)
         window[n / Strip][n % Strip] = n < Strip ? entering.own[n][0] : window[n / Strip - 1][n % Strip];
