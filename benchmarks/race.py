@@ -114,6 +114,7 @@ def measure_row(
     make: Any, dynamic: str | None, options: argparse.Namespace, turns: Turns, wall: bool
 ) -> dict[str, Any]:
     torch.compiler.reset()
+    torch.use_deterministic_algorithms(options.deterministic, warn_only=True)
     bench = Bench(options.device)
     row: dict[str, Any] = {"first_call": {}, "error": {}, "failed": {}, "profile": {}}
     work = measure.prepared(make, bench, dynamic)
@@ -230,6 +231,7 @@ def main() -> None:
     parser.add_argument(
         "--profile", action="store_true", help="add peak memory and time by kernel (CUDA)"
     )
+    parser.add_argument("--deterministic", action="store_true", help="in torch's mode of that name")
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
 
