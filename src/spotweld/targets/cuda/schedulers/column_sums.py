@@ -51,8 +51,10 @@ def default(problem: Problem) -> Config | None:
     parts = _in_full_waves(planes, gpu.multiprocessors * resident, teams)
     if teams <= 8 and planes >= 1.4 * gpu.multiprocessors:
         parts = 1  # which needs no second launch
-    # In a brief kernel on short rows, asking early costs more than it hides.
-    prefetch = problem.columns > 256 or sum(problem.traffic.values()) > _BRIEF
+    # On short rows, asking early costs more than it hides if the kernel is brief or has no vectors.
+    prefetch = problem.columns > 256 or (
+        config.vector > 1 and sum(problem.traffic.values()) > _BRIEF
+    )
     in_flight = resident * config.threads_y * problem.columns
     prefetch &= not has_one_sum or in_flight < _ENOUGH_IN_FLIGHT
     return replace(config, row_parts=parts, prefetch=prefetch or not problem.is_fixed)
@@ -94,7 +96,8 @@ def _blocks_for_sums(
     """Each block shape's merit, how many such blocks a multiprocessor holds, and its config."""
     vectors, columns = problem.vectors_in_row(vector), max(problem.columns, 1) / blocks
     fixed, per_vector = pressure.of_row_with_column_sums(problem, vector)
-    narrowest = max(min(vectors, 16 if vector > 1 else 32), problem.kernel.segment // vector)
+    least = 16 if vector > 1 or vectors <= 64 else 32
+    narrowest = max(min(vectors, least), problem.kernel.segment // vector)
     for unroll in (n for n in (1, 2, 3, 4, 8, 16) if n * vector <= 16):
         width = rows.team_size(max(ceil_div(vectors, unroll * blocks), narrowest))
         height, elements = max(THREADS // width, 1) if blocks == 1 else 1, unroll * vector
