@@ -1,6 +1,8 @@
 """Large CPU tensors reuse memory, but never memory that anyone can still reach."""
 
 import io
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -64,6 +66,30 @@ def test_what_a_past_owner_did_does_not_show(pool, change):
     change(take(pool))
     storage = take(pool).untyped_storage()
     assert (storage.nbytes(), storage.resizable(), storage.is_shared()) == (SMALLEST, True, False)
+
+
+def test_a_storage_that_was_marked_or_is_watched_is_not_handed_out(pool):
+    take(pool).untyped_storage().mark = 1
+    assert not vars(take(pool).untyped_storage())
+    watched = weakref.ref(take(pool).untyped_storage())
+    assert take(pool).untyped_storage() is not watched()
+
+
+def test_threads_never_share_memory(pool):
+    def work(number):
+        return all((take(pool).fill_(number) == number).all() for _ in range(50))
+
+    with ThreadPoolExecutor(6) as threads:
+        assert all(threads.map(work, range(6)))
+    assert 0 < pool.bytes <= pool.capacity
+
+
+def test_empty_and_impossible_sizes_are_left_to_torch(pool):
+    for _ in range(3):
+        assert pool.allocate((0, SIZE), (SIZE, 1), torch.float32).untyped_storage().nbytes() == 0
+        with pytest.raises(RuntimeError, match="overflow"):
+            pool.allocate((5, SIZE), (1 << 62, 1), torch.float32)
+    assert pool.bytes == 0
 
 
 def test_inference_mode_does_not_leak(pool):

@@ -1,5 +1,6 @@
 // The Python module of the engine. `program` and the functions named for kernels each make a callable.
 
+#include "pool.h"
 #include "torch_run.h"
 // Python's header must come first.
 #include <array>
@@ -181,6 +182,27 @@ PyObject* guarded_materializer(PyObject*, PyObject* arguments) {
   });
 }
 
+Pool& pool_in(PyObject* capsule) { return *(Pool*)PyCapsule_GetPointer(capsule, nullptr); }
+
+PyObject* allocate_from_pool(PyObject* capsule, PyObject* arguments) {
+  return guarded([&] {
+    const Object args = Object::share(arguments);
+    return pool_in(capsule).allocate(args[0], args[1], args[2]);
+  });
+}
+
+PyObject* bytes_in_pool(PyObject* capsule, PyObject*) { return PyLong_FromLongLong(pool_in(capsule).bytes); }
+
+// Returns the two functions of a new pool.
+PyObject* pool(PyObject*, PyObject* record) {
+  static PyMethodDef methods[] = {{"allocate", allocate_from_pool, METH_VARARGS}, {"bytes", bytes_in_pool, METH_NOARGS}};
+  return guarded([&] {
+    const auto destroy = [](PyObject* capsule) { delete &pool_in(capsule); };
+    const Object capsule = Object::own(PyCapsule_New(new Pool(Object::share(record)), nullptr, destroy));
+    return Object::tuple(2, [&](size_t at) { return Object::own(PyCFunction_New(methods + at, capsule.get())); });
+  });
+}
+
 PyMethodDef functions[] = {
     {"program", program, METH_O, "program(record)"},
     {"cuda_kernel", cuda_kernel, METH_VARARGS,
@@ -188,6 +210,7 @@ PyMethodDef functions[] = {
     {"cpu_kernel", cpu_kernel, METH_VARARGS, "cpu_kernel(format, entry, schedule, error)"},
     {"foreign_kernel", foreign_kernel, METH_VARARGS,
      "foreign_kernel(function, (*grid, threads, shared_bytes), parameters, places, owner)"},
+    {"pool", pool, METH_O, "pool(record)"},
     {"are_apart", are_apart, METH_VARARGS, "are_apart(address, args, table)"},
     {"guarded_materializer", guarded_materializer, METH_VARARGS,
      "guarded_materializer(materialize, is_copy_on_write, memory_offset)"},

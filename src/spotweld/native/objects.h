@@ -41,6 +41,8 @@ class Object {
     return result;
   }
 
+  static Object single(i64 number) { return tuple(1, [&](size_t) { return of(number); }); }
+
   PyObject* get() const { return pointer; }
   PyObject* take() { return std::exchange(pointer, nullptr); }
   explicit operator bool() const { return pointer && pointer != Py_None; }

@@ -17,10 +17,7 @@ struct Memory {
       : stream(record.field("stream")), allocate(record.field("allocate")),
         byte(record.field("byte")), data_ptr(record.field("data_ptr")) {}
 
-  Object bytes(i64 count) const {
-    const auto single = [](i64 n) { return Object::tuple(1, [&](size_t) { return Object::of(n); }); };
-    return allocate(single(count), single(1), byte);
-  }
+  Object bytes(i64 count) const { return allocate(Object::single(count), Object::single(1), byte); }
   char* address(const Object& tensor) const { return (char*)data_ptr(tensor).word(false); }
 };
 

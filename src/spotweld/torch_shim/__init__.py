@@ -366,9 +366,13 @@ def direct(op: Any) -> Callable[..., Any]:
     return op._op if type(op) is Operator else op
 
 
+def user_counter(storage: torch.UntypedStorage) -> Callable[[], int]:
+    """Counts the tensors and other C++ objects that hold a storage, which must outlive it."""
+    return partial(torch._C._storage_Use_Count, storage._cdata)
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
-    """How many tensors and other C++ objects hold a storage."""
-    return torch._C._storage_Use_Count(storage._cdata)
+    return user_counter(storage)()
 
 
 def fake_result(op: Any, args: Any, kwargs: Any) -> Any:
