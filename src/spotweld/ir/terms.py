@@ -27,6 +27,9 @@ class Term:
     def to(self, dtype: DType) -> Term:
         return Term(self.builder, self.builder.cast(self.node, dtype))
 
+    def bitcast(self, dtype: DType) -> Term:
+        return Term(self.builder, self.builder.map("bitcast", self.node, dtype=dtype))
+
     def rounded_lazily(self, dtype: DType) -> Node:
         """In this type. Arithmetic gives a half that nobody has asked to round yet."""
         node = self.node

@@ -23,11 +23,11 @@ from torch._functorch._aot_autograd.runtime_wrappers import (
 
 @contextmanager
 def shortening_wrappers() -> Iterator[None]:
-    is_general = torch.__version__.startswith("2.11.")
+    decides_in_each_call = torch.__version__.startswith("2.11.")
     wrap, wrap_subclasses = RuntimeWrapper.post_compile, AOTDispatchSubclassWrapper.post_compile
 
     def post_compile(wrapper: Any, run: Any, config: Any, *, runtime_metadata: Any) -> Any:
-        if is_general and wrapper.trace_joint and _is_plain(run.__self__):
+        if decides_in_each_call and wrapper.trace_joint and _is_plain(run.__self__):
             _shorten(run.__self__)
         usual = wrap(wrapper, run, config, runtime_metadata=runtime_metadata)
         if wrapper.trace_joint or wrapper.disable_amp or not _needs_no_epilogue(runtime_metadata):
@@ -36,8 +36,9 @@ def shortening_wrappers() -> Iterator[None]:
 
     def unwrapping(wrapper: Any, run: Any, config: Any, *, runtime_metadata: Any) -> Any:
         usual = wrap_subclasses(wrapper, run, config, runtime_metadata=runtime_metadata)
-        is_done = usual is run or not is_general
-        return usual if is_done else _with_inner_tensors(usual, runtime_metadata)
+        if usual is run or not decides_in_each_call:
+            return usual
+        return _with_inner_tensors(usual, runtime_metadata)
 
     with (
         mock.patch.object(RuntimeWrapper, "post_compile", post_compile),

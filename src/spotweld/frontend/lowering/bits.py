@@ -22,10 +22,6 @@ _CASTS = aten._to_copy.default, prims.convert_element_type.default
 _MOVES = aten.clone.default, aten.where.self, aten.masked_fill.Scalar
 
 
-def _reinterpreted(x: Term, dtype: DType) -> Term:
-    return Term(x.builder, x.builder.map("bitcast", x.node, dtype=dtype))
-
-
 def _whole(dtype: DType) -> DType:
     return DType.I64 if dtype.size == 8 else DType.I32
 
@@ -34,13 +30,13 @@ def _encoded(x: Term) -> Term:
     """An integer whose lowest bits are those of `x`."""
     dtype = x.node.dtype
     if dtype is DType.BF16:  # this keeps the payload of a NaN
-        return _reinterpreted(x.to(DType.F32), DType.I32).apply("shift_right", 16)
-    return _reinterpreted(x, _whole(dtype)) if dtype.is_float else x.to(_whole(dtype))
+        return x.to(DType.F32).bitcast(DType.I32).apply("shift_right", 16)
+    return x.bitcast(_whole(dtype)) if dtype.is_float else x.to(_whole(dtype))
 
 
 def _decoded(bits: Term, dtype: DType) -> Term:
     if dtype.is_float:
-        return _reinterpreted(bits.to(_whole(dtype)), dtype)
+        return bits.to(_whole(dtype)).bitcast(dtype)
     return (bits & 0xFF if dtype is DType.BOOL else bits).to(dtype)
 
 

@@ -52,14 +52,12 @@ def deterministic_scatter_add(
 
 def _exponent(x: Term) -> Term:
     """With its bias."""
-    bits = Term(x.builder, x.builder.map("bitcast", x.node, dtype=DType.I32))
-    return bits.apply("shift_right", _FRACTION_BITS) & _NOT_FINITE
+    return x.bitcast(DType.I32).apply("shift_right", _FRACTION_BITS) & _NOT_FINITE
 
 
 def _power_of_two(exponent: Term, like: Term) -> Term:
-    builder, bits = like.builder, (exponent + _BIAS).apply("shift_left", _FRACTION_BITS)
-    power = builder.map("bitcast", bits.node, dtype=DType.F32)
-    return Term(builder, builder.broadcast(power, like.node.shape))
+    power = (exponent + _BIAS).apply("shift_left", _FRACTION_BITS).bitcast(DType.F32)
+    return Term(like.builder, like.builder.broadcast(power.node, like.node.shape))
 
 
 def _scale(top: Term) -> Term:

@@ -44,7 +44,7 @@ def _keys(c: Context, x: Node) -> _Keys:
     value, bits = Term(c.builder, x).to(x.dtype.compute), 8 * x.dtype.compute.size
     if x.dtype.is_float:
         whole = DType.I64 if bits > 32 else DType.I32
-        raw = Term(c.builder, c.builder.map("bitcast", value.node, dtype=whole))
+        raw = value.bitcast(whole)
         key = where(value.is_nan(), whole.highest, where(raw < 0, whole.lowest - raw, raw))
         unused = _UNUSED_BITS.get(x.dtype, 0)
         return _Keys(key.apply("shift_right", unused) if unused else key, bits - unused)

@@ -226,7 +226,7 @@ def equal_values(
     """
     bits = builder.map("bitcast", x, dtype=DType.I64 if x.dtype is DType.F64 else DType.I32)
     high, low = (Term(builder, builder.reduce(op, bits, dims)) for op in ("max", "min"))
-    value = Term(builder, builder.map("bitcast", high.node, dtype=x.dtype))
+    value = high.bitcast(x.dtype)
     size = value.apply("abs")
     return high.apply("eq", low) & ((size > 0) & (size < limit)), value
 
